@@ -1,0 +1,49 @@
+cmake_minimum_required(VERSION 3.20)
+project(treadle LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+option(TREADLE_WERROR "Treat warnings as errors" OFF)
+
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+# Left to itself, the compiler fuses multiplies and adds differently in a loop's body and its tail.
+add_library(options INTERFACE)
+target_include_directories(options INTERFACE csrc)
+target_compile_options(options INTERFACE -ffp-contract=off -fno-math-errno -Wall -Wextra
+                       $<$<BOOL:${TREADLE_WERROR}>:-Werror>)
+
+nanobind_add_module(_kernels NB_SUPPRESS_WARNINGS csrc/bindings.cpp)
+target_link_libraries(_kernels PRIVATE options Threads::Threads)
+install(TARGETS _kernels LIBRARY DESTINATION treadle/backends/cpu)
+
+add_library(runtime OBJECT csrc/runtime/dispatch.cpp csrc/runtime/memory.cpp
+            csrc/runtime/thread_pool.cpp)
+target_link_libraries(runtime PRIVATE options)
+target_link_libraries(_kernels PRIVATE runtime)
+
+function(add_kernels name header)
+  add_library(${name} OBJECT csrc/kernels/kernels.cpp)
+  target_compile_definitions(${name} PRIVATE TREADLE_ISA=${name}
+                             TREADLE_SIMD_HEADER="simd/${header}.h")
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_link_libraries(${name} PRIVATE options)
+  target_link_libraries(_kernels PRIVATE ${name})
+endfunction()
+
+# Keep these in rising order. The linker keeps the first copy of an inline function that several
+# of them use, and that copy must run on the oldest CPU.
+add_kernels(portable portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(AVX2 -mavx2 -mfma -mf16c)
+  add_kernels(avx2 avx2 ${AVX2})
+  add_kernels(avx512 avx512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon neon)
+else()
+  message(FATAL_ERROR "Treadle runs on x86-64 and Arm64, not on ${CMAKE_SYSTEM_PROCESSOR}")
+endif()

@@ -1,0 +1,191 @@
+// Paged causal attention: writes the batch into the cache, then shares out the reading.
+#pragma once
+
+#include "kernels/attention_span.h"
+
+namespace treadle::TREADLE_ISA {
+
+// Queries that go through the context together, so that a span is fetched once for them all.
+inline constexpr int kBundleQueries = 48;
+
+struct Bundle {
+  int head;  // of the cache
+  std::span<const Query> queries;
+  int first_span, end_span;
+};
+
+class Attention {
+ public:
+  Attention(const Step& step, int layer, float scale)
+      : pool_(step.pool), batch_(step.batch), cache_(*step.cache), layer_(layer), scale_(scale) {}
+
+  void write(const Tensor& keys, const Tensor& values) const {
+    std::vector<std::pair<const Chunk*, int>> places;
+    for (const Chunk& chunk : batch_.chunks)
+      for (int i = 0; i < chunk.count; ++i) places.emplace_back(&chunk, chunk.start + i);
+    int runs = ceil_div(keys.rows(), kPageSlots);
+    pool_.for_each(cache_.heads * runs, [&](int task, Scratch&) {
+      int head = task / runs, first = task % runs * kPageSlots, column = head * cache_.head_dim;
+      for (int row = first; row < std::min(first + kPageSlots, keys.rows()); ++row) {
+        auto [chunk, position] = places[row];
+        write_slot(cache_.page(layer_, head, *chunk, position), position % kPageSlots,
+                   keys[row] + column, values[row] + column);
+      }
+    });
+  }
+
+  void read(const Tensor& out, const Tensor& queries, int window, const Tensor& partials) {
+    plan(out, queries, window);
+    // With too few bundles to keep the threads busy, their spans become the tasks.
+    bool long_context = std::ranges::any_of(
+        bundles_, [](const Bundle& bundle) { return bundle.end_span - bundle.first_span > 1; });
+    if (long_context && int(bundles_.size()) < 4 * (pool_.size() - 1)) read_by_span(partials);
+    else read_by_bundle();
+  }
+
+ private:
+  void write_slot(uint16_t* page, int slot, const float* key, const float* value) const {
+    int size = cache_.head_dim;
+    uint16_t* values = page + cache_.values_offset() + slot * KvCache::value_stride(size);
+    // The cache stays finite, so that a hidden slot times a zero weight is zero.
+    auto finite = [](Vec x) { return max(min(x, broadcast(65504)), broadcast(-65504)); };
+    for (int d = 0; d < size; d += kLanes) {
+      store_f16(values + d, finite(load_some(value + d, size - d)));
+      uint16_t halves[kLanes];
+      store_f16(halves, finite(load_some(key + d, size - d)));
+      for (int i = 0; i < std::min(kLanes, size - d); ++i)
+        page[(d + i) * kPageSlots + slot] = halves[i];
+    }
+  }
+
+  // Whether two sequences hold the whole of a span in the same blocks: a cached prefix.
+  bool share_span(const Chunk& a, const Chunk& b, int span) const {
+    if (&a == &b) return true;
+    int start = span * kSpan, end = start + kSpan;
+    if (a.start < end || b.start < end) return false;
+    int first = start / cache_.block_size, last = ceil_div(end, cache_.block_size);
+    return std::equal(a.blocks.begin() + first, a.blocks.begin() + last, b.blocks.begin() + first);
+  }
+
+  void plan(const Tensor& out, const Tensor& queries, int window) {
+    int size = cache_.head_dim, group = queries.width() / size / cache_.heads;
+    queries_.reserve(size_t(queries.rows()) * cache_.heads * group);  // bundles point into it
+    for (int head = 0; head < cache_.heads; ++head) {
+      size_t unbundled = queries_.size();
+      for (int row = 0; const Chunk& chunk : batch_.chunks) {
+        for (int end = chunk.start + 1; end <= chunk.start + chunk.count; ++end, ++row) {
+          int begin = window > 0 ? std::max(end - window, 0) : 0;
+          for (int column = head * group * size; column < (head + 1) * group * size; column += size)
+            queries_.push_back({queries[row] + column, out[row] + column, &chunk, begin, end});
+        }
+        if (&chunk != &batch_.chunks.back() && share_span(chunk, (&chunk)[1], 0)) continue;
+        bundle(head, std::span(queries_).subspan(std::exchange(unbundled, queries_.size())));
+      }
+    }
+  }
+
+  void bundle(int head, std::span<const Query> queries) {
+    for (size_t first = 0; first < queries.size(); first += kBundleQueries) {
+      auto members =
+          queries.subspan(first, std::min<size_t>(kBundleQueries, queries.size() - first));
+      int begin = std::ranges::min(members, {}, &Query::begin).begin;
+      int end = std::ranges::max(members, {}, &Query::end).end;
+      bundles_.push_back({head, members, begin / kSpan, ceil_div(end, kSpan)});
+    }
+  }
+
+  void attend(const Partials& out, const Bundle& bundle, int span, float* packed) const {
+    auto queries = bundle.queries;
+    for (int first = 0, stop; first < int(queries.size()); first = stop) {
+      const Chunk& chunk = *queries[first].chunk;
+      for (stop = first + 1; stop < int(queries.size()); ++stop)
+        if (!share_span(*queries[stop - 1].chunk, *queries[stop].chunk, span)) break;
+      SpanPages pages{cache_, span * kSpan, {}};
+      int position = pages.start, last = chunk.start + chunk.count - 1;
+      for (const uint16_t*& page : pages.pages) {
+        bool repeat = position > last && position > pages.start;
+        page = repeat ? (&page)[-1]
+                      : cache_.page(layer_, bundle.head, chunk, std::min(position, last));
+        position += kPageSlots;
+      }
+      for_even_runs(stop - first, kTileRows, [&](int row, int count) {
+        with_constant<kTileRows>(count, [&](auto rows) {
+          attend_tile<rows()>(out.from(first + row), &queries[first + row], pages, scale_, packed);
+        });
+      });
+    }
+  }
+
+  void read_by_bundle() const {
+    pool_.for_each(int(bundles_.size()), [&](int task, Scratch& scratch) {
+      const Bundle& bundle = bundles_[task];
+      int rows = int(bundle.queries.size()), size = cache_.head_dim;
+      Partials merged(scratch.get<float>((2 * rows + kTileRows) * Partials::stride(size)), size);
+      Partials latest = merged.from(rows);
+      attend(merged, bundle, bundle.first_span, latest.values(rows));
+      for (int span = bundle.first_span + 1; span < bundle.end_span; ++span) {
+        attend(latest, bundle, span, latest.values(rows));
+        merged.merge(latest, rows);
+      }
+      merged.finish(bundle.queries);
+    });
+  }
+
+  void read_by_span(const Tensor& storage) const {
+    struct Piece {
+      const Bundle* bundle;
+      int span, row;
+    };
+    std::vector<Piece> pieces;
+    std::vector<int> first_rows;
+    int rows = 0;
+    for (const Bundle& bundle : bundles_) {
+      first_rows.push_back(rows);
+      for (int span = bundle.first_span; span < bundle.end_span; ++span) {
+        pieces.push_back({&bundle, span, rows});
+        rows += int(bundle.queries.size());
+      }
+    }
+    storage.resize(rows);
+    Partials all(storage[0], cache_.head_dim);
+    pool_.for_each(int(pieces.size()), [&](int task, Scratch& scratch) {
+      auto [bundle, span, row] = pieces[task];
+      attend(all.from(row), *bundle, span, scratch.get<float>(kTileRows * cache_.head_dim));
+    });
+    pool_.for_each(int(bundles_.size()), [&](int task, Scratch&) {
+      const Bundle& bundle = bundles_[task];
+      int count = int(bundle.queries.size());
+      Partials merged = all.from(first_rows[task]);
+      for (int later = 1; later < bundle.end_span - bundle.first_span; ++later)
+        merged.merge(merged.from(later * count), count);
+      merged.finish(bundle.queries);
+    });
+  }
+
+  ThreadPool& pool_;
+  const Batch& batch_;
+  const KvCache& cache_;
+  int layer_;
+  float scale_;
+  std::vector<Query> queries_;
+  std::vector<Bundle> bundles_;
+};
+
+inline void attention(const Step& step, const Tensor& out, const Tensor& queries,
+                      const Tensor& keys, const Tensor& values, int layer, float scale,
+                      int window) {
+  require(step.cache && layer >= 0 && layer < step.cache->layers, "attention: no such cache layer");
+  int width = step.cache->heads * step.cache->head_dim, rows = int(step.batch.tokens.size());
+  require(keys.width() == width && values.width() == width && queries.width() % width == 0 &&
+              out.width() == queries.width(),
+          "attention: wrong width");
+  require(queries.rows() == rows && keys.rows() == rows && values.rows() == rows,
+          "attention: the rows differ");
+  out.resize(rows);
+  Attention work(step, layer, scale);
+  work.write(keys, values);
+  work.read(out, queries, window,
+            Tensor(Partials::stride(step.cache->head_dim), step.temporaries[0]));
+}
+
+}  // namespace treadle::TREADLE_ISA

@@ -1,0 +1,28 @@
+// Compiled once for each instruction set, into the namespace that TREADLE_ISA names.
+#include "kernels/attention.h"
+#include "kernels/experts.h"
+#include "kernels/sampling.h"
+
+namespace treadle::TREADLE_ISA {
+
+// constinit: no code of this file may run before the CPU has been checked.
+extern constinit const Kernels kernels = {
+    .matrix_bytes = matrix_bytes,
+    .pack = pack,
+    .embed = embed,
+    .linear = linear,
+    .norm = norm,
+    .rotation = rotation,
+    .rope = rope,
+    .attention = attention,
+    .route = route,
+    .experts = experts,
+    .select = select,
+    .scale = scale,
+    .add = add,
+    .sample = sample,
+    .distribution = distribution,
+    .score = score,
+};
+
+}  // namespace treadle::TREADLE_ISA

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/batch.h"
+#include "runtime/common.h"
+#include "runtime/memory.h"
+
+namespace treadle {
+
+// Keys and values in float16, in pages of 16 positions of one head. A page holds its keys as
+// [head_dim][16], so that a vector spans positions, then its values as [16][value_stride].
+//
+// Memory is ordered [slab][layer][head][page]: attention streams through a head's neighbouring
+// pages, yet the first blocks of the pool touch only the first slab.
+class KvCache {
+ public:
+  static constexpr int kPageSlots = 16, kSlabPages = 32;
+
+  static int value_stride(int head_dim) { return round_up(head_dim, 32); }
+  static size_t slot_bytes(int head_dim) { return 2 * size_t(head_dim + value_stride(head_dim)); }
+
+  KvCache(int layers, int heads, int head_dim, int blocks, int block_size)
+      : layers(layers), heads(heads), head_dim(head_dim), blocks(blocks), block_size(block_size) {
+    require(layers > 0 && heads > 0 && head_dim > 0 && blocks > 0, "an empty KV cache");
+    require(block_size > 0 && block_size % kPageSlots == 0, "blocks must hold whole pages");
+    size_t slots = round_up(size_t(blocks) * block_size, kPageSlots * kSlabPages);
+    require(double(slots) * layers * heads * slot_bytes(head_dim) < 0x1p47, "too large a KV cache");
+    memory_ = reserve_memory(slots * layers * heads * slot_bytes(head_dim));
+  }
+
+  uint16_t* page(int layer, int head, const Chunk& chunk, int position) const {
+    size_t slot = size_t(chunk.blocks[position / block_size]) * block_size + position % block_size;
+    size_t slab = slot / kPageSlots / kSlabPages, within = slot / kPageSlots % kSlabPages;
+    size_t index = ((slab * layers + layer) * heads + head) * kSlabPages + within;
+    return reinterpret_cast<uint16_t*>(memory_.get() + index * kPageSlots * slot_bytes(head_dim));
+  }
+
+  int values_offset() const { return head_dim * kPageSlots; }
+
+  void check(const Batch& batch) const {
+    size_t tokens = 0;
+    for (const Chunk& chunk : batch.chunks) {
+      require(chunk.start >= 0 && chunk.count > 0, "a chunk without positions");
+      size_t end = size_t(chunk.start) + chunk.count;
+      require(end <= chunk.blocks.size() * block_size && end < 1 << 30, "too few blocks");
+      for (int block : chunk.blocks) require(block >= 0 && block < blocks, "no such block");
+      tokens += chunk.count;
+    }
+    require(tokens == batch.tokens.size(), "the chunks do not add up to the batch");
+  }
+
+  const int layers, heads, head_dim, blocks, block_size;
+
+ private:
+  Memory memory_;
+};
+
+}  // namespace treadle

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "runtime/memory.h"
+
+namespace treadle {
+
+// How weights are stored. Checkpoints arrive in one of the first three.
+enum class Format { kFloat32, kFloat16, kBfloat16 };
+
+// `experts` weight matrices of one shape, packed for one instruction set (see kernels/packing.h).
+// A gated matrix has a gate row and an up row for each output.
+struct Matrix {
+  Format format;
+  int experts, outputs, inputs;
+  bool gated;
+  Memory memory;
+};
+
+// Rows of `Matrix::inputs` values as a checkpoint holds them, and where they belong.
+struct SourceRows {
+  const void* data;
+  Format format;
+  int expert, first, count;
+  bool up;  // the second half of a gated matrix
+};
+
+// SourceRows::first is a multiple of this, which no instruction set's panel exceeds.
+inline constexpr int kPackRows = 16;
+
+}  // namespace treadle

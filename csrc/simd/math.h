@@ -1,0 +1,118 @@
+// What kernels build from the instruction set being compiled.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include TREADLE_SIMD_HEADER
+
+namespace treadle::TREADLE_ISA {
+
+// Both return `b` where either is NaN.
+TREADLE_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+TREADLE_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+
+template <int Distance>
+constexpr int partner_lane(int lane) {
+  return lane ^ Distance;
+}
+
+template <int Distance = kLanes / 2>
+TREADLE_INLINE float reduce(Vec value, auto combine) {
+  value = combine(value, shuffle<partner_lane<Distance>>(value, value));
+  if constexpr (Distance == 1) return value[0];
+  else return reduce<Distance / 2>(value, combine);
+}
+
+TREADLE_INLINE float sum_lanes(Vec value) {
+  return reduce(value, [](Vec a, Vec b) { return a + b; });
+}
+
+TREADLE_INLINE float max_lanes(Vec value) {
+  return reduce(value, [](Vec a, Vec b) { return max(a, b); });
+}
+
+template <int First>
+constexpr int interleaved_lane(int lane) {
+  return First + lane / 2 + lane % 2 * kLanes;
+}
+
+TREADLE_INLINE void transpose(Vec* square) {
+  TREADLE_UNROLL for (int round = 1; round < kLanes; round *= 2) {
+    Vec mixed[kLanes];
+    TREADLE_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      Vec a = square[i], b = square[i + kLanes / 2];
+      mixed[2 * i] = shuffle<interleaved_lane<0>>(a, b);
+      mixed[2 * i + 1] = shuffle<interleaved_lane<kLanes / 2>>(a, b);
+    }
+    TREADLE_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = mixed[i];
+  }
+}
+
+// Reads `count` values, any number from below zero to above kLanes, and fills the other lanes.
+TREADLE_INLINE Vec load_some(const float* source, int count, float fill = 0) {
+  if (count >= kLanes) [[likely]]
+    return load(source);
+  float lanes[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane < count ? source[lane] : fill;
+  return load(lanes);
+}
+
+TREADLE_INLINE void store_some(float* target, int count, Vec value) {
+  if (count >= kLanes) [[likely]]
+    return store(target, value);
+  float lanes[kLanes];
+  store(lanes, value);
+  for (int lane = 0; lane < count; ++lane) target[lane] = lanes[lane];
+}
+
+// Adding this to a float below 2^22 rounds it to an integer, which then sits in the low bits.
+inline constexpr float kRounder = 0x1.8p23f;
+
+// e^x for x <= 0, to 2 parts in 10^7. Exactly 1 at 0, and exactly 0 below -87 or for NaN.
+TREADLE_INLINE Vec exp_negative(Vec x) {
+  Vec rounded = fma(x, broadcast(1.44269504f), broadcast(kRounder)), n = rounded - kRounder;
+  Vec r = fma(n, broadcast(2.12194440e-4f), fma(n, broadcast(-0.693359375f), x));
+  Vec series = broadcast(1.f / 720);
+  for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
+    series = fma(series, r, broadcast(term));
+  return x >= -87.f ? Vec(Words(series) + (Words(rounded) << 23)) : Vec{};
+}
+
+TREADLE_INLINE Vec abs(Vec x) { return Vec(Words(x) & 0x7fffffff); }
+
+TREADLE_INLINE Vec silu(Vec x) {
+  Vec decay = exp_negative(-abs(x));
+  return (x < 0.f ? x * decay : x) / (1.f + decay);
+}
+
+// One step of a register tile: sums[r][p] += input(r) * weights(p).
+template <int Rows, int Panels>
+TREADLE_INLINE void multiply_add(Vec (&sums)[Rows][Panels], auto input, auto weights) {
+  Vec loaded[Panels];
+  TREADLE_UNROLL for (int p = 0; p < Panels; ++p) loaded[p] = weights(p);
+  TREADLE_UNROLL for (int r = 0; r < Rows; ++r) {
+    Vec x = broadcast(input(r));
+    TREADLE_UNROLL for (int p = 0; p < Panels; ++p) sums[r][p] = fma(x, loaded[p], sums[r][p]);
+  }
+}
+
+// Calls `body` with `value`, from 1 to Most, as a compile-time constant.
+template <int Most>
+TREADLE_INLINE void with_constant(int value, auto body) {
+  if constexpr (Most > 1)
+    if (value < Most) return with_constant<Most - 1>(value, body);
+  body(std::integral_constant<int, Most>{});
+}
+
+// Cuts `count` things into the fewest runs of at most `most`, as equal as they can be, and calls
+// body(first, size) for each.
+TREADLE_INLINE void for_even_runs(int count, int most, auto body) {
+  for (int first = 0, left = (count + most - 1) / most; left > 0; --left) {
+    int size = left == 1 ? count - first : (count - first + left - 1) / left;
+    body(first, size);
+    first += size;
+  }
+}
+
+}  // namespace treadle::TREADLE_ISA
