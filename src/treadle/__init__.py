@@ -1,0 +1,16 @@
+"""Serve large language models on a CPU: fast, and with the same answer under any load."""
+
+from treadle.engine.sampling import SamplingParams
+from treadle.errors import LoadError, RequestError, TreadleError
+from treadle.llm import LLM, CompletionOutput, Logprob, RequestOutput
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "LoadError",
+    "Logprob",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "TreadleError",
+]

@@ -1,0 +1,87 @@
+"""What the engine asks of a backend, and the records it hands over."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from treadle.backends.ops import Ops
+from treadle.backends.weights import TensorSource, Weight
+
+# [rows, width] values on the device. The engine only ever indexes their rows.
+Array = Any
+
+
+class Chunk(NamedTuple):
+    """One request's run of consecutive tokens in a batch."""
+
+    start: int  # the first token's position in the cache
+    size: int
+    blocks: list[int]
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: list[int]
+    rope_positions: list[int]
+    chunks: list[Chunk]
+    selected: list[int]  # indices into `tokens` of the rows whose hidden states are wanted
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    layers: int
+    heads: int
+    head_dim: int
+
+
+@dataclass(slots=True)
+class Draw:
+    """How to choose one token from one row of logits. The fields apply in order."""
+
+    repetition_penalty: float = 1.0
+    repeated: Collection[int] = ()
+    bias: Mapping[int, float] = field(default_factory=dict)
+    temperature: float = 1.0  # 0 takes the best token
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    uniform: float = 0.0  # the random number, in [0, 1)
+
+
+class Score(NamedTuple):
+    """A token's standing in the model's own distribution, before any penalty or filter."""
+
+    logprob: float
+    rank: int
+    best: list[tuple[int, float]]  # the likeliest tokens with their logprobs, best first
+
+
+class Backend(Protocol):
+    block_multiple: int  # of the tokens in a KV block
+
+    def describe(self) -> str: ...
+
+    def free_memory(self) -> int: ...
+
+    def weight_format(self, weight: Weight, source: TensorSource) -> str: ...
+
+    def weight_bytes(self, weight: Weight, source: TensorSource) -> int: ...
+
+    def load(self, weight: Weight, source: TensorSource) -> None: ...
+
+    def token_bytes(self, shape: CacheShape) -> int:
+        """The KV cache's size for each token."""
+
+    def allocate_cache(self, shape: CacheShape, num_blocks: int, block_size: int) -> None: ...
+
+    def compile_trunk(self, trunk: Callable[[Ops[Any]], Any]) -> Callable[[Batch], Array]:
+        """The result of a compiled function is valid until its next call."""
+
+    def compile_head(
+        self, head: Callable[[Ops[Any], Any], Any], width: int
+    ) -> Callable[[Array], Array]: ...
+
+    def sample(self, logits: Array, draws: Sequence[Draw], vocab_size: int) -> list[int]:
+        """Draws a token below `vocab_size` for each row, and leaves the logits unchanged."""
+
+    def score(self, logits: Array, tokens: Sequence[int], num_best: int) -> list[Score]: ...

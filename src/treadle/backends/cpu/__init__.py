@@ -1,0 +1,1 @@
+"""The CPU backend: binds the kernels in csrc/."""

@@ -1,0 +1,69 @@
+from collections.abc import Sequence
+from enum import Enum
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Floats = NDArray[np.float32]
+_Draw = tuple[float, int, float, float, float]
+
+PACK_ROWS: int
+PAGE_SLOTS: int
+
+def instruction_sets() -> list[str]: ...
+
+class Format(Enum):
+    float32 = ...
+    float16 = ...
+    bfloat16 = ...
+
+class Matrix: ...
+class Buffer: ...
+
+class Tensor:
+    def __init__(self, width: int, buffer: Buffer, /) -> None: ...
+    def columns(self, first: int, count: int, /) -> Tensor: ...
+    def write(self, rows: _Floats, /) -> None: ...
+    def view(self) -> _Floats: ...
+
+class KvCache:
+    def __init__(
+        self, layers: int, heads: int, head_dim: int, blocks: int, block_size: int, /
+    ) -> None: ...
+    @staticmethod
+    def slot_bytes(head_dim: int, /) -> int: ...
+
+class Device:
+    def __init__(self, instruction_set: str, threads: int, /) -> None: ...
+    def matrix_bytes(
+        self, format: Format, experts: int, outputs: int, inputs: int, gated: bool, /
+    ) -> int: ...
+    def matrix(
+        self, format: Format, experts: int, outputs: int, inputs: int, gated: bool, /
+    ) -> Matrix: ...
+    def pack(
+        self,
+        matrix: Matrix,
+        rows: NDArray[np.uint8],
+        format: Format,
+        expert: int,
+        first: int,
+        up: bool,
+        /,
+    ) -> None: ...
+    def sample(self, logits: _Floats, draws: Sequence[_Draw], /) -> list[int]: ...
+    def distribution(self, logits: _Floats, draw: _Draw, /) -> list[float]: ...
+    def score(
+        self, logits: _Floats, tokens: Sequence[int], best: int, /
+    ) -> list[tuple[float, int, list[tuple[int, float]]]]: ...
+
+class Program:
+    def __init__(self, device: Device, /) -> None: ...
+    def run(
+        self,
+        tokens: Sequence[int],
+        rope_positions: Sequence[int],
+        chunks: Sequence[tuple[int, int, list[int]]],
+        selected: Sequence[int],
+        cache: KvCache | None,
+    ) -> None: ...

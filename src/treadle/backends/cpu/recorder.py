@@ -1,0 +1,94 @@
+"""Turns a model's calls into a program that C++ replays."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from treadle.backends.cpu import _kernels
+from treadle.backends.cpu.store import WeightStore
+from treadle.backends.ops import Rope
+from treadle.backends.weights import Matrix, Vector
+
+
+@dataclass(eq=False)
+class Value:
+    """A model's handle on a tensor. When the last one goes, the tensor's buffer is reused."""
+
+    tensor: _kernels.Tensor
+    width: int
+    base: "Value | None" = None  # keeps a view's buffer taken
+
+
+class Recorder:
+    """Implements Ops[Value]."""
+
+    def __init__(self, device: _kernels.Device, weights: WeightStore) -> None:
+        self.program = _kernels.Program(device)
+        self._weights = weights
+        self._spare: list[_kernels.Buffer] = []
+
+    def new_value(self, width: int) -> Value:
+        buffer = self._spare.pop() if self._spare else _kernels.Buffer()
+        value = Value(_kernels.Tensor(width, buffer), width)
+        weakref.finalize(value, self._spare.append, buffer)
+        return value
+
+    def _record(self, kernel: str, width: int, *arguments: object) -> Value:
+        out = self.new_value(width)
+        getattr(self.program, kernel)(*map(self._resolve, (out, *arguments)))
+        return out
+
+    def _resolve(self, argument: object) -> object:
+        if isinstance(argument, Value):
+            return argument.tensor
+        if isinstance(argument, Matrix | Vector):
+            return self._weights[argument]
+        return argument
+
+    def embed(self, table: Matrix) -> Value:
+        return self._record("embed", table.inputs, table)
+
+    def linear(self, x: Value, matrix: Matrix, bias: Vector | None = None) -> Value:
+        return self._record("linear", matrix.outputs, x, matrix, bias or [])
+
+    def norm(self, x: Value, gains: Vector, epsilon: float) -> Value:
+        return self._record("norm", x.width, x, gains, epsilon)
+
+    def split(self, x: Value, widths: Sequence[int]) -> list[Value]:
+        spans = zip(accumulate(widths, initial=0), widths, strict=False)
+        return [Value(x.tensor.columns(first, width), width, x) for first, width in spans]
+
+    def rotation(self, rope: Rope) -> Value:
+        return self._record("rotation", 2 * len(rope.frequencies), rope.frequencies, rope.scale)
+
+    def rope(self, x: Value, rotation: Value) -> Value:
+        return self._record("rope", x.width, x, rotation)
+
+    def attention(
+        self,
+        queries: Value,
+        keys: Value,
+        values: Value,
+        layer: int,
+        scale: float,
+        window: int | None,
+    ) -> Value:
+        return self._record(
+            "attention", queries.width, queries, keys, values, layer, scale, window or 0
+        )
+
+    def route(self, logits: Value, top_k: int) -> Value:
+        return self._record("route", 2 * top_k, logits)
+
+    def experts(self, x: Value, routes: Value, gate_up: Matrix, down: Matrix) -> Value:
+        return self._record("experts", down.outputs, x, routes, gate_up, down)
+
+    def select(self, x: Value) -> Value:
+        return self._record("select", x.width, x)
+
+    def scale(self, x: Value, factor: float) -> Value:
+        return x if factor == 1 else self._record("scale", x.width, x, factor)
+
+    def add(self, x: Value, update: Value, factor: float = 1.0) -> Value:
+        return self._record("add", x.width, x, update, factor)

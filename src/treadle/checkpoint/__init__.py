@@ -1,0 +1,1 @@
+"""Reads models as they are published."""

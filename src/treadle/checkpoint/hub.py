@@ -1,0 +1,68 @@
+"""Finds a model's files: in a folder, in the Hugging Face cache, or on the hub."""
+
+import re
+from pathlib import Path
+
+from treadle.checkpoint.safetensors import INDEX, shard_names
+from treadle.errors import LoadError
+
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    INDEX,
+]
+
+
+class Repository:
+    """A model's folder. Weights download last, so a model that cannot run is refused early."""
+
+    def __init__(self, model: str) -> None:
+        self.name = model
+        self.folder = Path(model).expanduser()
+        self._on_hub = not self.folder.is_dir()
+        if not self._on_hub:
+            return
+        if self.folder.exists():
+            raise LoadError(f"{model} is a file. Give the folder that holds config.json.")
+        if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model):
+            raise LoadError(f"There is no folder {model}, nor is that a name on the hub.")
+        cached = self._cached()
+        if cached and (cached / "tokenizer.json").exists() and _has_weights(cached):
+            self.folder = cached  # starts without the network
+        else:
+            self.folder = self._download(SMALL_FILES)
+
+    @property
+    def must_download(self) -> bool:
+        return self._on_hub and not _has_weights(self.folder)
+
+    def download_weights(self) -> None:
+        self._download(shard_names(self.folder), revision=self.folder.name)
+
+    def _cached(self) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        try:
+            config = try_to_load_from_cache(self.name, "config.json")
+        except ValueError:  # an invalid name, which the download reports
+            return None
+        return Path(config).parent if isinstance(config, str) else None
+
+    def _download(self, names: list[str], revision: str | None = None) -> Path:
+        from huggingface_hub import snapshot_download
+
+        try:
+            return Path(snapshot_download(self.name, revision=revision, allow_patterns=names))
+        except Exception as error:  # the hub client lets its HTTP library's errors through
+            reason = " ".join(str(error).split())
+            raise LoadError(
+                f"{self.name} is not a folder, and downloading it from the hub failed: {reason}"
+            ) from None
+
+
+def _has_weights(folder: Path) -> bool:
+    return all((folder / name).exists() for name in shard_names(folder))

@@ -1,0 +1,33 @@
+"""The `treadle` command."""
+
+import logging
+import os
+import sys
+
+import typer
+
+from treadle.cli.chat import chat
+from treadle.cli.serve import serve
+from treadle.errors import TreadleError
+
+app = typer.Typer(
+    help="Serve large language models on the hardware you already have.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(serve)
+app.command()(chat)
+
+
+def main() -> None:
+    # Prompts are tokenized one at a time, and the cores belong to the kernels.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("treadle").setLevel(logging.INFO)
+    try:
+        app(prog_name="treadle")
+    except TreadleError as error:
+        sys.exit(f"Error: {error}")
+    except MemoryError:
+        sys.exit("Error: The system refused to provide more memory.")

@@ -1,0 +1,71 @@
+import contextlib
+import re
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from treadle.cli.flags import ModelFlags, takes_model
+from treadle.engine.engine import Engine
+from treadle.engine.sampling import SamplingParams
+from treadle.errors import LoadError, RequestError
+from treadle.llm import run_choices
+from treadle.text.choice import Choice
+
+# A model's text must not be able to command the terminal.
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+@takes_model
+def chat(
+    model: ModelFlags,
+    system_prompt: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    temperature: Annotated[
+        float | None, typer.Option(help="0 is greedy. Default: the model's own, or 0.7.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="The longest answer. Default: no limit.")
+    ] = None,
+) -> None:
+    """Talk to a model in the terminal."""
+    frontend, engine = model.load()
+    if frontend.template is None:
+        raise LoadError("This model has no chat template. Give one with --chat-template.")
+    settings: dict[str, Any] = {"temperature": 0.7, **frontend.sampling_defaults}
+    if temperature is not None:
+        settings["temperature"] = temperature
+    params = SamplingParams(**settings, max_tokens=max_tokens)
+    opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
+
+    if interactive := sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (gives input() editing and history)
+        print("Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D or /exit leaves.")
+    history = opening
+    while (line := _read_line("\n> " if interactive else "")) != "/exit":
+        if line == "/clear":
+            history = opening
+        elif line:
+            asked = [*history, {"role": "user", "content": line}]
+            try:
+                [choice] = frontend.choices(frontend.chat_prompt(asked), params)
+            except RequestError as error:
+                print(f"Error: {error} /clear starts afresh.", file=sys.stderr)
+                continue
+            _print_answer(engine, choice)
+            history = [*asked, {"role": "assistant", "content": choice.answer.text}]
+
+
+def _read_line(prompt: str) -> str:
+    try:
+        return input(prompt).strip()
+    except (EOFError, KeyboardInterrupt):
+        return "/exit"
+
+
+def _print_answer(engine: Engine, choice: Choice) -> None:
+    deltas = run_choices(engine, [choice])
+    with contextlib.suppress(KeyboardInterrupt), contextlib.closing(deltas):
+        for delta in deltas:
+            print(CONTROL_CHARACTERS.sub("", delta.text), end="", flush=True)
+    print(" [cut off at the length limit]" if choice.answer.finish_reason == "length" else "")

@@ -1,0 +1,74 @@
+"""The flags of every command that loads a model."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, get_type_hints
+
+import typer
+
+from treadle.engine.engine import Engine
+from treadle.engine.options import EngineOptions
+from treadle.frontend import Frontend, load
+
+HELP = {
+    "dtype": "Store weights as bfloat16, float16 or float32. auto keeps the checkpoint's.",
+    "load_format": "auto or safetensors; dummy makes random weights from config.json alone.",
+    "max_model_len": "The most tokens of prompt and answer. Default: the model's context.",
+    "max_num_seqs": "The most requests that run at once.",
+    "max_num_batched_tokens": "The most tokens in a step. Longer prompts are read in chunks.",
+    "block_size": "Tokens in a KV block: a multiple of 16.",
+    "num_gpu_blocks_override": "KV blocks. Default: half of the memory that the weights leave.",
+    "enable_prefix_caching": "Reuse the KV blocks of prompts that start alike.",
+    "threads": "Default: the least of physical cores, affinity and the cgroup's quota.",
+}
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    name: str
+    options: EngineOptions
+    chat_template: str | None
+
+    def load(self) -> tuple[Frontend, Engine]:
+        return load(self.name, self.options, self.chat_template)
+
+
+def takes_model(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces a command's first parameter, a ModelFlags, with the flags that make one."""
+
+    @functools.wraps(command)
+    def wrapper(
+        name: str | None, model: str | None, chat_template: str | None, **flags: Any
+    ) -> None:
+        if not (chosen := name or model) or (name and model):
+            raise typer.BadParameter("Name one model: a hub name or a folder.", param_hint="MODEL")
+        options = EngineOptions(**{option: flags.pop(option) for option in HELP})
+        command(ModelFlags(chosen, options, chat_template), **flags)
+
+    kinds = get_type_hints(EngineOptions)
+    parameters = [
+        _parameter("name", typer.Argument(metavar="MODEL", help="A hub name or a folder.")),
+        *list(inspect.signature(command).parameters.values())[1:],
+        _parameter("model", _option("The same as MODEL.")),
+        _parameter("chat_template", _option("A Jinja file, or its text, to replace the model's.")),
+        *(
+            _parameter(field.name, _option(HELP[field.name]), kinds[field.name], field.default)
+            for field in fields(EngineOptions)
+        ),
+    ]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
+
+
+def _option(help: str) -> Any:
+    return typer.Option(help=help, rich_help_panel="Model")
+
+
+def _parameter(
+    name: str, info: Any, kind: Any = str | None, default: object = None
+) -> inspect.Parameter:
+    place = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return inspect.Parameter(name, place, default=default, annotation=Annotated[kind, info])

@@ -1,0 +1,1 @@
+"""Schedules requests and runs the model on them."""

@@ -1,0 +1,124 @@
+"""Builds an engine: checks that the model fits, streams its weights in, and sizes the KV cache."""
+
+import logging
+from collections import Counter
+
+from rich.console import Console
+from rich.progress import track
+
+from treadle.backends.base import Backend
+from treadle.backends.cpu.backend import CpuBackend
+from treadle.backends.weights import Matrix, TensorSource
+from treadle.checkpoint.config import Config
+from treadle.checkpoint.dummy import DummyTensors
+from treadle.checkpoint.hub import Repository
+from treadle.checkpoint.safetensors import Safetensors
+from treadle.engine.engine import Engine
+from treadle.engine.options import DTYPES, EngineOptions
+from treadle.engine.runner import Runner
+from treadle.engine.scheduler import Scheduler
+from treadle.errors import LoadError
+from treadle.models.decoder import Decoder
+
+log = logging.getLogger(__name__)
+
+WORKING_MEMORY = 256 << 20  # activations, logits and requests
+KV_SHARE = 0.5  # of the memory that the weights leave: the machine has other work to do
+
+
+def load_engine(
+    repository: Repository, config: Config, model: Decoder, options: EngineOptions, vocab_size: int
+) -> tuple[Engine, int]:
+    """Returns the engine and the longest sequence that it takes."""
+    dtype = DTYPES[options.dtype]
+    backend = CpuBackend(options.threads, dtype)
+    log.info("Device: %s", backend.describe())
+
+    source: TensorSource = DummyTensors(dtype or config.dtype)
+    if options.load_format != "dummy":
+        if repository.must_download:
+            _plan_cache(backend, model, source, options)  # refuses before the download
+            repository.download_weights()
+        source = Safetensors(repository.folder)
+        source.check([part for weight in model.weights for part in weight.parts])
+    num_blocks, max_model_len = _plan_cache(backend, model, source, options)
+    _load_weights(backend, model, source)
+
+    backend.allocate_cache(model.cache_shape, num_blocks, options.block_size)
+    capacity = num_blocks * options.block_size
+    log.info(
+        f"KV cache: {capacity:,} tokens in {num_blocks:,} blocks, "
+        f"{format_bytes(capacity * backend.token_bytes(model.cache_shape))} when full"
+    )
+    if options.max_model_len is None and max_model_len < model.context_length:
+        log.warning(
+            f"The context is limited to {max_model_len:,} of the model's "
+            f"{model.context_length:,} tokens, which is what the KV cache holds"
+        )
+    scheduler = Scheduler(
+        num_blocks,
+        options.block_size,
+        options.max_num_seqs,
+        options.max_num_batched_tokens,
+        options.enable_prefix_caching,
+    )
+    return Engine(scheduler, Runner(backend, model, vocab_size)), max_model_len
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+
+
+def _plan_cache(
+    backend: Backend, model: Decoder, source: TensorSource, options: EngineOptions
+) -> tuple[int, int]:
+    """The number of KV blocks and the longest sequence. Reads no weights."""
+    size, length = options.block_size, options.max_model_len or model.context_length
+    if size % backend.block_multiple:
+        raise LoadError(f"--block-size must be a multiple of {backend.block_multiple}, not {size}.")
+    if length > model.context_length:
+        raise LoadError(
+            f"--max-model-len is {length:,}, but the model's context is {model.context_length:,}."
+        )
+
+    weights = sum(backend.weight_bytes(weight, source) for weight in model.weights)
+    free, block_bytes = backend.free_memory(), size * backend.token_bytes(model.cache_shape)
+    fitting = (free - weights - WORKING_MEMORY) // block_bytes
+    if fitting < 1:
+        raise LoadError(
+            f"The model is too large for memory: its weights take {format_bytes(weights)} and "
+            f"running it {format_bytes(WORKING_MEMORY + block_bytes)} more, but only "
+            f"{format_bytes(free)} is available."
+        )
+
+    per_sequence = -(-length // size)
+    if num_blocks := options.num_gpu_blocks_override:
+        if num_blocks > fitting:
+            raise LoadError(
+                f"--num-gpu-blocks-override {num_blocks} needs "
+                f"{format_bytes(num_blocks * block_bytes)}, but only {fitting:,} blocks fit."
+            )
+    else:
+        least = min(per_sequence, fitting) if options.max_model_len else 1
+        # Short contexts still get room for prefixes that are no longer running.
+        useful = options.max_num_seqs * -(-model.context_length // size)
+        num_blocks = max(min(int(fitting * KV_SHARE), useful), least)
+    if options.max_model_len and num_blocks < per_sequence:
+        raise LoadError(
+            f"--max-model-len is {length:,}, but the KV cache holds {num_blocks * size:,} tokens."
+        )
+    return num_blocks, min(length, num_blocks * size)
+
+
+def _load_weights(backend: Backend, model: Decoder, source: TensorSource) -> None:
+    console = Console(stderr=True)
+    sizes = Counter[str]()
+    shown = console.is_terminal
+    for weight in track(
+        model.weights, "Loading weights", console=console, transient=True, disable=not shown
+    ):
+        backend.load(weight, source)
+        if isinstance(weight, Matrix):
+            sizes[backend.weight_format(weight, source)] += backend.weight_bytes(weight, source)
+    parts = (f"{format_bytes(size)} in {name}" for name, size in sizes.most_common())
+    log.info("Weights: %s", ", ".join(parts))

@@ -1,0 +1,50 @@
+"""How to run a model, under vLLM's names."""
+
+from dataclasses import dataclass
+
+from treadle.errors import LoadError
+
+DTYPES = {
+    "auto": None,
+    "bfloat16": "bfloat16",
+    "float16": "float16",
+    "half": "float16",
+    "float32": "float32",
+    "float": "float32",
+}
+LOAD_FORMATS = ("auto", "safetensors", "dummy")
+MAX_THREADS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    dtype: str = "auto"
+    load_format: str = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int = 128
+    max_num_batched_tokens: int = 512
+    block_size: int = 16
+    num_gpu_blocks_override: int | None = None
+    enable_prefix_caching: bool = True
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in (("dtype", DTYPES), ("load_format", LOAD_FORMATS)):
+            if (value := getattr(self, name)) not in choices:
+                raise LoadError(f"{flag(name)} must be one of {', '.join(choices)}, not {value!r}.")
+        optional = {
+            "max_model_len": 2**30,
+            "num_gpu_blocks_override": 2**30,
+            "threads": MAX_THREADS,
+        }
+        required = {"max_num_seqs": 2**20, "max_num_batched_tokens": 2**20, "block_size": 2**16}
+        for name, most in (optional | required).items():
+            value = getattr(self, name)
+            if value is None and name in optional:
+                continue
+            if not isinstance(value, int) or not 1 <= value <= most:
+                raise LoadError(f"{flag(name)} must be from 1 to {most:,}, not {value!r}.")
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")

@@ -1,0 +1,99 @@
+"""What a request may ask of the sampler."""
+
+import math
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+from treadle.errors import RequestError
+
+MAX_CHOICES = 1024
+MAX_LOGPROBS = 100
+MAX_STOP_STRINGS = 256
+INT32, INT64 = 2**31 - 1, 2**63 - 1
+
+_NUMBERS = {
+    "temperature": (0, math.inf),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0, math.inf),
+}
+_INTEGERS = {"n": (1, MAX_CHOICES), "top_k": (-1, INT32), "min_tokens": (0, INT32)}
+_OPTIONAL_INTEGERS = {
+    "seed": (-INT64 - 1, INT64),
+    "max_tokens": (0, INT32),
+    "logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
+}
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """How to generate, with vLLM's names. docs/api.md describes each field."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, limits in _NUMBERS.items():
+            setattr(self, name, checked_number(name, getattr(self, name), *limits))
+        for name, limits in (_INTEGERS | _OPTIONAL_INTEGERS).items():
+            if name in _INTEGERS or getattr(self, name) is not None:
+                setattr(self, name, checked_integer(name, getattr(self, name), *limits))
+        if self.repetition_penalty == 0:
+            raise RequestError("repetition_penalty must be above 0.", "repetition_penalty")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(
+                f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}).",
+                "min_tokens",
+            )
+
+        self.stop = [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
+        if not all(isinstance(text, str) and text for text in self.stop):
+            raise RequestError("Each stop must be a string that is not empty.", "stop")
+        if len(self.stop) > MAX_STOP_STRINGS:
+            raise RequestError(f"stop may hold at most {MAX_STOP_STRINGS} strings.", "stop")
+        self.stop_token_ids = [
+            checked_integer("stop_token_ids", token, 0, INT32)
+            for token in self.stop_token_ids or ()
+        ]
+        self.logit_bias = {
+            checked_integer("logit_bias", token, 0, INT32): checked_number(
+                "logit_bias", bias, -100, 100
+            )
+            for token, bias in (self.logit_bias or {}).items()
+        }
+
+
+def checked_integer(field: str, value: object, low: float, high: float) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) <= high:
+        return int(value)
+    problem = f"must be an integer from {low} to {high}, not {reprlib.repr(value)}"
+    raise RequestError(f"{field} {problem}.", field)
+
+
+def checked_number(field: str, value: object, low: float, high: float) -> float:
+    if isinstance(value, Real) and low <= float(value) <= high and math.isfinite(value):
+        return float(value)
+    limits = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
+    raise RequestError(f"{field} must be a number {limits}, not {reprlib.repr(value)}.", field)

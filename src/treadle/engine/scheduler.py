@@ -1,0 +1,120 @@
+"""Decides which tokens each step computes.
+
+There are no phases. A sequence has tokens, some of them computed, and gets as many of the rest as
+the step's budget allows. That one rule covers decoding, chunked prefill and cache hits.
+"""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+from treadle.engine.block_pool import BlockPool, block_key, root_key
+from treadle.engine.sequence import Sequence
+
+
+class Work(NamedTuple):
+    sequence: Sequence
+    start: int
+    end: int
+
+
+class Scheduler:
+    """Any one sequence must fit in the pool by itself. Then the oldest always makes progress."""
+
+    def __init__(
+        self,
+        num_blocks: int,
+        block_size: int,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
+        prefix_caching: bool,
+    ) -> None:
+        self.pool = BlockPool(num_blocks)
+        self.block_size = block_size
+        self.max_num_seqs = max_num_seqs
+        self.max_num_batched_tokens = max_num_batched_tokens
+        self.prefix_caching = prefix_caching
+        # Both by request id, oldest first.
+        self.running: dict[int, Sequence] = {}
+        self.waiting = OrderedDict[int, Sequence]()
+        self.num_preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence.request.id] = sequence
+
+    def remove(self, request_id: int) -> None:
+        self.waiting.pop(request_id, None)
+        if sequence := self.running.pop(request_id, None):
+            self._release(sequence)
+
+    def schedule(self) -> list[Work]:
+        self._make_room()
+        plan: list[Work] = []
+        budget = self.max_num_batched_tokens
+        upcoming: set[bytes] = set()  # keys of the blocks that this step will complete
+        running = iter(list(self.running.values()))
+        while budget and (sequence := next(running, None) or self._admit(upcoming)):
+            start = sequence.num_computed
+            end = min(len(sequence.tokens), start + budget)
+            plan.append(Work(sequence, start, end))
+            budget -= end - start
+            upcoming.update(self._keys(sequence, start, end))
+        return plan
+
+    def complete(self, work: Work) -> None:
+        sequence = work.sequence
+        sequence.num_computed = work.end
+        keys = self._keys(sequence, work.start, work.end)
+        for index, key in enumerate(keys, work.start // self.block_size):
+            sequence.blocks[index] = self.pool.publish(sequence.blocks[index], key)
+
+    def _make_room(self) -> None:
+        """Gives running sequences the blocks for their new tokens, at the newest ones' expense."""
+        for request_id, sequence in list(self.running.items()):
+            while request_id in self.running and self._missing_blocks(sequence):
+                if self.pool.num_free:
+                    sequence.blocks.append(self.pool.allocate())
+                else:
+                    self._preempt_newest()
+
+    def _preempt_newest(self) -> None:
+        request_id, sequence = self.running.popitem()
+        self._release(sequence)
+        self.waiting[request_id] = sequence
+        self.waiting.move_to_end(request_id, last=False)
+        self.num_preemptions += 1
+
+    def _admit(self, upcoming: set[bytes]) -> Sequence | None:
+        if not self.waiting or len(self.running) >= self.max_num_seqs:
+            return None
+        request_id, sequence = next(iter(self.waiting.items()))
+        keys = self._keys(sequence, 0, sequence.first_logits_position)
+        cached = self.pool.find_prefix(keys)
+        if len(cached) < len(keys) and keys[len(cached)] in upcoming:
+            return None  # one step later, that block will be in the cache
+        num_new = self._missing_blocks(sequence) - len(cached)
+        if num_new + self.pool.num_unused(cached) > self.pool.num_free:
+            return None
+        self.pool.share(cached)
+        sequence.blocks = cached + [self.pool.allocate() for _ in range(num_new)]
+        sequence.num_computed = len(cached) * self.block_size
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = sequence.num_computed
+        self.running[request_id] = self.waiting.pop(request_id)
+        return sequence
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        sequence.blocks, sequence.num_computed = [], 0
+
+    def _missing_blocks(self, sequence: Sequence) -> int:
+        return -(-len(sequence.tokens) // self.block_size) - len(sequence.blocks)
+
+    def _keys(self, sequence: Sequence, start: int, end: int) -> list[bytes]:
+        """The keys of the blocks that the tokens from `start` to `end` complete."""
+        if not self.prefix_caching:
+            return []
+        keys, size = sequence.block_keys, self.block_size
+        for index in range(len(keys), end // size):
+            parent = keys[-1] if keys else root_key(sequence.request.cache_salt)
+            keys.append(block_key(parent, sequence.tokens[index * size : (index + 1) * size]))
+        return keys[start // size : end // size]

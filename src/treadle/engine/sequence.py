@@ -1,0 +1,80 @@
+"""A request's state inside the engine."""
+
+import hashlib
+import math
+import struct
+from collections import Counter
+
+from treadle.backends.base import Draw, Score
+from treadle.engine.messages import FinishReason, Output, Request
+
+MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
+
+
+class Sequence:
+    """Only `blocks` and `num_computed` describe the KV cache. The rest survives a preemption."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens = list(request.prompt)
+        self.blocks: list[int] = []
+        self.num_computed = 0
+        self.num_cached_tokens: int | None = None  # found in the prefix cache at first admission
+        self.block_keys: list[bytes] = []
+        self.prompt_scores: list[Score] = []
+        self._counts = Counter[int]()  # of generated tokens
+        self._seen = set(request.prompt) if request.params.repetition_penalty != 1 else set()
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def first_logits_position(self) -> int:
+        """The first token whose logits are still needed. The prefix cache cannot skip past it."""
+        if self.request.params.prompt_logprobs is None or self.num_generated:
+            return len(self.tokens) - 1
+        return len(self.prompt_scores)
+
+    def next_draw(self) -> Draw:
+        request, params = self.request, self.request.params
+        bias = dict(params.logit_bias or {})
+        if params.presence_penalty or params.frequency_penalty:
+            for token, count in self._counts.items():
+                penalty = params.presence_penalty + params.frequency_penalty * count
+                bias[token] = bias.get(token, 0) - penalty
+        if self.num_generated < params.min_tokens:
+            bias |= dict.fromkeys(request.stop_ids, -math.inf)
+        if params.temperature < MIN_TEMPERATURE:
+            return Draw(params.repetition_penalty, self._seen, bias, temperature=0)
+        return Draw(
+            params.repetition_penalty,
+            self._seen,
+            bias,
+            min(params.temperature, 1 / MIN_TEMPERATURE),
+            max(params.top_k, 0),
+            params.top_p,
+            params.min_p,
+            _uniform(request.seed, request.choice, len(self.tokens)),
+        )
+
+    def extend(self, tokens: list[int], scores: list[Score]) -> Output:
+        """Takes what a step produced once it had reached the end of the known tokens."""
+        self.tokens += tokens
+        self._counts.update(tokens)
+        if self._seen:
+            self._seen.update(tokens)
+        reason: FinishReason | None = None
+        if tokens and tokens[-1] in self.request.stop_ids:
+            reason = "stop"
+        elif self.num_generated >= self.request.max_tokens:
+            reason = "length"
+        prompt_scores, self.prompt_scores = self.prompt_scores, []
+        cached = self.num_cached_tokens or 0
+        return Output(self.request.id, tokens, scores, prompt_scores, cached, reason)
+
+
+def _uniform(seed: int, choice: int, position: int) -> float:
+    """A random number that depends on nothing else, so neither does a seeded answer."""
+    digest = hashlib.blake2b(struct.pack("<3q", seed, choice, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53

@@ -1,0 +1,17 @@
+"""Failures whose message is all that a user needs to see."""
+
+
+class TreadleError(Exception):
+    """The base of Treadle's own errors."""
+
+
+class LoadError(TreadleError):
+    """The model cannot run with these files and options on this machine."""
+
+
+class RequestError(TreadleError, ValueError):
+    """A request is invalid. `field` names the part at fault."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field

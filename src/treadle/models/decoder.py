@@ -1,0 +1,74 @@
+"""The decoder-only transformer that every family fills with its own layers."""
+
+from collections.abc import Callable
+
+from treadle.backends.base import CacheShape
+from treadle.backends.ops import Ops, T
+from treadle.backends.weights import Split
+from treadle.checkpoint.config import Config
+from treadle.models.layers import Attention, Experts, GatedMLP, Norm
+from treadle.models.rope import build_rope, context_length
+from treadle.models.scope import Scope
+
+MAX_LAYERS = 1024
+
+BuildLayer = Callable[[Scope, int], tuple[Attention, GatedMLP | Experts]]
+
+
+class Block:
+    def __init__(self, config: Config, scope: Scope, index: int, build: BuildLayer) -> None:
+        hidden = config.size("hidden_size")
+        self.attention_norm = Norm(config, scope, "input_layernorm", hidden)
+        self.mlp_norm = Norm(config, scope, "post_attention_layernorm", hidden)
+        self.attention, self.mlp = build(scope, index)
+
+
+class Decoder:
+    def __init__(
+        self,
+        config: Config,
+        build_layer: BuildLayer,
+        *,
+        embedding_scale: float = 1.0,
+        residual_scale: float = 1.0,
+        logit_scale: float = 1.0,
+    ) -> None:
+        if (activation := config.get("hidden_act", str, "silu")) not in ("silu", "swish"):
+            raise config.error(f"hidden_act {activation!r} is not supported. Treadle runs silu")
+        self.vocab_size = vocab = config.size("vocab_size")
+        self.hidden_size = hidden = config.size("hidden_size")
+        self.context_length = context_length(config)
+        self.embedding_scale = embedding_scale
+        self.residual_scale = residual_scale
+        self.logit_scale = logit_scale
+
+        root = Scope()
+        self.weights = root.weights
+        self.embedding = root.matrix({"model.embed_tokens": vocab}, hidden, Split.REPLICATED)
+        self.blocks = [
+            Block(config, root / "model.layers" / index, index, build_layer)
+            for index in range(config.size("num_hidden_layers", most=MAX_LAYERS))
+        ]
+        self.norm = Norm(config, root, "model.norm", hidden)
+        self.unembedding = self.embedding
+        if not config.flag("tie_word_embeddings"):
+            self.unembedding = root.matrix({"lm_head": vocab}, hidden, Split.COLUMN)
+
+        attention = self.blocks[0].attention
+        self.rope = build_rope(config, attention.head_dim)
+        self.cache_shape = CacheShape(len(self.blocks), attention.kv_heads, attention.head_dim)
+
+    def trunk(self, ops: Ops[T]) -> T:
+        """The final hidden states of the batch's selected rows."""
+        x = ops.scale(ops.embed(self.embedding), self.embedding_scale)
+        rotation = ops.rotation(self.rope)
+        for block in self.blocks:
+            attended = block.attention(ops, block.attention_norm(ops, x), rotation)
+            if block is self.blocks[-1]:  # the other rows have nothing more to give to the cache
+                x, attended = ops.select(x), ops.select(attended)
+            x = ops.add(x, block.attention.output(ops, attended), self.residual_scale)
+            x = ops.add(x, block.mlp(ops, block.mlp_norm(ops, x)), self.residual_scale)
+        return self.norm(ops, x)
+
+    def head(self, ops: Ops[T], hidden: T) -> T:
+        return ops.linear(ops.scale(hidden, self.logit_scale), self.unembedding)

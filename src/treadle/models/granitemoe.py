@@ -1,0 +1,46 @@
+"""Granite MoE: experts stacked in two tensors, and four multipliers."""
+
+from treadle.backends.weights import Matrix, Rows, Split
+from treadle.checkpoint.config import Config
+from treadle.models.decoder import Decoder
+from treadle.models.layers import Attention, Experts
+from treadle.models.scope import Scope
+
+MAX_EXPERTS = 4095
+
+
+def build(config: Config) -> Decoder:
+    config = config.with_defaults(max_position_embeddings=2048)
+    bias, scale = config.flag("attention_bias"), config.number("attention_multiplier", 1)
+
+    def layer(scope: Scope, index: int) -> tuple[Attention, Experts]:
+        attention = Attention(config, scope, index, qkv_bias=bias, output_bias=bias, scale=scale)
+        return attention, _experts(config, scope / "block_sparse_moe")
+
+    return Decoder(
+        config,
+        layer,
+        embedding_scale=config.number("embedding_multiplier", 1),
+        residual_scale=config.number("residual_multiplier", 1),
+        logit_scale=1 / config.number("logits_scaling", 1),
+    )
+
+
+def _experts(config: Config, scope: Scope) -> Experts:
+    hidden, width = config.size("hidden_size"), config.size("intermediate_size")
+    count = config.size("num_local_experts", 8, most=MAX_EXPERTS)
+
+    def stacked(module: str, parts: int, outputs: int, inputs: int) -> Matrix:
+        name, shape = f"{scope.prefix}{module}.weight", (count, parts * outputs, inputs)
+        experts = tuple(
+            tuple(Rows(name, shape, (expert * parts + i) * outputs, outputs) for i in range(parts))
+            for expert in range(count)
+        )
+        return scope.declare(Matrix(experts, Split.EXPERT, gated=parts == 2))
+
+    return Experts(
+        router=scope.matrix({"router.layer": count}, hidden, Split.REPLICATED, exact=True),
+        gate_up=stacked("input_linear", 2, width, hidden),
+        down=stacked("output_linear", 1, hidden, width),
+        top_k=config.size("num_experts_per_tok", min(2, count), most=count),
+    )

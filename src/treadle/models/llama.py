@@ -1,0 +1,17 @@
+"""Llama, and the models that share its layout, such as SmolLM2."""
+
+from treadle.checkpoint.config import Config
+from treadle.models.decoder import Decoder
+from treadle.models.layers import Attention, GatedMLP
+from treadle.models.scope import Scope
+
+
+def build(config: Config) -> Decoder:
+    config = config.with_defaults(max_position_embeddings=2048)
+    bias = config.flag("attention_bias")
+
+    def layer(scope: Scope, index: int) -> tuple[Attention, GatedMLP]:
+        attention = Attention(config, scope, index, qkv_bias=bias, output_bias=bias)
+        return attention, GatedMLP(config, scope / "mlp", bias=config.flag("mlp_bias"))
+
+    return Decoder(config, layer)

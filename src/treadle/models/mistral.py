@@ -1,0 +1,18 @@
+"""Mistral: Llama with an optional sliding window."""
+
+from treadle.checkpoint.config import Config
+from treadle.models.decoder import Decoder
+from treadle.models.layers import Attention, GatedMLP
+from treadle.models.scope import Scope
+
+
+def build(config: Config) -> Decoder:
+    config = config.with_defaults(
+        max_position_embeddings=131_072, num_key_value_heads=8, sliding_window=4096
+    )
+    window = config.size("sliding_window") if config.has("sliding_window") else None
+
+    def layer(scope: Scope, index: int) -> tuple[Attention, GatedMLP]:
+        return Attention(config, scope, index, window=window), GatedMLP(config, scope / "mlp")
+
+    return Decoder(config, layer)

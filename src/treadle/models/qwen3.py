@@ -1,0 +1,21 @@
+"""Qwen3: a norm over each query and key head."""
+
+from treadle.checkpoint.config import Config
+from treadle.models.decoder import Decoder
+from treadle.models.layers import Attention, GatedMLP
+from treadle.models.qwen2 import DEFAULTS, layer_window
+from treadle.models.scope import Scope
+
+
+def build(config: Config) -> Decoder:
+    config = config.with_defaults(**DEFAULTS, head_dim=128)
+    bias = config.flag("attention_bias")
+
+    def layer(scope: Scope, index: int) -> tuple[Attention, GatedMLP]:
+        window = layer_window(config, index)
+        attention = Attention(
+            config, scope, index, qkv_bias=bias, output_bias=bias, qk_norm=True, window=window
+        )
+        return attention, GatedMLP(config, scope / "mlp")
+
+    return Decoder(config, layer)

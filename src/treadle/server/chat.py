@@ -1,0 +1,92 @@
+"""/v1/chat/completions"""
+
+from treadle.engine.sampling import INT32, MAX_LOGPROBS, checked_integer
+from treadle.errors import RequestError
+from treadle.frontend import Frontend
+from treadle.server.protocol import Body, Call, Json, finite
+from treadle.text.choice import Choice, Delta
+from treadle.text.messages import normalise
+
+
+class ChatBody(Body, kw_only=True):
+    messages: list[Json]
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: Json | None = None
+    tools: list[Json] | None = None
+    tool_choice: str | Json | None = None
+
+
+class ChatCall(Call):
+    body_type = ChatBody
+    id_prefix = "chatcmpl-"
+    reply_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, body: ChatBody, frontend: Frontend, model: str) -> None:
+        super().__init__(body, frontend, model)
+        if body.tool_choice not in (None, "none", "auto"):
+            raise RequestError("Only the tool_choice none or auto is supported.", "tool_choice")
+        if body.continue_final_message and body.add_generation_prompt:
+            problem = "continue_final_message and add_generation_prompt cannot both be true."
+            raise RequestError(problem, "continue_final_message")
+        tools = {"tools": body.tools} if body.tools and body.tool_choice != "none" else {}
+        prompt = frontend.chat_prompt(
+            body.messages,
+            add_generation_prompt=body.add_generation_prompt is not False,
+            continue_final_message=bool(body.continue_final_message),
+            variables=(body.chat_template_kwargs or {}) | tools,
+        )
+        cap = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+        if (max_tokens := getattr(body, cap)) is not None:
+            checked_integer(cap, max_tokens, 1, INT32)
+        params = self.sampling_params(1, max_tokens=max_tokens, logprobs=_num_logprobs(body))
+        try:
+            self.add_choices(prompt, params)
+        except RequestError as error:
+            if error.field == "max_tokens":
+                raise RequestError(str(error).replace("max_tokens", cap), cap) from None
+            raise
+        [last] = normalise(body.messages[-1:])
+        self._echo: str = last["content"] if body.echo and last["role"] == "assistant" else ""
+
+    def write_answer(self, choice: Choice) -> Json:
+        message = {"role": "assistant", "content": self._echo + choice.answer.text, "refusal": None}
+        return {"message": message, "logprobs": self._logprobs(choice, choice.answer)}
+
+    def write_delta(self, choice: Choice, delta: Delta, first: bool) -> Json | None:
+        logprobs = self._logprobs(choice, delta)
+        if first:
+            message = {"role": "assistant", "content": self._echo + delta.text}
+        elif delta.text or logprobs or delta.finish_reason:
+            message = {"content": delta.text}
+        else:
+            return None
+        return {"delta": message, "logprobs": logprobs}
+
+    def _logprobs(self, choice: Choice, delta: Delta) -> Json | None:
+        if choice.request.params.logprobs is None:
+            return None
+        content = [
+            self._entry(token.id, token.score.logprob)
+            | {"top_logprobs": [self._entry(*rival) for rival in token.score.best]}
+            for token in delta.tokens
+            if token.score and token.visible
+        ]
+        return {"content": content, "refusal": None}
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        tokenizer = self.frontend.tokenizer
+        raw = list(tokenizer.token_bytes(token))
+        return {"token": tokenizer.token_text(token), "logprob": finite(logprob), "bytes": raw}
+
+
+def _num_logprobs(body: ChatBody) -> int | None:
+    count = checked_integer("top_logprobs", body.top_logprobs or 0, 0, MAX_LOGPROBS)
+    if count and not body.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    return count if body.logprobs else None

@@ -1,0 +1,65 @@
+"""Brings OpenAI's chat messages into the form that templates expect."""
+
+import contextlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from treadle.errors import RequestError
+
+Message = Mapping[str, Any]
+
+
+def normalise(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    if isinstance(messages, str | Mapping) or not messages:
+        raise RequestError("messages must be a list of at least one message.", "messages")
+    return [_normalise(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def _normalise(message: Message, field: str) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError(f"{field} must be an object with a role.", f"{field}.role")
+    plain = {key: value for key, value in message.items() if value is not None}
+    if plain["role"] == "developer":
+        plain["role"] = "system"
+    no_content = "" if plain["role"] == "assistant" else None
+    plain["content"] = _text(plain.get("content", no_content), f"{field}.content")
+    if calls := plain.pop("tool_calls", None):
+        plain["tool_calls"] = _tool_calls(calls, f"{field}.tool_calls")
+    return plain
+
+
+def _text(content: object, field: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        raise RequestError(f"{field} must be a string or a list of parts.", field)
+    texts = []
+    for index, part in enumerate(content):
+        match part:
+            case (
+                str(text)
+                | {"type": "text", "text": str(text)}
+                | {"type": "refusal", "refusal": str(text)}
+            ):
+                texts.append(text)
+            case _:
+                where = f"{field}[{index}]"
+                raise RequestError(
+                    f"{where} must be a text part: the model reads only text.", where
+                )
+    return "\n".join(texts)
+
+
+def _tool_calls(calls: object, field: str) -> list[dict[str, Any]]:
+    parsed = []
+    for call in calls if isinstance(calls, list | tuple) else [None]:
+        if not isinstance(call, Mapping) or not isinstance(call.get("function"), Mapping):
+            raise RequestError(f"{field} must be a list of function calls.", field)
+        # The API carries arguments as JSON text; templates take the object.
+        arguments = call["function"].get("arguments") or {}
+        if isinstance(arguments, str):
+            with contextlib.suppress(ValueError, RecursionError):
+                arguments = json.loads(arguments)
+        parsed.append({**call, "function": {**call["function"], "arguments": arguments}})
+    return parsed

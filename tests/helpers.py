@@ -1,0 +1,156 @@
+"""Small checkpoints, and ways to run the pieces of the engine alone."""
+
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from treadle import SamplingParams
+from treadle.backends.base import Batch, Chunk
+from treadle.backends.weights import Matrix, Rows, Split, Vector
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+PASSAGE = (
+    "A treadle is a lever worked by the foot. Spinners, potters and printers used one to keep a "
+    "wheel turning while both hands stayed free for the work, and by 1880 nearly every sewing "
+    "machine had one. The flywheel stores 3 or 4 strokes' worth of energy, so the needle never "
+    "stalls.\n\ndef speed(strokes, ratio):\n    return strokes * ratio  # stitches a minute\n"
+)
+
+# Widths that are multiples of nothing, so that every kernel's tail runs.
+TINY = {
+    "vocab_size": 301,
+    "hidden_size": 84,
+    "intermediate_size": 139,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "bos_token_id": None,
+    "eos_token_id": 256,
+    "pad_token_id": None,
+}
+TINY_TOKENS = 258  # fewer than the embedding has rows
+
+
+def shared_file(name):
+    path = Path(__file__).parents[2] / "shared" / name
+    if not path.exists():
+        pytest.skip(f"the reference data has no {name}")
+    return path
+
+
+def save_tiny(folder, model_type="llama", dtype=torch.bfloat16, shard_size="1GB", **settings):
+    """Saves a random model with transformers, and a tokenizer of bytes."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **(TINY | settings))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        # Large enough that every weight, norms and biases too, moves the logits.
+        if parameter.ndim == 1:
+            parameter.data.normal_(1 if "norm" in name else 0, 0.3)
+        else:
+            parameter.data.normal_(0, 1.3 * parameter.shape[-1] ** -0.5)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({letter: id for id, letter in enumerate(alphabet)}, [])
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["</s>", "<s>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}"
+    template += "{% if add_generation_prompt %}[assistant]{% endif %}"
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def edit_json(path, *removed, **changes):
+    content = {
+        key: value for key, value in json.loads(path.read_text()).items() if key not in removed
+    }
+    path.write_text(json.dumps(content | changes))
+
+
+def logprob_gap(llm, model, tokens):
+    """The mean absolute difference from transformers in float32, over each position's next token
+    and its five likeliest."""
+    [output] = llm.generate(tokens, SamplingParams(max_tokens=0, prompt_logprobs=5))
+    reference = transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, experts_implementation="eager"
+    )
+    with torch.no_grad():
+        expected = reference(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+    gaps = [
+        abs(entry.logprob - row[token].item())
+        for row, entries in zip(expected, output.prompt_logprobs[1:], strict=True)
+        for token, entry in entries.items()
+    ]
+    return np.mean(gaps)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+
+
+class Bench:
+    """Runs single operations of a backend on arrays."""
+
+    def __init__(self, backend):
+        self.backend = backend
+        self._arrays = {}
+
+    def dtype(self, rows):
+        return self._arrays[rows.name].dtype
+
+    def read(self, rows):
+        flat = self._arrays[rows.name].reshape(-1, rows.shape[-1])
+        return flat[rows.first : rows.first + rows.count]
+
+    def _rows(self, array):
+        name = str(len(self._arrays))
+        self._arrays[name] = np.ascontiguousarray(array)
+        return Rows(name, array.shape, 0, array.size // array.shape[-1])
+
+    def matrix(self, *experts, gated=False):
+        """Each expert is a list of parts."""
+        stacks = tuple(tuple(map(self._rows, parts)) for parts in experts)
+        matrix = Matrix(stacks, Split.REPLICATED, gated)
+        self.backend.load(matrix, self)
+        return matrix
+
+    def vector(self, *parts):
+        vector = Vector(tuple(map(self._rows, parts)), Split.REPLICATED)
+        self.backend.load(vector, self)
+        return vector
+
+    def apply(self, operation, x):
+        return self.backend.compile_head(operation, x.shape[1])(x).copy()
+
+    def on_batch(self, operation, rows):
+        """Returns a function of chunks and their indices into `rows`, which `operation` gets."""
+        table = self.matrix([rows])
+        run = self.backend.compile_trunk(lambda ops: operation(ops, ops.embed(table)))
+
+        def step(*pieces):
+            batch = Batch([], [], [], [])
+            for start, indices, blocks in pieces:
+                batch.tokens.extend(indices)
+                batch.rope_positions.extend(range(start, start + len(indices)))
+                batch.chunks.append(Chunk(start, len(indices), list(blocks)))
+            return run(batch).copy()
+
+        return step

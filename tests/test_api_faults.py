@@ -1,0 +1,195 @@
+"""Bad requests, dropped connections and failing steps."""
+
+import json
+import threading
+
+import openai
+import pytest
+from helpers import wait_until
+from serving import serve
+
+from treadle.server import reply
+from treadle.server.app import MAX_BODY_BYTES
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+VALID = {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    with serve(
+        tiny, max_num_seqs=1, max_num_batched_tokens=16, enable_prefix_caching=False
+    ) as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def an_ordinary_request_still_works(server):
+    yield
+    assert server.fetch(CHAT, VALID)[0] == 200
+    wait_until(lambda: server.engine.stats().num_free_blocks == server.engine.stats().num_blocks)
+
+
+COMMON = {
+    "temperature": [-1, "hot"],
+    "top_p": [1.5, -0.1],
+    "top_k": [-2, 2**31, 0.5],
+    "min_p": [2],
+    "presence_penalty": [3],
+    "frequency_penalty": [-3],
+    "repetition_penalty": [0],
+    "n": [0, 10**6, True],
+    "seed": [2**63, 2**64, -(2**63) - 1],
+    "max_tokens": [-1, 2047, 10**30],
+    "min_tokens": [-1, 3],
+    "stop": [[""], 5],
+    "stop_token_ids": [[301], [-1]],
+    "logit_bias": [{"301": 1}, {"x": 1}, {"1": 101}, {"1": "x"}],
+    "response_format": [{"type": "json_object"}],
+    "stream_options": [3],
+}
+OWN = {
+    COMPLETIONS: {
+        "prompt": ["", [], [[]], [""], [301], [-1], [2**70], [1, "a"], None, "x" * 2048],
+        "logprobs": [-1, 101],
+        "best_of": [2],
+        "suffix": ["x"],
+    },
+    CHAT: {
+        "messages": [
+            [],
+            "Hi",
+            [{}],
+            [{"role": "user"}],
+            [{"role": "user", "content": 3}],
+            [{"role": "user", "content": [{"type": "image_url"}]}],
+            [{"role": "assistant", "tool_calls": [3]}],
+            [{"role": "user", "content": "x" * 2048}],
+        ],
+        "max_tokens": [0],
+        "max_completion_tokens": [0, 2047],
+        "top_logprobs": [3, -1],
+        "tool_choice": ["required"],
+    },
+}
+
+
+@pytest.mark.parametrize("path", OWN)
+def test_a_bad_field_gets_a_400_that_names_it_before_any_stream(server, path):
+    for field, values in [*COMMON.items(), *OWN[path].items()]:
+        for value in values:
+            status, raw = server.fetch(path, VALID | {"stream": True, field: value})
+            assert status == 400, (field, value)
+            error = json.loads(raw)["error"]
+            assert error["type"] == "invalid_request_error"
+            assert error["param"].startswith(field)
+            assert field in error["message"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"",
+        b"{",
+        b"[]",
+        b"{}",
+        b"\xff",
+        b'{"prompt": "\xff"}',
+        b'{"prompt": "\\ud800"}',
+        b'{"x": ' + b"[" * 10**5,
+    ],
+    ids=range(8),
+)
+def test_a_body_that_is_no_request(server, body):
+    status, raw = server.fetch(COMPLETIONS, body)
+    assert status == 400
+    assert json.loads(raw)["error"]["message"]
+
+
+def test_other_errors_have_the_same_shape(server):
+    for expected, path, body in [
+        (404, "/v1/nothing", None),
+        (405, COMPLETIONS, None),
+        (413, COMPLETIONS, b" " * (MAX_BODY_BYTES + 1)),
+    ]:
+        status, raw = server.fetch(path, body)
+        assert (status, list(json.loads(raw))) == (expected, ["error"])
+
+
+def test_extreme_but_valid_values_and_invalid_bytes(server):
+    extremes = [{"temperature": t} for t in (1.5, 1e-300, 1e300)]
+    extremes += [{"repetition_penalty": p} for p in (1e-300, 1e300)]
+    extremes += [{"min_tokens": 2, "stop_token_ids": list(range(301))}]
+    for extreme in extremes:
+        body = VALID | {"max_tokens": 100, "ignore_eos": True, "logprobs": 5} | extreme
+        status, raw = server.fetch(COMPLETIONS, body)
+        assert status == 200
+        assert json.loads(raw)["choices"][0]["logprobs"]["tokens"]
+
+
+class Turnstile:
+    """Holds the engine inside each step until the test lets it through."""
+
+    def __init__(self, runner):
+        self._run = runner.run
+        self._passes = threading.Semaphore(0)
+        self.prompts = []
+
+    def run(self, plan):
+        self.prompts += [work.sequence.request.prompt for work in plan]
+        assert self._passes.acquire(timeout=60)
+        return self._run(plan)
+
+    def allow(self, steps):
+        self._passes.release(steps)
+
+
+@pytest.fixture
+def turnstile(server, monkeypatch):
+    turnstile = Turnstile(server.engine.runner)
+    monkeypatch.setattr(server.engine.runner, "run", turnstile.run)
+    yield turnstile
+    turnstile.allow(10_000)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("prompt", [[1], [1] * 1000], ids=["mid-answer", "mid-prefill"])
+def test_a_dropped_connection_stops_the_work(server, turnstile, prompt, stream):
+    with server.open_completion(prompt=prompt, max_tokens=1000, ignore_eos=True, stream=stream):
+        turnstile.allow(3)
+        wait_until(lambda: len(turnstile.prompts) == 4)
+    wait_until(lambda: server.num_unread_messages() == 1)
+    turnstile.allow(1000)
+    wait_until(lambda: not server.engine.has_work)
+    assert len(turnstile.prompts) == 4
+
+
+def test_a_request_dropped_in_the_queue_never_runs(server, turnstile):
+    with server.open_completion(prompt=[1], max_tokens=5, ignore_eos=True) as first:
+        wait_until(lambda: turnstile.prompts)
+        with server.open_completion(prompt=[2]):
+            wait_until(lambda: server.num_unread_messages() == 1)
+        wait_until(lambda: server.num_unread_messages() == 2)
+        turnstile.allow(1000)
+        assert b"200 OK" in first.recv(100)
+    assert turnstile.prompts == [[1]] * 5
+
+
+def test_health_answers_and_streams_carry_pings_during_a_step(server, turnstile, monkeypatch):
+    monkeypatch.setattr(reply, "PING_SECONDS", 0.01)
+    with server.open_completion(prompt=[1] * 1000, stream=True) as connection:
+        wait_until(lambda: turnstile.prompts)
+        assert server.fetch("/health")[0] == 200
+        with connection.makefile("rb") as lines:
+            assert b": ping\n" in lines
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_failing_step_fails_only_its_own_requests(server, stream):
+    def fail(plan):
+        del server.engine.runner.run
+        raise MemoryError
+
+    server.engine.runner.run = fail
+    with pytest.raises(openai.APIError, match="MemoryError"):
+        list(server.complete("Hi", stream=stream))

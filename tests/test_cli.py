@@ -1,0 +1,83 @@
+"""The `treadle` command, as a user runs it."""
+
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import openai
+import pytest
+from helpers import GRANITE, SMOLLM, edit_json
+
+TREADLE = [sys.executable, "-m", "treadle"]
+
+
+def run(*arguments, input=""):
+    command = [*TREADLE, *map(str, arguments)]
+    return subprocess.run(command, input=input, capture_output=True, text=True, timeout=120)
+
+
+def cpu_ticks(pid):
+    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:15]))
+
+
+@pytest.mark.parametrize("model", [SMOLLM, GRANITE])
+def test_serve_answers_then_idles_then_stops(model):
+    command = [*TREADLE, "serve", model, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            log = ""
+            for line in process.stderr:
+                log += line
+                if "Serving" in line:
+                    break
+            assert re.search(
+                r"kernels, \d+ threads?\n.*in bfloat16\n.*KV cache: [\d,]+ tokens", log, re.S
+            )
+            url = re.search(r"http://127.0.0.1:\d+/v1", log)[0]
+            reply = openai.OpenAI(base_url=url, api_key="none").chat.completions.create(
+                model=model,
+                messages=[{"role": "user", "content": "What is the capital of France?"}],
+                temperature=0,
+                max_tokens=20,
+            )
+            assert "Paris" in reply.choices[0].message.content
+            if sys.platform == "linux":
+                time.sleep(0.2)
+                before = cpu_ticks(process.pid)
+                time.sleep(1)
+                assert cpu_ticks(process.pid) - before <= 2  # a spinning thread would take 100
+            process.send_signal(signal.SIGINT)
+            assert "Traceback" not in process.communicate(timeout=30)[1]
+        finally:
+            process.kill()
+
+
+def test_chat_keeps_the_conversation():
+    lines = "My name is Quill.\nWhat is my name?\n/clear\nWhat is my name?\n"
+    result = run("chat", SMOLLM, "--temperature", 0, "--max-tokens", 12, input=lines)
+    _, remembered, forgotten = result.stdout.splitlines()
+    assert "Quill" in remembered
+    assert "Quill" not in forgotten
+
+
+def assert_one_message(result, text):
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    assert re.match(f"Error: .*{text}", result.stderr.splitlines()[-1])
+
+
+def test_a_busy_port(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = run("serve", "--model", tiny, "--port", taken.getsockname()[1])
+    assert_one_message(result, "already in use")
+
+
+def test_a_model_that_cannot_run(tiny_copy):
+    assert_one_message(run("serve", tiny_copy / "absent", "--port", 0), "no folder")
+    edit_json(tiny_copy / "config.json", hidden_size=6 << 16, intermediate_size=1 << 22)
+    result = run("serve", tiny_copy, "--port", 0, "--load-format", "dummy")
+    assert_one_message(result, "too large for memory")

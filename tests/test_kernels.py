@@ -1,0 +1,208 @@
+"""Each kernel against float64 arithmetic, on every instruction set that this CPU has."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from helpers import Bench
+from numpy.testing import assert_allclose, assert_array_equal
+
+from treadle.backends.base import Batch, CacheShape, Chunk
+from treadle.backends.cpu.backend import CpuBackend
+from treadle.backends.ops import Rope
+
+DTYPES = [ml_dtypes.bfloat16, np.float16, np.float32]
+
+
+def product(x, weights):
+    return x.astype(np.float64) @ weights.astype(np.float64).T
+
+
+def gate(gates, ups):
+    return gates / (1 + np.exp(-gates)) * ups
+
+
+def softmax(scores):
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (37, 19), (64, 256), (101, 1203)])
+def test_linear_is_right_and_the_same_for_any_number_of_rows(bench, normal, dtype, outputs, inputs):
+    parts = [(normal(count, inputs) / inputs**0.5).astype(dtype) for count in (outputs, 5, 18)]
+    x, bias = normal(230, inputs), normal(outputs + 23)
+    matrix, vector = bench.matrix(parts), bench.vector(bias)
+
+    def linear(rows):
+        return bench.apply(lambda ops, x: ops.linear(x, matrix, vector), rows)
+
+    whole = linear(x)
+    assert_allclose(whole, product(x, np.concatenate(parts)) + bias, atol=2e-5)
+    for count in range(27):
+        assert_array_equal(linear(x[7 : 7 + count]), whole[7 : 7 + count])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_gated_linear(bench, normal, dtype):
+    gates, ups = ((normal(107, 50) / 2).astype(dtype) for _ in range(2))
+    x, biases = normal(15, 50), normal(2, 107)
+    matrix, bias = bench.matrix([gates, ups], gated=True), bench.vector(*biases)
+    expected = gate(product(x, gates) + biases[0], product(x, ups) + biases[1])
+    actual = bench.apply(lambda ops, x: ops.linear(x, matrix, bias), x)
+    assert_allclose(actual, expected, rtol=1e-5, atol=3e-5)
+
+
+def test_parts_of_different_dtypes_stay_exact(bench, normal):
+    parts = [normal(9, 20).astype(dtype) for dtype in DTYPES]
+    matrix = bench.matrix(parts)
+    actual = bench.apply(lambda ops, x: ops.linear(x, matrix), np.eye(20, dtype=np.float32))
+    assert_array_equal(actual.T, np.concatenate([part.astype(np.float32) for part in parts]))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_every_16_bit_code_survives_packing(bench, dtype):
+    table = np.arange(1 << 16, dtype=np.uint16).view(dtype).reshape(256, 256)
+    bench.backend.allocate_cache(CacheShape(1, 1, 2), 16, 16)
+    rows = bench.on_batch(lambda ops, x: x, table)((0, range(256), range(16)))
+    with np.errstate(invalid="ignore"):
+        assert_array_equal(rows, table.astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_narrowing_rounds_to_nearest_even(isa, normal, dtype):
+    table = normal(64, 64) * 2.0 ** np.arange(-30, 18, 0.75, dtype=np.float32)
+    table[0, :4] = 1 + 2.0 ** np.array([-8, -11, -8, -11]) * [1, 1, 3, 3]  # ties
+    step = Bench(CpuBackend(dtype=dtype)).on_batch(lambda ops, x: x, table)
+    with np.errstate(over="ignore"):
+        assert_array_equal(step((0, range(64), [])), table.astype(dtype).astype(np.float32))
+
+
+@pytest.mark.parametrize("size", [7, 42])
+def test_norm(bench, normal, size):
+    x, gains = normal(300, 42), normal(size)
+    vector = bench.vector(gains)
+    groups = x.reshape(300, -1, size).astype(np.float64)
+    expected = groups / np.sqrt((groups**2).mean(-1, keepdims=True) + 0.1) * gains
+    actual = bench.apply(lambda ops, x: ops.norm(x, vector, 0.1), x)
+    assert_allclose(actual, expected.reshape(x.shape), atol=1e-5)
+
+
+def test_rope(bench, normal):
+    x, frequencies = normal(9, 3 * 22), 0.5 ** np.arange(11)
+    rope = Rope(tuple(frequencies), 1.2)
+    step = bench.on_batch(lambda ops, x: ops.rope(x, ops.rotation(rope)), x)
+    first, second = np.split(x.reshape(9, 3, 22), 2, axis=-1)
+    turned = (
+        (first + 1j * second)
+        * 1.2
+        * np.exp(1j * np.arange(70_000, 70_009)[:, None, None] * frequencies)
+    )
+    expected = np.concatenate([turned.real, turned.imag], -1).reshape(x.shape)
+    assert_allclose(step((70_000, range(9), [])), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_experts(bench, normal, dtype):
+    gates, ups = (normal(2, 7, 45, 30) / 5).astype(dtype)
+    downs = (normal(7, 30, 45) / 7).astype(dtype)
+    gate_up = bench.matrix(*zip(gates, ups, strict=True), gated=True)
+    down = bench.matrix(*downs[:, None])
+    x, logits = normal(500, 30), normal(500, 7).round()  # rounded, for ties
+
+    def mixture(ops, both):
+        x, logits = ops.split(both, [30, 7])
+        return ops.experts(x, ops.route(logits, 3), gate_up, down)
+
+    chosen = np.argsort(-logits, kind="stable")[:, :3]
+    each = np.stack(
+        [product(gate(product(x, gates[e]), product(x, ups[e])), downs[e]) for e in range(7)], 1
+    )
+    weights = softmax(np.take_along_axis(logits, chosen, 1).astype(np.float64))
+    expected = (np.take_along_axis(each, chosen[..., None], 1) * weights[..., None]).sum(1)
+    both = np.hstack([x, logits])
+    whole = bench.apply(mixture, both)
+    assert_allclose(whole, expected, atol=2e-5)
+    assert_array_equal(bench.apply(mixture, both[11:12]), whole[11:12])
+
+
+def attention_step(bench, rows, heads, kv_heads, size, window=None, block_size=16):
+    bench.backend.allocate_cache(CacheShape(2, kv_heads, size), 128, block_size)
+    widths = heads * size, kv_heads * size, kv_heads * size
+    return bench.on_batch(
+        lambda ops, x: ops.attention(*ops.split(x, widths), 1, size**-0.5, window), rows
+    )
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "window", "block_size"),
+    [(9, 3, 64, None, 16), (2, 2, 22, None, 48), (14, 1, 80, 300, 32), (4, 2, 8, 5, 16)],
+)
+def test_attention(bench, normal, heads, kv_heads, size, window, block_size):
+    length = 700
+    x = normal(length, (heads + 2 * kv_heads) * size).astype(np.float16)  # as the cache rounds
+    step = attention_step(bench, x, heads, kv_heads, size, window, block_size)
+    blocks = np.random.default_rng(1).permutation(128).tolist()
+
+    queries, keys, values = np.split(
+        x.reshape(length, -1, size).transpose(1, 0, 2).astype(np.float64), [heads, heads + kv_heads]
+    )
+    keys, values = (np.repeat(part, heads // kv_heads, 0) for part in (keys, values))
+    age = np.arange(length)[:, None] - np.arange(length)
+    seen = (age >= 0) & (age < (window or length))
+    scores = np.where(seen, queries @ keys.transpose(0, 2, 1) * size**-0.5, -np.inf)
+    expected = (softmax(scores) @ values).transpose(1, 0, 2).reshape(length, -1)
+    whole = step((0, range(length), blocks))
+    assert_allclose(whole, expected, atol=1e-5)
+
+    blocks.reverse()
+    cuts = [0, 1, 2, 19, 255, 256, 257, 511, 513, 514, 515, 690, 699, 700]
+    for start, end in zip(cuts, cuts[1:], strict=False):
+        assert_array_equal(step((start, range(start, end), blocks)), whole[start:end])
+
+
+def test_sequences_that_share_a_prefix_attend_as_they_would_alone(bench, normal):
+    step = attention_step(bench, normal(1000, 5 * 32), 3, 1, 32)
+    step((0, range(528), range(33)))
+    pieces = [
+        (16 * shared, range(600 + 30 * i, 600 + 30 * i + count), [*range(shared), 40 + i, 60 + i])
+        for i, (shared, count) in enumerate([(33, 1), (33, 1), (32, 20), (17, 1), (16, 3), (3, 1)])
+    ]
+    assert_array_equal(step(*pieces), np.concatenate([step(piece) for piece in pieces]))
+
+
+def test_what_a_block_held_before_does_not_matter(bench, normal):
+    x = normal(40, 3 * 16)
+    x[20:30], x[30:] = np.nan, np.inf
+    step = attention_step(bench, x, 1, 1, 16)
+    clean = step((0, range(5), [0]))
+    step((0, range(22, 38), [0]))
+    assert_array_equal(step((0, range(5), [0])), clean)
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        Batch([9], [0], [Chunk(0, 1, [0])], [0]),
+        Batch([-1], [0], [Chunk(0, 1, [0])], [0]),
+        Batch([0], [0], [Chunk(0, 1, [4])], [0]),
+        Batch([0], [0], [Chunk(0, 1, [-1])], [0]),
+        Batch([0], [0], [Chunk(16, 1, [0])], [0]),
+        Batch([0], [0], [Chunk(-1, 1, [0])], [0]),
+        Batch([0], [0], [Chunk(0, 2, [0])], [0]),
+        Batch([0], [0], [], [0]),
+        Batch([0], [], [Chunk(0, 1, [0])], [0]),
+        Batch([0], [0], [Chunk(0, 1, [0])], [1]),
+    ],
+)
+def test_a_bad_batch_raises_and_the_next_one_runs(bench, normal, batch):
+    bench.backend.allocate_cache(CacheShape(1, 1, 4), 4, 16)
+    table = bench.matrix([normal(9, 4)])
+
+    def trunk(ops):
+        x = ops.rope(ops.embed(table), ops.rotation(Rope((1.0, 0.1))))
+        return ops.select(ops.attention(x, x, x, 0, 1.0, None))
+
+    run = bench.backend.compile_trunk(trunk)
+    with pytest.raises(ValueError):
+        run(batch)
+    assert run(Batch([8], [0], [Chunk(0, 1, [3])], [0])).shape == (1, 4)

@@ -1,0 +1,67 @@
+import os
+
+import pytest
+
+from treadle.backends.cpu.machine import available_memory, default_threads
+
+GIB = 1 << 30
+V2 = {"proc/self/cgroup": "0::/pod/app"}
+V1 = {"proc/self/cgroup": "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n1:name=systemd:/x"}
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Eight cores with two threads each, 64 GiB, and the given files."""
+
+    def build(files, affinity=range(16)):
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(affinity), raising=False)
+        siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        base = {siblings.format(cpu): f"{cpu % 8},{cpu % 8 + 8}" for cpu in range(16)}
+        base["proc/meminfo"] = f"MemTotal: 99999999 kB\nMemAvailable: {64 << 20} kB"
+        for name, text in (base | files).items():
+            path = tmp_path / name.replace("@", "sys/fs/cgroup/")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(f"{text}\n")
+        return tmp_path
+
+    return build
+
+
+@pytest.mark.parametrize(
+    ("files", "affinity", "threads"),
+    [
+        ({}, range(16), 8),
+        ({}, [0, 1, 8], 2),
+        (V2 | {"@pod/app/cpu.max": "max 100000"}, range(16), 8),
+        (V2 | {"@pod/app/cpu.max": "390000 100000"}, range(16), 3),
+        (V2 | {"@pod/app/cpu.max": "max 100000", "@pod/cpu.max": "200000 100000"}, range(16), 2),
+        (V2 | {"@cpu.max": "50000 100000"}, range(16), 1),
+        (V1 | {"@cpu/cpu.cfs_quota_us": 400000, "@cpu/cpu.cfs_period_us": 100000}, range(16), 4),
+        (V1 | {"@cpu/cpu.cfs_quota_us": -1, "@cpu/cpu.cfs_period_us": 100000}, range(16), 8),
+    ],
+)
+def test_threads(machine, files, affinity, threads):
+    assert default_threads(machine(files, affinity)) == threads
+
+
+@pytest.mark.parametrize(
+    ("files", "gibibytes"),
+    [
+        ({}, 64),
+        (V2 | {"@pod/app/memory.max": "max"}, 64),
+        (V2 | {"@pod/memory.max": 8 * GIB, "@pod/memory.current": 3 * GIB}, 5),
+        (
+            V2
+            | {
+                "@memory.max": 8 * GIB,
+                "@memory.current": 7 * GIB,
+                "@memory.stat": f"inactive_file {6 * GIB}",
+            },
+            7,
+        ),
+        (V1 | {"@memory/memory.limit_in_bytes": 4 * GIB, "@memory/memory.usage_in_bytes": GIB}, 3),
+        (V1 | {"@memory/memory.limit_in_bytes": 2**63 - 4096}, 64),
+    ],
+)
+def test_memory(machine, files, gibibytes):
+    assert available_memory(machine(files)) == gibibytes * GIB

@@ -1,0 +1,151 @@
+"""The scheduler and block pool, around a stand-in model that reads its context from the cache."""
+
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from treadle import SamplingParams
+from treadle.backends.base import Score
+from treadle.engine.engine import Engine
+from treadle.engine.messages import Request
+from treadle.engine.runner import Result
+from treadle.engine.scheduler import Scheduler
+
+BLOCK = 4
+
+
+def next_token(context):
+    return hash(tuple(context)) % 3
+
+
+class CheckingRunner:
+    """A slot holds the whole prefix that was computed into it, so any wrong reuse shows."""
+
+    def __init__(self):
+        self.slots = {}
+
+    def run(self, plan):
+        results = []
+        for sequence, start, end in plan:
+            slots = [(sequence.blocks[p // BLOCK], p % BLOCK) for p in range(end)]
+            prefixes = [
+                (sequence.request.cache_salt, *sequence.tokens[: p + 1]) for p in range(end)
+            ]
+            self.slots.update(zip(slots[start:], prefixes[start:], strict=True))
+            assert [self.slots[slot] for slot in slots] == prefixes
+            result = Result()
+            for p in range(max(start, sequence.first_logits_position), end):
+                if p + 1 < len(sequence.tokens):
+                    result.prompt_scores.append(Score(0, p, []))
+                else:
+                    result.tokens.append(next_token(sequence.tokens))
+            results.append(result)
+        return results
+
+
+def make_engine(blocks=64, seqs=8, budget=64, caching=True):
+    return Engine(Scheduler(blocks, BLOCK, seqs, budget, caching), CheckingRunner())
+
+
+def request(id, prompt, max_tokens=1, salt="", scored=False):
+    params = SamplingParams(prompt_logprobs=0 if scored else None)
+    return Request(id, list(prompt), params, max_tokens, cache_salt=salt)
+
+
+def drain(engine):
+    outputs = []
+    for _ in range(5000):
+        if not engine.has_work:
+            return outputs
+        outputs += engine.step()
+    raise AssertionError("the engine does not finish")
+
+
+arrivals = st.tuples(
+    st.builds(
+        lambda shared, own: [0] * shared + own,
+        st.integers(0, 16),
+        st.lists(st.integers(0, 1), min_size=1, max_size=8),
+    ),
+    st.integers(1, 16),
+    st.sampled_from(["", "", "salt"]),
+    st.booleans(),
+)
+events = st.lists(
+    st.one_of(arrivals, arrivals, st.integers(0, 20), st.none()), min_size=10, max_size=60
+)
+
+
+@settings(max_examples=300)
+@given(events, st.integers(10, 24), st.integers(1, 8), st.integers(1, 40), st.booleans())
+def test_random_arrivals_and_aborts(events, blocks, seqs, budget, caching):
+    engine = make_engine(blocks, seqs, budget, caching)
+    scheduler = engine.scheduler
+    requests, aborted, outputs = [], set(), []
+    for event in events:
+        if isinstance(event, tuple):
+            requests.append(request(len(requests), *event))
+            engine.add(requests[-1])
+        elif event is not None and event < len(requests):
+            engine.abort(event)
+            aborted.add(event)
+        else:
+            before = engine.stats().num_computed_tokens
+            fresh = engine.step()
+            assert engine.stats().num_computed_tokens - before <= budget
+            assert not aborted & {output.request_id for output in fresh}
+            outputs += fresh
+        held = Counter(b for sequence in scheduler.running.values() for b in sequence.blocks)
+        assert len(held) + scheduler.pool.num_free == blocks
+        assert len(scheduler.running) <= seqs
+        assert not any(sequence.blocks for sequence in scheduler.waiting.values())
+    outputs += drain(engine)
+
+    assert sorted(scheduler.pool.allocate() for _ in range(blocks)) == list(range(blocks))
+    for asked in requests:
+        if asked.id in aborted:
+            continue
+        expected = list(asked.prompt)
+        for _ in range(asked.max_tokens):
+            expected.append(next_token(expected))
+        own = [output for output in outputs if output.request_id == asked.id]
+        assert asked.prompt + [token for output in own for token in output.tokens] == expected
+        scored = [score.rank for output in own for score in output.prompt_scores]
+        assert scored == list(
+            range(len(asked.prompt) - 1) if asked.params.prompt_logprobs == 0 else []
+        )
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once():
+    engine = make_engine(budget=1000)
+    for id in range(8):
+        engine.add(request(id, range(41)))
+    assert [output.num_cached_tokens for output in drain(engine)] == [0] + [40] * 7
+    assert engine.stats().num_computed_tokens == 41 + 7
+
+
+def test_a_long_prompt_does_not_stall_running_requests():
+    engine = make_engine(budget=8)
+    engine.add(request(0, [1], max_tokens=50))
+    engine.add(request(1, range(100)))
+    for _ in range(10):
+        assert [output.request_id for output in engine.step()] == [0]
+
+
+def test_the_least_recently_used_prefix_is_evicted_from_its_end():
+    engine = make_engine(blocks=8)
+
+    def cached_tokens(first_token):
+        engine.add(request(0, [first_token] * 13))
+        return drain(engine)[0].num_cached_tokens
+
+    assert [cached_tokens(token) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 12, 0, 12, 4]
+
+
+def test_blocks_are_reused_before_new_memory_is_touched():
+    engine = make_engine(caching=False)
+    for id in range(5):
+        engine.add(request(id, [id] * 10))
+        drain(engine)
+    assert {block for block, _ in engine.runner.slots} == {0, 1, 2}

@@ -1,0 +1,112 @@
+import copy
+
+import pytest
+import tokenizers
+import transformers
+from helpers import GRANITE, SMOLLM, shared_file
+from hypothesis import given
+from hypothesis import strategies as st
+
+from treadle import RequestError
+from treadle.checkpoint.hub import Repository
+from treadle.text.chat_template import ChatTemplate
+from treadle.text.detokenizer import Detokenizer, StopStrings
+from treadle.text.tokenizer import Tokenizer
+
+# Granite's vocabulary lacks the bytes that start the unassigned planes.
+CHARACTERS = st.characters(codec="utf-8", max_codepoint=0x3FFFF, exclude_characters="▁")
+
+
+def sentencepiece():
+    """Built as Mistral's is: a word marker, and bytes for what the vocabulary lacks."""
+    pieces = ["<s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab"]
+    vocabulary = {piece: id for id, piece in enumerate(pieces)}
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE(vocabulary, [("▁", "a"), ("a", "b")], byte_fallback=True)
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="never")
+    steps = tokenizers.decoders
+    backend.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse()])
+    backend.enable_truncation(4)  # which must be ignored
+    return Tokenizer(backend, {})
+
+
+@pytest.fixture(scope="module", params=[GRANITE, "sentencepiece", "bytes"])
+def tokenizer(request):
+    builders = {"sentencepiece": sentencepiece, "bytes": Tokenizer.bytewise}
+    if request.param in builders:
+        return builders[request.param]()
+    return Tokenizer.load(Repository(request.param).folder)
+
+
+@given(st.text(st.one_of(st.sampled_from(" ab\n🦊𠮷é"), CHARACTERS)))
+def test_text_comes_back_one_token_at_a_time(tokenizer, text):
+    detokenizer = Detokenizer(tokenizer, skip_special_tokens=False)
+    tokens = tokenizer.encode(text, add_special_tokens=False)
+    assert "".join(map(detokenizer.add, tokens)) == text
+
+
+@pytest.mark.parametrize("model", [SMOLLM, GRANITE])
+def test_every_token_is_spelt_as_transformers_spells_it(model):
+    ours = Tokenizer.load(Repository(model).folder)
+    theirs = transformers.AutoTokenizer.from_pretrained(model)
+    assert ours.size == len(theirs)
+    spelt = [ours.token_bytes(id).decode(errors="replace") for id in range(ours.size)]
+    assert spelt == theirs.backend_tokenizer.decode_batch([[id] for id in range(ours.size)], False)
+
+
+@given(
+    st.lists(st.text("abc", max_size=4), max_size=8),
+    st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),
+    st.booleans(),
+)
+def test_stop_strings_cut_at_the_same_place_however_the_text_is_split(pieces, stops, include):
+    text = expected = "".join(pieces)
+    for end in range(len(text) + 1):
+        if ending := [stop for stop in stops if text[:end].endswith(stop)]:
+            expected = text[: end if include else end - max(map(len, ending))]
+            break
+    matcher, sent = StopStrings(stops, include_stop=include), ""
+    for piece in pieces:
+        certain, stop = matcher.add(piece)
+        sent += certain
+        if stop:
+            break
+    assert sent + matcher.flush() == expected
+
+
+CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": {"é": "<1>"}}}
+CONVERSATION = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": "Hello"},
+    {"role": "user", "content": "Call f."},
+]
+TOOL_TURNS = [
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "content": "3", "tool_call_id": "abcdefghi"},
+]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["Qwen3", "Qwen2.5", "Llama-3.1", "Mistral-7B-Instruct-v0.3", "ERNIE-4.5", "DeepSeek-R1"],
+)
+def test_published_templates_render_as_in_transformers(name):
+    source = shared_file(f"data/templates/{name}.jinja").read_text()
+    theirs = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    ours = ChatTemplate(source, {"bos_token": theirs.bos_token, "eos_token": theirs.eos_token})
+    messages = CONVERSATION + ([] if name == "DeepSeek-R1" else TOOL_TURNS)
+    expected = theirs.apply_chat_template(
+        messages, chat_template=source, tokenize=False, add_generation_prompt=True
+    )
+    as_sent = copy.deepcopy(messages)
+    for call in as_sent[-2].get("tool_calls", []):
+        call["function"]["arguments"] = '{"é": "<1>"}'
+    assert ours.render(as_sent) == expected
+
+
+def test_a_template_cannot_reach_python():
+    template = ChatTemplate("{{ messages.__class__.__mro__[1].__subclasses__() }}", {})
+    with pytest.raises(RequestError, match="unsafe"):
+        template.render(CONVERSATION)
