@@ -1,5 +1,7 @@
 """Each kernel against float64 arithmetic, on every instruction set that this CPU has."""
 
+from itertools import pairwise
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -156,7 +158,7 @@ def test_attention(bench, normal, heads, kv_heads, size, window, block_size):
 
     blocks.reverse()
     cuts = [0, 1, 2, 19, 255, 256, 257, 511, 513, 514, 515, 690, 699, 700]
-    for start, end in zip(cuts, cuts[1:], strict=False):
+    for start, end in pairwise(cuts):
         assert_array_equal(step((start, range(start, end), blocks)), whole[start:end])
 
 

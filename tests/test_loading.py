@@ -162,7 +162,8 @@ def test_the_same_build_runs_on_older_cpus(tiny, cpu, isa, monkeypatch):
 import treadle
 llm = treadle.LLM({str(tiny)!r})
 params = treadle.SamplingParams(seed=1, top_k=9, top_p=0.9, logprobs=2, ignore_eos=True)
-print(llm._engine.runner.backend.instruction_set, llm.generate("Hello", params)[0].outputs[0].token_ids)"""
+[output] = llm.generate("Hello", params)
+print(llm._engine.runner.backend.instruction_set, output.outputs[0].token_ids)"""
     emulated = python(code, "qemu-x86_64", "-cpu", cpu)
     monkeypatch.setenv("TREADLE_ISA", isa)
     assert emulated == python(code)

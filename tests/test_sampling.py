@@ -10,7 +10,7 @@ from treadle.backends.base import Draw
 from treadle.backends.cpu import _kernels
 from treadle.backends.cpu.backend import CpuBackend
 
-# The kernels weigh tokens in float32. Where a cumulative sum comes this close to p, rounding decides.
+# The kernels weigh tokens in float32. Where a running sum comes this close to p, rounding decides.
 ROUNDING = 1e-6
 
 

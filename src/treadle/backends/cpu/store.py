@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends.cpu import _kernels
-from treadle.backends.cpu._kernels import Format
 from treadle.backends.weights import Matrix, Rows, TensorSource, Vector, Weight
+
+Format = _kernels.Format
 
 # Small enough to be still in the processor's cache when it is packed.
 SLICE_VALUES = 1 << 20
