@@ -31,6 +31,10 @@ Draw as_draw(const DrawFields& fields) {
   return std::apply([](auto... field) { return Draw{field...}; }, fields);
 }
 
+auto as_tuple(const Work& work) {
+  return std::tuple(work.bytes, work.float_operations, work.integer_operations);
+}
+
 Matrix describe(Format format, int experts, int outputs, int inputs, bool gated) {
   require(experts > 0 && outputs > 0 && inputs > 0, "an empty matrix");
   require(std::max(outputs, inputs) < 1 << 24 && experts < 1 << 12, "too large a matrix");
@@ -41,7 +45,10 @@ void bind_storage(nb::module_& module) {
   nb::enum_<Format>(module, "Format")
       .value("float32", Format::kFloat32)
       .value("float16", Format::kFloat16)
-      .value("bfloat16", Format::kBfloat16);
+      .value("bfloat16", Format::kBfloat16)
+      .value("int8", Format::kInt8)
+      .value("int6", Format::kInt6)
+      .value("int4", Format::kInt4);
   nb::class_<Matrix>(module, "Matrix");
   module.attr("PACK_ROWS") = kPackRows;
 
@@ -66,7 +73,7 @@ void bind_storage(nb::module_& module) {
       });
 
   nb::class_<KvCache>(module, "KvCache")
-      .def(nb::init<int, int, int, int, int>())
+      .def(nb::init<int, int, int, bool, int, int>())
       .def_static("slot_bytes", &KvCache::slot_bytes);
   module.attr("PAGE_SLOTS") = KvCache::kPageSlots;
 }
@@ -74,17 +81,23 @@ void bind_storage(nb::module_& module) {
 void bind_device(nb::module_& module) {
   module.def("instruction_sets", instruction_sets);
   nb::class_<Device>(module, "Device")
-      .def(nb::init<const std::string&, int>())
+      .def(nb::init<const std::string&, int, const std::vector<std::vector<int>>&,
+                    std::vector<int>>())
       .def("matrix_bytes",
            [](Device& device, Format format, int experts, int outputs, int inputs, bool gated) {
              return device.kernels.matrix_bytes(describe(format, experts, outputs, inputs, gated));
            })
       .def("matrix",
            [](Device& device, Format format, int experts, int outputs, int inputs, bool gated) {
-             Matrix matrix = describe(format, experts, outputs, inputs, gated);
-             matrix.memory = device.arena.take(device.kernels.matrix_bytes(matrix));
-             return matrix;
+             return device.allocate(describe(format, experts, outputs, inputs, gated));
            })
+      .def(
+          "measure_limits",
+          [](Device& device, size_t bytes) {
+            std::lock_guard lock(device.mutex);
+            return as_tuple(device.kernels.measure_limits(device.pool, bytes));
+          },
+          WithoutGil())
       .def(
           "pack",
           [](Device& device, const Matrix& matrix, const ByteRows& rows, Format format, int expert,
@@ -130,7 +143,14 @@ auto recorder(void (*Kernels::*kernel)(const Step&, Arguments...)) {
 
 void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Program")
-      .def(nb::init<std::shared_ptr<Device>>())
+      .def(nb::init<std::shared_ptr<Device>, bool>())
+      .def("take_costs",
+           [](Program& program) {
+             std::vector<std::tuple<double, double, double, double>> costs;
+             for (auto [seconds, work] : program.take_costs())
+               costs.push_back(std::tuple_cat(std::tuple(seconds), as_tuple(work)));
+             return costs;
+           })
       .def("embed", recorder(&Kernels::embed))
       .def("linear", recorder(&Kernels::linear))
       .def("norm", recorder(&Kernels::norm))
@@ -144,7 +164,7 @@ void bind_program(nb::module_& module) {
       .def("add", recorder(&Kernels::add))
       .def(
           "run",
-          [](const Program& program, std::vector<int> tokens, std::vector<int> rope_positions,
+          [](Program& program, std::vector<int> tokens, std::vector<int> rope_positions,
              std::vector<ChunkFields> chunks, std::vector<int> selected, const KvCache* cache) {
             Batch batch{std::move(tokens), std::move(rope_positions), {}, std::move(selected)};
             for (auto& [start, count, blocks] : chunks)

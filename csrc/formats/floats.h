@@ -1,34 +1,30 @@
 // The exact formats. Weights keep the checkpoint's bits and widen to float32 in registers.
-//
-// A format describes a Block: kDepth inputs of one panel of kLanes outputs. It has
-//   encode and decode, between a block and its kDepth columns (one lane an output);
-//   Input, the form in which it wants kDepth activations, and prepare, which makes one;
-//   accumulate, which adds one block of each panel times one Input of each row to a tile.
 #pragma once
 
 #include "formats/prefetcher.h"
-#include "simd/math.h"
 
 namespace treadle::TREADLE_ISA {
 
 // `Pair` stores two neighbouring columns.
-template <class Pair>
+template <class Pair, int Depth = 16>
 struct FloatFormat {
-  static constexpr int kDepth = 16, kRows = kTileRows;
+  static constexpr int kDepth = Depth, kRows = kTileRows;
+  static constexpr int kPairFetches = Prefetcher::lines(kTilePanels * sizeof(Pair));
+  static constexpr int kFetches = kDepth / 2 * kPairFetches;
 
   struct Block {
-    Pair pairs[kDepth / 2];
+    Pair pairs[kDepth / 2][kTilePanels];
   };
   struct Input {
     float values[kDepth];
   };
 
-  static void encode(Block& block, const Vec* columns) {
-    for (int k = 0; k < kDepth; k += 2) block.pairs[k / 2].set(columns[k], columns[k + 1]);
+  static void encode(Block& block, int panel, Vec* columns) {
+    for (int k = 0; k < kDepth; k += 2) block.pairs[k / 2][panel].set(columns[k], columns[k + 1]);
   }
 
-  static void decode(const Block& block, Vec* columns) {
-    for (int k = 0; k < kDepth; ++k) columns[k] = block.pairs[k / 2].get(k % 2);
+  static void decode(const Block& block, int panel, Vec* columns) {
+    for (int k = 0; k < kDepth; ++k) columns[k] = block.pairs[k / 2][panel].get(k % 2);
   }
 
   static TREADLE_INLINE void prepare(Input& input, const float* values, int count) {
@@ -37,17 +33,22 @@ struct FloatFormat {
   }
 
   template <int Rows>
-  static TREADLE_INLINE void accumulate(Vec (&sums)[Rows][kTilePanels], const Input* inputs,
-                                        const Block* blocks, Prefetcher& ahead) {
+  static TREADLE_INLINE void multiply(StripSums* totals, const Input* inputs, const Block* blocks,
+                                      int depth, Prefetcher& ahead) {
+    Vec sums[Rows][kTilePanels];
+    for_tile<Rows>([&](int r, int p) { sums[r][p] = totals[r][p]; });
+    for (const Block* block = blocks; block < blocks + depth; ++block, inputs += Rows) {
 #pragma GCC unroll 2
-    for (int pair = 0; pair < kDepth / 2; ++pair) {
-      ahead.advance<kTilePanels * sizeof(Pair)>();
-      TREADLE_UNROLL for (int odd = 0; odd < 2; ++odd) {
-        multiply_add(
-            sums, [&](int r) { return inputs[r].values[2 * pair + odd]; },
-            [&](int p) { return blocks[p].pairs[pair].get(odd); });
+      for (int pair = 0; pair < kDepth / 2; ++pair) {
+        ahead.fetch<kPairFetches>();
+        TREADLE_UNROLL for (int odd = 0; odd < 2; ++odd) {
+          multiply_add(
+              sums, [&](int r) { return inputs[r].values[2 * pair + odd]; },
+              [&](int p) { return block->pairs[pair][p].get(odd); });
+        }
       }
     }
+    for_tile<Rows>([&](int r, int p) { totals[r][p] = sums[r][p]; });
   }
 };
 
@@ -76,9 +77,5 @@ struct Bfloat16Pair {
   void set(Vec even, Vec odd) { both = rounded(even) | rounded(odd) << 16; }
   TREADLE_INLINE Vec get(int odd) const { return Vec(odd ? both & 0xffff0000 : both << 16); }
 };
-
-using Float32 = FloatFormat<Float32Pair>;
-using Float16 = FloatFormat<Float16Pair>;
-using Bfloat16 = FloatFormat<Bfloat16Pair>;
 
 }  // namespace treadle::TREADLE_ISA

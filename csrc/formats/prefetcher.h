@@ -5,18 +5,19 @@
 
 namespace treadle::TREADLE_ISA {
 
-// Fetches the weights that come next while the current ones are multiplied. When `passes` tiles
+// Fetches the weights that come next while the current ones are multiplied. When several tiles
 // read the same weights, each fetches its share, so memory stays busy through all of them.
 class Prefetcher {
  public:
-  Prefetcher(const void* start, int passes)
-      : next_(uintptr_t(start)), stride_(ceil_div(kCacheLine, passes)) {}
+  static constexpr int lines(size_t bytes) { return int(ceil_div(bytes, kCacheLine)); }
 
-  // Call once for every `Bytes` of weights read.
-  template <size_t Bytes>
-  TREADLE_INLINE void advance() {
-    constexpr size_t kLines = ceil_div(Bytes, kCacheLine);
-    TREADLE_UNROLL for (size_t line = 0; line < kLines; ++line) {
+  // Covers `bytes` with every `fetches` lines that it is asked for.
+  Prefetcher(const void* start, size_t bytes, int fetches)
+      : next_(uintptr_t(start)), stride_(ceil_div(bytes, fetches)) {}
+
+  template <int Lines>
+  TREADLE_INLINE void fetch() {
+    TREADLE_UNROLL for (int line = 0; line < Lines; ++line) {
       __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, 2);
       next_ += stride_;
     }

@@ -14,25 +14,11 @@ struct Bundle {
   int first_span, end_span;
 };
 
+template <class Cell>
 class Attention {
  public:
   Attention(const Step& step, int layer, float scale)
       : pool_(step.pool), batch_(step.batch), cache_(*step.cache), layer_(layer), scale_(scale) {}
-
-  void write(const Tensor& keys, const Tensor& values) const {
-    std::vector<std::pair<const Chunk*, int>> places;
-    for (const Chunk& chunk : batch_.chunks)
-      for (int i = 0; i < chunk.count; ++i) places.emplace_back(&chunk, chunk.start + i);
-    int runs = ceil_div(keys.rows(), kPageSlots);
-    pool_.for_each(cache_.heads * runs, [&](int task, Scratch&) {
-      int head = task / runs, first = task % runs * kPageSlots, column = head * cache_.head_dim;
-      for (int row = first; row < std::min(first + kPageSlots, keys.rows()); ++row) {
-        auto [chunk, position] = places[row];
-        write_slot(cache_.page(layer_, head, *chunk, position), position % kPageSlots,
-                   keys[row] + column, values[row] + column);
-      }
-    });
-  }
 
   void read(const Tensor& out, const Tensor& queries, int window, const Tensor& partials) {
     plan(out, queries, window);
@@ -44,20 +30,6 @@ class Attention {
   }
 
  private:
-  void write_slot(uint16_t* page, int slot, const float* key, const float* value) const {
-    int size = cache_.head_dim;
-    uint16_t* values = page + cache_.values_offset() + slot * KvCache::value_stride(size);
-    // The cache stays finite, so that a hidden slot times a zero weight is zero.
-    auto finite = [](Vec x) { return max(min(x, broadcast(65504)), broadcast(-65504)); };
-    for (int d = 0; d < size; d += kLanes) {
-      store_f16(values + d, finite(load_some(value + d, size - d)));
-      uint16_t halves[kLanes];
-      store_f16(halves, finite(load_some(key + d, size - d)));
-      for (int i = 0; i < std::min(kLanes, size - d); ++i)
-        page[(d + i) * kPageSlots + slot] = halves[i];
-    }
-  }
-
   // Whether two sequences hold the whole of a span in the same blocks: a cached prefix.
   bool share_span(const Chunk& a, const Chunk& b, int span) const {
     if (&a == &b) return true;
@@ -100,12 +72,13 @@ class Attention {
       const Chunk& chunk = *queries[first].chunk;
       for (stop = first + 1; stop < int(queries.size()); ++stop)
         if (!share_span(*queries[stop - 1].chunk, *queries[stop].chunk, span)) break;
-      SpanPages pages{cache_, span * kSpan, {}};
+      SpanPages<Cell> pages{cache_, span * kSpan, {}};
       int position = pages.start, last = chunk.start + chunk.count - 1;
-      for (const uint16_t*& page : pages.pages) {
+      for (const Cell*& page : pages.pages) {
         bool repeat = position > last && position > pages.start;
         page = repeat ? (&page)[-1]
-                      : cache_.page(layer_, bundle.head, chunk, std::min(position, last));
+                      : reinterpret_cast<const Cell*>(
+                            cache_.page(layer_, bundle.head, chunk, std::min(position, last)));
         position += kPageSlots;
       }
       for_even_runs(stop - first, kTileRows, [&](int row, int count) {
@@ -182,10 +155,28 @@ inline void attention(const Step& step, const Tensor& out, const Tensor& queries
   require(queries.rows() == rows && keys.rows() == rows && values.rows() == rows,
           "attention: the rows differ");
   out.resize(rows);
-  Attention work(step, layer, scale);
-  work.write(keys, values);
-  work.read(out, queries, window,
-            Tensor(Partials::stride(step.cache->head_dim), step.temporaries[0]));
+  int size = step.cache->head_dim;
+  Tensor partials(Partials::stride(size), step.temporaries[0]);
+  if (step.cache->int8) {
+    Tensor rotated(width, step.temporaries[1]), rotated_queries(out.width(), step.temporaries[1]);
+    rotate_heads(step, rotated, keys, size);
+    write_cache<int8_t>(step, layer, rotated, values);
+    rotate_heads(step, rotated_queries, queries, size);
+    Attention<int8_t>(step, layer, scale).read(out, rotated_queries, window, partials);
+  } else {
+    write_cache<uint16_t>(step, layer, keys, values);
+    Attention<uint16_t>(step, layer, scale).read(out, queries, window, partials);
+  }
+
+  for (const Chunk& chunk : step.batch.chunks) {
+    auto seen = [&](double positions) {
+      return window ? std::min<double>(positions, window) : positions;
+    };
+    step.work.bytes += seen(chunk.start + chunk.count) * step.cache->heads *
+                       KvCache::slot_bytes(size, step.cache->int8);
+    step.work.float_operations +=
+        4 * seen(chunk.start + (chunk.count + 1) / 2.) * chunk.count * out.width();
+  }
 }
 
 }  // namespace treadle::TREADLE_ISA

@@ -7,12 +7,11 @@
 
 #include <cmath>
 
-#include "kernels/rowwise.h"
+#include "kernels/attention_cache.h"
 
 namespace treadle::TREADLE_ISA {
 
-inline constexpr int kSpan = 256, kPageSlots = KvCache::kPageSlots;
-inline constexpr int kTileWidth = kTilePanels * kLanes;
+inline constexpr int kSpan = 256, kTileWidth = kTilePanels * kLanes;
 
 // One head of one token. It sees the positions from `begin` up to, and not including, `end`.
 struct Query {
@@ -69,23 +68,36 @@ class Partials {
 
 // One head's pages from position `start`. Entries past the last page repeat it, so that whole
 // tiles can be read and fetched ahead.
+template <class Cell>
 struct SpanPages {
   const KvCache& cache;
   int start;
-  const uint16_t* pages[(kSpan + 2 * kTileWidth) / kPageSlots];
+  const Cell* pages[(kSpan + 2 * kTileWidth) / kPageSlots];
 
-  const uint16_t* keys(int slot) const { return pages[slot / kPageSlots] + slot % kPageSlots; }
+  const Cell* keys(int slot) const { return pages[slot / kPageSlots] + slot % kPageSlots; }
+
+  // Multiplies a row of scores by the keys' scales, or one of weights by the values'.
+  void apply_scales(float* row, int begin, int end, bool of_values) const {
+    if constexpr (kScaled<Cell>) {
+      for (int slot = begin / kLanes * kLanes; slot < end; slot += kLanes) {
+        auto* scales =
+            reinterpret_cast<const uint16_t*>(pages[slot / kPageSlots] + cache.scales_offset());
+        store(row + slot,
+              load(row + slot) * load_f16(scales + of_values * kPageSlots + slot % kPageSlots));
+      }
+    }
+  }
 };
 
 using SpanScores = float[kSpan];
 
 // `packed` holds the queries as [head_dim][Rows].
-template <int Rows>
-void score_keys(SpanScores* scores, const float* packed, const SpanPages& span, int begin,
+template <int Rows, class Cell>
+void score_keys(SpanScores* scores, const float* packed, const SpanPages<Cell>& span, int begin,
                 int end) {
   int head_dim = span.cache.head_dim, values_offset = span.cache.values_offset();
   for (int slot = begin / kTileWidth * kTileWidth; slot < end; slot += kTileWidth) {
-    const uint16_t *keys[kTilePanels], *next_keys[kTilePanels];
+    const Cell *keys[kTilePanels], *next_keys[kTilePanels];
     for (int p = 0; p < kTilePanels; ++p) {
       keys[p] = span.keys(slot + p * kLanes);
       next_keys[p] = span.keys(slot + kTileWidth + p * kLanes);
@@ -100,7 +112,7 @@ void score_keys(SpanScores* scores, const float* packed, const SpanPages& span, 
       }
       multiply_add(
           sums, [&](int r) { return packed[d * Rows + r]; },
-          [&](int p) { return load_f16(keys[p] + d * kPageSlots); });
+          [&](int p) { return load_cells(keys[p] + d * kPageSlots); });
     }
     TREADLE_UNROLL for (int r = 0; r < Rows; ++r) {
       TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) {
@@ -129,19 +141,18 @@ inline void soften(float* scores, int begin, int end, int seen_begin, int seen_e
   total = sum_lanes(totals);
 }
 
-template <int Rows>
-void weigh_values(const Partials& out, const SpanScores* weights, const SpanPages& span, int begin,
-                  int end) {
+template <int Rows, class Cell>
+void weigh_values(const Partials& out, const SpanScores* weights, const SpanPages<Cell>& span,
+                  int begin, int end) {
   int stride = KvCache::value_stride(span.cache.head_dim), offset = span.cache.values_offset();
   for (int d = 0; d < span.cache.head_dim; d += kTileWidth) {
     Vec sums[Rows][kTilePanels] = {};
     for (int slot = begin; slot < end;) {
-      const uint16_t* values =
-          span.pages[slot / kPageSlots] + offset + slot % kPageSlots * stride + d;
+      const Cell* values = span.pages[slot / kPageSlots] + offset + slot % kPageSlots * stride + d;
       for (int stop = std::min(end, round_up(slot + 1, kPageSlots)); slot < stop; ++slot) {
         multiply_add(
             sums, [&](int r) { return weights[r][slot]; },
-            [&](int p) { return load_f16(values + p * kLanes); });
+            [&](int p) { return load_cells(values + p * kLanes); });
         values += stride;
       }
     }
@@ -154,9 +165,10 @@ void weigh_values(const Partials& out, const SpanScores* weights, const SpanPage
 }
 
 // `packed` is room for Rows * head_dim floats.
-template <int Rows>
+template <int Rows, class Cell>
 __attribute__((noinline)) void attend_tile(const Partials& out, const Query* queries,
-                                           const SpanPages& span, float scale, float* packed) {
+                                           const SpanPages<Cell>& span, float scale,
+                                           float* packed) {
   int begin = kSpan, end = 0;
   for (int r = 0; r < Rows; ++r) {
     begin = std::min(begin, std::max(queries[r].begin - span.start, 0));
@@ -169,8 +181,10 @@ __attribute__((noinline)) void attend_tile(const Partials& out, const Query* que
   alignas(kCacheLine) SpanScores scores[Rows];
   score_keys<Rows>(scores, packed, span, begin, end);
   for (int r = 0; r < Rows; ++r) {
+    span.apply_scales(scores[r], begin, end, false);
     soften(scores[r], begin, end, queries[r].begin - span.start, queries[r].end - span.start,
            out.peak(r), out.total(r));
+    span.apply_scales(scores[r], begin, end, true);
   }
   weigh_values<Rows>(out, scores, span, begin, end);
 }

@@ -53,8 +53,8 @@ inline void experts(const Step& step, const Tensor& out, const Tensor& in, const
   Tensor hidden(gate_up.outputs, step.temporaries[0]), results(out.width(), step.temporaries[1]);
   hidden.resize(pairs);
   results.resize(pairs);
-  multiply(step.pool, {hidden, in, gate_up, nullptr, sources.data()}, groups);
-  multiply(step.pool, {results, hidden, down}, groups);
+  multiply(step, {hidden, in, gate_up, nullptr, sources.data()}, groups);
+  multiply(step, {results, hidden, down}, groups);
 
   fill_rows(step, out, in.rows(), [&](int row) {
     std::fill_n(out[row], out.width(), 0.f);

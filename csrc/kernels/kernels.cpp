@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, into the namespace that TREADLE_ISA names.
 #include "kernels/attention.h"
 #include "kernels/experts.h"
+#include "kernels/limits.h"
 #include "kernels/sampling.h"
 
 namespace treadle::TREADLE_ISA {
@@ -23,6 +24,7 @@ extern constinit const Kernels kernels = {
     .sample = sample,
     .distribution = distribution,
     .score = score,
+    .measure_limits = measure_limits,
 };
 
 }  // namespace treadle::TREADLE_ISA

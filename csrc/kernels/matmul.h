@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/packing.h"
+#include "kernels/rowwise.h"
 
 namespace treadle::TREADLE_ISA {
 
@@ -28,53 +29,101 @@ struct Product {
   const int* sources = nullptr;  // the input row of each output row, if they differ
 };
 
-using StripSums = Vec[kTilePanels];
-
-// Lays the inputs out as [tile][depth][row], so that a tile reads them from one pointer.
+// The format that multiplies more rows than one tile of F holds.
 template <class F>
-void prepare_inputs(typename F::Input* inputs, const Product& product, Segment segment, int depth) {
-  for_even_runs(segment.count, F::kRows, [&](int first, int rows) {
-    for (int r = 0; r < rows; ++r) {
-      int row = segment.first + first + r;
-      const float* values = product.in[product.sources ? product.sources[row] : row];
-      for (int k = 0, column = 0; k < depth; ++k, column += F::kDepth)
-        F::prepare(inputs[first * depth + k * rows + r], values + column,
-                   product.matrix.inputs - column);
-    }
-  });
+auto for_many_rows() {
+  if constexpr (requires { typename F::Expanded; }) return typename F::Expanded{};
+  else return F{};
 }
+template <class F>
+using ManyRows = decltype(for_many_rows<F>());
+
+template <class F>
+inline constexpr bool kQuantised = requires { &F::Input::quantise; };
+
+// A product's activations, in the form that F multiplies.
+template <class F>
+class Activations {
+ public:
+  using Input = typename F::Input;
+
+  // Quantising is done once for all threads and experts. Anything else is no dearer than a copy.
+  Activations(const Step& step, const Product& product, int depth)
+      : product_(product), depth_(depth) {
+    if constexpr (kQuantised<F>) quantise(step);
+  }
+
+  // Lays a segment out as [tile][depth][row], so that a tile reads it from one pointer.
+  void gather(Input* inputs, Segment segment) const {
+    for_even_runs(segment.count, ManyRows<F>::kRows, [&](int first, int rows) {
+      for (int r = 0; r < rows; ++r) {
+        int row = segment.first + first + r;
+        if (product_.sources) row = product_.sources[row];
+        for (int k = 0, column = 0; k < depth_; ++k, column += F::kDepth) {
+          Input& input = inputs[first * depth_ + k * rows + r];
+          if constexpr (kQuantised<F>) input = quantised_[size_t(row) * depth_ + k];
+          else F::prepare(input, product_.in[row] + column, product_.in.width() - column);
+        }
+      }
+    });
+  }
+
+ private:
+  void quantise(const Step& step) {
+    const Tensor& in = product_.in;
+    quantised_ = step.scratch.get<Input>(size_t(in.rows()) * depth_);
+    for_groups(step, in.rows(), depth_, [&](size_t first, int count) {
+      const float* values[kLanes];
+      int sizes[kLanes], row = int(first / depth_), k = int(first % depth_);
+      for (int lane = 0; lane < kLanes; ++lane) {
+        values[lane] = in[row] + k * kGroup, sizes[lane] = in.width() - k * kGroup;
+        if (lane + 1 < count && ++k == depth_) k = 0, ++row;
+      }
+      Vec group[kGroup];
+      read_columns(group, kGroup,
+                   [&](int lane, int i) { return load_some(values[lane] + i, sizes[lane] - i); });
+      Input::quantise(quantised_ + first, count, group);
+    });
+  }
+
+  const Product& product_;
+  int depth_;
+  Input* quantised_ = nullptr;
+};
 
 template <class F, int Rows>
-__attribute__((noinline)) void multiply_tile(StripSums* totals, bool resume,
-                                             const typename F::Input* inputs,
+__attribute__((noinline)) void multiply_tile(StripSums* totals, const typename F::Input* inputs,
                                              const typename F::Block* blocks, int depth,
                                              Prefetcher& prefetcher) {
   Prefetcher ahead = prefetcher;  // a local copy stays in registers
-  Vec sums[Rows][kTilePanels];
-  TREADLE_UNROLL for (int r = 0; r < Rows; ++r) {
-    TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) sums[r][p] = resume ? totals[r][p] : Vec{};
-  }
-  for (int k = 0; k < depth; ++k)
-    F::accumulate(sums, inputs + k * Rows, blocks + k * kTilePanels, ahead);
-  TREADLE_UNROLL for (int r = 0; r < Rows; ++r) {
-    TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) totals[r][p] = sums[r][p];
-  }
+  F::template multiply<Rows>(totals, inputs, blocks, depth, ahead);
   prefetcher = ahead;
 }
 
 template <class F>
 void multiply_strip(StripSums* totals, const typename F::Input* inputs, int rows,
                     const typename F::Block* strip, int depth) {
-  constexpr int kStepBytes = kTilePanels * sizeof(typename F::Block);
-  int tiles = ceil_div(rows, F::kRows);
-  for_even_runs(depth, tiles == 1 ? depth : kSliceBytes / kStepBytes, [&](int k, int steps) {
-    const auto* slice = strip + k * kTilePanels;
-    int distance = tiles == 1 ? kStreamAheadBytes : steps * kStepBytes;
-    Prefetcher ahead(reinterpret_cast<const char*>(slice) + distance, tiles);
-    for_even_runs(rows, F::kRows, [&](int first, int count) {
-      with_constant<F::kRows>(count, [&](auto size) {
-        multiply_tile<F, size()>(totals + first, k > 0, inputs + first * depth + k * count, slice,
-                                 steps, ahead);
+  std::memset(totals, 0, rows * sizeof(StripSums));
+  if (rows <= F::kRows) {
+    Prefetcher ahead(reinterpret_cast<const char*>(strip) + kStreamAheadBytes, sizeof *strip,
+                     F::kFetches);
+    return with_constant<F::kRows>(
+        rows, [&](auto size) { multiply_tile<F, size()>(totals, inputs, strip, depth, ahead); });
+  }
+  using Wide = ManyRows<F>;
+  constexpr int kSliceBlocks = kSliceBytes / sizeof(typename Wide::Block);
+  for_even_runs(depth, kSliceBlocks, [&](int k, int blocks) {
+    typename Wide::Block expanded[kSliceBlocks];
+    const typename Wide::Block* slice = expanded;
+    if constexpr (std::is_same_v<Wide, F>) slice = strip + k;
+    else
+      for (int i = 0; i < blocks; ++i) F::expand(expanded[i], strip[k + i]);
+    Prefetcher ahead(strip + k + blocks, sizeof *strip,
+                     Wide::kFetches * ceil_div(rows, Wide::kRows));
+    for_even_runs(rows, Wide::kRows, [&](int first, int count) {
+      with_constant<Wide::kRows>(count, [&](auto size) {
+        multiply_tile<Wide, size()>(totals + first, inputs + first * depth + k * count, slice,
+                                    blocks, ahead);
       });
     });
   });
@@ -98,30 +147,36 @@ inline void store_strip(const Product& product, Segment segment, const StripSums
   }
 }
 
-// A task is one strip of one segment. Each thread prepares the inputs it needs for itself: that is
+// A task is one strip of one segment. Each thread gathers the inputs it needs for itself: that is
 // little work beside the product, needs no barrier, and leaves them in the thread's own cache.
-inline void multiply(ThreadPool& pool, const Product& product, std::span<const Segment> groups) {
+inline void multiply(const Step& step, const Product& product, std::span<const Segment> groups) {
   require(product.in.width() == product.matrix.inputs, "the input does not fit the matrix");
   require(product.out.width() == product.matrix.outputs, "the output does not fit the matrix");
   with_format(product.matrix.format, [&]<class F>(F) {
     using Input = typename F::Input;
     Layout<F> layout(product.matrix);
     int fitting = kSegmentBytes / int(layout.depth * sizeof(Input));
-    int most = std::clamp(fitting, kLeastSegmentRows, kMostSegmentRows) / F::kRows * F::kRows;
+    constexpr int kRows = ManyRows<F>::kRows;
+    int most = std::clamp(fitting, kLeastSegmentRows, kMostSegmentRows) / kRows * kRows;
     std::vector<Segment> segments;
     for (Segment group : groups) {
       for_even_runs(group.count, most, [&](int first, int count) {
         segments.push_back({group.expert, group.first + first, count});
       });
+      if (group.count) step.work.bytes += sizeof(typename F::Block) * layout.depth * layout.strips;
+      (kQuantised<F> ? step.work.integer_operations : step.work.float_operations) +=
+          2. * group.count * product.matrix.inputs * product.matrix.outputs *
+          (1 + product.matrix.gated);
     }
-    pool.run(int(segments.size()) * layout.strips, [&](ThreadPool::Worker& worker) {
-      Input* inputs = worker.scratch.get<Input>(size_t(most) * layout.depth);
+    Activations<F> activations(step, product, layout.depth);
+    step.pool.run(int(segments.size()) * layout.strips, [&](ThreadPool::Worker& worker) {
+      [[maybe_unused]] TileScope tiles;  // which read a whole tile's rows, however few are wanted
+      Input* inputs = worker.scratch.get<Input>(size_t(most) * layout.depth + kRows);
       StripSums totals[kMostSegmentRows];
       for (int task, prepared = -1; worker.next(task);) {
         int index = task / layout.strips, strip = task % layout.strips;
         Segment segment = segments[index];
-        if (std::exchange(prepared, index) != index)
-          prepare_inputs<F>(inputs, product, segment, layout.depth);
+        if (std::exchange(prepared, index) != index) activations.gather(inputs, segment);
         multiply_strip<F>(totals, inputs, segment.count, layout.strip(segment.expert, strip),
                           layout.depth);
         store_strip(product, segment, totals, strip * layout.output_panels * kLanes,
@@ -137,7 +192,7 @@ inline void linear(const Step& step, const Tensor& out, const Tensor& in, const 
           "the bias does not fit the matrix");
   out.resize(in.rows());
   Segment all{0, 0, in.rows()};
-  multiply(step.pool, {out, in, matrix, bias.empty() ? nullptr : bias.data()}, {&all, 1});
+  multiply(step, {out, in, matrix, bias.empty() ? nullptr : bias.data()}, {&all, 1});
 }
 
 }  // namespace treadle::TREADLE_ISA

@@ -7,7 +7,7 @@
 namespace treadle::TREADLE_ISA {
 
 // A panel is kLanes outputs and a strip is kTilePanels panels. Blocks are ordered
-// [expert][strip][depth][panel], so a product reads one linear stream. In a gated matrix, the first
+// [expert][strip][depth], so a product reads one linear stream. In a gated matrix, the first
 // half of a strip's panels are gates and the second half their ups. Padding is zero.
 template <class F>
 struct Layout {
@@ -18,12 +18,7 @@ struct Layout {
         depth(ceil_div(matrix.inputs, F::kDepth)) {}
 
   typename F::Block* strip(int expert, int index) const {
-    return blocks + (size_t(expert) * strips + index) * depth * kTilePanels;
-  }
-
-  typename F::Block& block(int expert, int panel, bool up, int k) const {
-    int within = up * output_panels + panel % output_panels;
-    return strip(expert, panel / output_panels)[k * kTilePanels + within];
+    return blocks + (size_t(expert) * strips + index) * depth;
   }
 
   typename F::Block* blocks;
@@ -33,7 +28,7 @@ struct Layout {
 inline size_t matrix_bytes(const Matrix& matrix) {
   return with_format(matrix.format, [&]<class F>(F) {
     Layout<F> layout(matrix);
-    return sizeof(typename F::Block) * kTilePanels * layout.depth * layout.strips * matrix.experts;
+    return sizeof(typename F::Block) * layout.depth * layout.strips * matrix.experts;
   });
 }
 
@@ -54,22 +49,22 @@ TREADLE_INLINE Vec load_source(const SourceRows& rows, size_t index, int count) 
 inline void pack(ThreadPool& pool, const Matrix& matrix, const SourceRows& rows) {
   require(rows.expert >= 0 && rows.expert < matrix.experts, "no such expert");
   require(rows.first >= 0 && rows.count <= matrix.outputs - rows.first, "rows outside the matrix");
+  require(rows.format <= Format::kBfloat16, "rows must hold floats");
   require(rows.first % kPackRows == 0, "rows must start on a panel");
   require(matrix.gated || !rows.up, "only a gated matrix has a second half");
   with_format(matrix.format, [&]<class F>(F) {
     Layout<F> layout(matrix);
     pool.for_each(ceil_div(rows.count, kLanes), [&](int panel, Scratch&) {
+      int place = rows.first / kLanes + panel;
+      auto* strip = layout.strip(rows.expert, place / layout.output_panels);
       for (int k = 0; k < layout.depth; ++k) {
         Vec columns[F::kDepth];
-        for (int square = 0; square < F::kDepth; square += kLanes) {
-          int column = k * F::kDepth + square;
-          for (int lane = 0; lane < kLanes; ++lane) {
-            int row = panel * kLanes + lane, count = row < rows.count ? matrix.inputs - column : 0;
-            columns[square + lane] = load_source(rows, size_t(row) * matrix.inputs + column, count);
-          }
-          transpose(columns + square);
-        }
-        F::encode(layout.block(rows.expert, rows.first / kLanes + panel, rows.up, k), columns);
+        read_columns(columns, F::kDepth, [&](int lane, int offset) {
+          int row = panel * kLanes + lane, column = k * F::kDepth + offset;
+          int count = row < rows.count ? matrix.inputs - column : 0;
+          return load_source(rows, size_t(row) * matrix.inputs + column, count);
+        });
+        F::encode(strip[k], rows.up * layout.output_panels + place % layout.output_panels, columns);
       }
     });
   });
@@ -78,15 +73,16 @@ inline void pack(ThreadPool& pool, const Matrix& matrix, const SourceRows& rows)
 // Reads rows back out of the packed table, so a tied head costs no second copy.
 inline void embed(const Step& step, const Tensor& out, const Matrix& table) {
   const auto& tokens = step.batch.tokens;
-  require(out.width() == table.inputs, "embed: wrong width");
+  require(out.width() == table.inputs && !table.gated, "embed: wrong width");
   for (int token : tokens) require(token >= 0 && token < table.outputs, "no such token");
   out.resize(int(tokens.size()));
   with_format(table.format, [&]<class F>(F) {
     Layout<F> layout(table);
     step.pool.for_each(out.rows(), [&](int row, Scratch&) {
+      int panel = tokens[row] / kLanes;
       for (int k = 0; k < layout.depth; ++k) {
         Vec columns[F::kDepth];
-        F::decode(layout.block(0, tokens[row] / kLanes, false, k), columns);
+        F::decode(layout.strip(0, panel / kTilePanels)[k], panel % kTilePanels, columns);
         for (int i = 0; i < std::min(F::kDepth, table.inputs - k * F::kDepth); ++i)
           out[row][k * F::kDepth + i] = columns[i][tokens[row] % kLanes];
       }

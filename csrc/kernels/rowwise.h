@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "runtime/kernels.h"
-#include "simd/math.h"
+#include "simd/hadamard.h"
 
 namespace treadle::TREADLE_ISA {
 
@@ -17,6 +17,16 @@ inline void fill_rows(const Step& step, const Tensor& out, int rows, auto body) 
   int per_task = ceil_div(kValuesPerTask, out.width());
   step.pool.for_each(ceil_div(rows, per_task), [&](int task, Scratch&) {
     for (int row = task * per_task; row < std::min(rows, (task + 1) * per_task); ++row) body(row);
+  });
+}
+
+// Calls body(first, count) for up to kLanes at a time of the rows' groups of 64 values.
+inline void for_groups(const Step& step, int rows, int per_row, auto body) {
+  constexpr size_t kPerTask = kValuesPerTask / 2 / kGroup;
+  size_t groups = size_t(rows) * per_row;
+  step.pool.for_each(int(ceil_div(groups, kPerTask)), [&](int task, Scratch&) {
+    for (size_t i = task * kPerTask; i < std::min(groups, (task + 1) * kPerTask); i += kLanes)
+      body(i, int(std::min<size_t>(kLanes, groups - i)));
   });
 }
 

@@ -15,12 +15,19 @@ namespace treadle {
 
 using Floats = std::vector<float>;
 
+// What an operation cannot avoid doing: reading weights or the cache, multiplying and adding.
+struct Work {
+  double bytes = 0, float_operations = 0, integer_operations = 0;
+};
+
 // What an operation may use besides its recorded arguments.
 struct Step {
   ThreadPool& pool;
   const Batch& batch;
   const KvCache* cache;
   const std::shared_ptr<Buffer> (&temporaries)[2];
+  Scratch& scratch;
+  Work& work;
 };
 
 struct Logits {
@@ -70,6 +77,9 @@ struct Kernels {
   std::vector<int> (*sample)(ThreadPool&, const Logits&, std::span<const Draw>);
   Floats (*distribution)(const Logits&, const Draw&);
   std::vector<Score> (*score)(ThreadPool&, const Logits&, std::span<const int> tokens, int best);
+
+  // The most of each kind of work that the machine does in a second, streaming `bytes` of memory.
+  Work (*measure_limits)(ThreadPool&, size_t bytes);
 };
 
 // The instruction sets that this build and this CPU share, best first.

@@ -10,7 +10,7 @@
 
 namespace treadle {
 
-constexpr size_t kHugePage = 2 << 20, kArenaChunk = 256 << 20;
+constexpr size_t kArenaChunk = 256 << 20;
 
 Memory reserve_memory(size_t bytes) {
   size_t mapped = round_up(bytes, kHugePage) + kHugePage;

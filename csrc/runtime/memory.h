@@ -5,6 +5,8 @@
 
 namespace treadle {
 
+inline constexpr size_t kHugePage = 2 << 20;
+
 using Memory = std::shared_ptr<std::byte>;
 
 // Zeroed memory that the system provides only as it is touched, in huge pages where it can.

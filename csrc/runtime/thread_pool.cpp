@@ -1,5 +1,7 @@
 #include "runtime/thread_pool.h"
 
+#include <pthread.h>
+
 #include <chrono>
 #include <utility>
 
@@ -81,6 +83,16 @@ ThreadPool::ThreadPool(int threads) : workers_(threads) {
 }
 
 ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::pin([[maybe_unused]] const std::vector<std::vector<int>>& cpus) {
+#ifdef __linux__
+  for (size_t i = 1; i < std::min(cpus.size(), workers_.size()); ++i) {
+    cpu_set_t set = {};
+    for (int cpu : cpus[i]) CPU_SET(cpu, &set);
+    pthread_setaffinity_np(helpers_[i - 1].native_handle(), sizeof set, &set);
+  }
+#endif
+}
 
 void ThreadPool::stop() {
   stopping_ = true;

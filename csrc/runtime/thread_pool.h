@@ -36,6 +36,10 @@ class ThreadPool {
 
   int size() const { return int(workers_.size()); }
 
+  // Keeps each helper on its entry's logical CPUs, where the system allows. The first entry stands
+  // for the caller, whose thread is not ours to pin: it finds that core free.
+  void pin(const std::vector<std::vector<int>>& cpus);
+
   // Calls body(worker) on each thread that joins; it must claim tasks until none is left.
   template <class Body>
   void run(int tasks, Body body) {

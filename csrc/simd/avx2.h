@@ -20,4 +20,24 @@ inline void store_f16(uint16_t* target, Vec value) {
   store(target, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
+inline Vec load_i8(const int8_t* source) {
+  return to_floats(Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(source))));
+}
+
+inline Words look_up(const uint8_t* table, Words bytes) {
+  __m256i entries = _mm256_broadcastsi128_si256(load<__m128i>(table));
+  return Words(_mm256_shuffle_epi8(entries, __m256i(bytes)));
+}
+
+inline constexpr bool kSignedWeights = false;
+using DotSums = Halves;
+
+inline Halves dot(Halves sums, Words weights, Words activations) {
+  return sums + Halves(_mm256_maddubs_epi16(__m256i(weights), __m256i(activations)));
+}
+
+inline Ints widen(Halves sums) {
+  return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
+}
+
 }  // namespace treadle::TREADLE_ISA

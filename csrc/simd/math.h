@@ -32,20 +32,42 @@ TREADLE_INLINE float max_lanes(Vec value) {
   return reduce(value, [](Vec a, Vec b) { return max(a, b); });
 }
 
-template <int First>
-constexpr int interleaved_lane(int lane) {
-  return First + lane / 2 + lane % 2 * kLanes;
+template <int Size, int Offset>
+constexpr int corner_lane(int lane) {
+  return (lane & Size ? kLanes + lane - Size : lane) + Offset;
 }
 
-TREADLE_INLINE void transpose(Vec* square) {
-  TREADLE_UNROLL for (int round = 1; round < kLanes; round *= 2) {
-    Vec mixed[kLanes];
-    TREADLE_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
-      Vec a = square[i], b = square[i + kLanes / 2];
-      mixed[2 * i] = shuffle<interleaved_lane<0>>(a, b);
-      mixed[2 * i + 1] = shuffle<interleaved_lane<kLanes / 2>>(a, b);
+// Swaps the off-diagonal corners of ever smaller squares.
+template <int Size = kLanes / 2>
+TREADLE_INLINE void transpose(Vec (&square)[kLanes]) {
+  TREADLE_UNROLL for (int i = 0; i < kLanes; ++i) {
+    if (i & Size) continue;
+    Vec a = square[i], b = square[i + Size];
+    square[i] = shuffle<corner_lane<Size, 0>>(a, b);
+    square[i + Size] = shuffle<corner_lane<Size, Size>>(a, b);
+  }
+  if constexpr (Size > 1) transpose<Size / 2>(square);
+}
+
+// Gives each of kLanes rows a lane of `columns`. read(row, column) returns a row's next values.
+TREADLE_INLINE void read_columns(Vec* columns, int count, auto read) {
+  for (int column = 0; column < count; column += kLanes) {
+    Vec square[kLanes];
+    TREADLE_UNROLL for (int row = 0; row < kLanes; ++row) square[row] = read(row, column);
+    transpose(square);
+    TREADLE_UNROLL for (int i = 0; i < kLanes; ++i) columns[column + i] = square[i];
+  }
+}
+
+// The reverse: calls write(row, column, values) for the first `rows` lanes.
+TREADLE_INLINE void write_columns(const Vec* columns, int count, int rows, auto write) {
+  for (int column = 0; column < count; column += kLanes) {
+    Vec square[kLanes];
+    TREADLE_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = columns[column + i];
+    transpose(square);
+    TREADLE_UNROLL for (int row = 0; row < kLanes; ++row) {
+      if (row < rows) write(row, column, square[row]);
     }
-    TREADLE_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = mixed[i];
   }
 }
 
@@ -69,6 +91,11 @@ TREADLE_INLINE void store_some(float* target, int count, Vec value) {
 // Adding this to a float below 2^22 rounds it to an integer, which then sits in the low bits.
 inline constexpr float kRounder = 0x1.8p23f;
 
+// The nearest integer, ties to even, of a value below 2^22.
+TREADLE_INLINE Ints to_ints(Vec value) {
+  return Ints(Words(value + kRounder) - Words(broadcast(kRounder)));
+}
+
 // e^x for x <= 0, to 2 parts in 10^7. Exactly 1 at 0, and exactly 0 below -87 or for NaN.
 TREADLE_INLINE Vec exp_negative(Vec x) {
   Vec rounded = fma(x, broadcast(1.44269504f), broadcast(kRounder)), n = rounded - kRounder;
@@ -81,9 +108,25 @@ TREADLE_INLINE Vec exp_negative(Vec x) {
 
 TREADLE_INLINE Vec abs(Vec x) { return Vec(Words(x) & 0x7fffffff); }
 
+TREADLE_INLINE Vec sqrt(Vec x) {
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+}
+
 TREADLE_INLINE Vec silu(Vec x) {
   Vec decay = exp_negative(-abs(x));
   return (x < 0.f ? x * decay : x) / (1.f + decay);
+}
+
+// One row's sums for a strip: kTilePanels panels of kLanes outputs.
+using StripSums = Vec[kTilePanels];
+
+// Calls body(row, panel) for each register of a tile.
+template <int Rows>
+TREADLE_INLINE void for_tile(auto body) {
+  TREADLE_UNROLL for (int r = 0; r < Rows; ++r) {
+    TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) body(r, p);
+  }
 }
 
 // One step of a register tile: sums[r][p] += input(r) * weights(p).

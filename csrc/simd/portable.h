@@ -2,7 +2,7 @@
 #pragma once
 
 #define TREADLE_LANES 4
-#include "simd/vector.h"
+#include "simd/plain_dot.h"
 
 namespace treadle::TREADLE_ISA {
 
@@ -31,6 +31,18 @@ inline void store_f16(uint16_t* target, Vec value) {
   half = bits > 255u << 23 ? Words{} + 0x7e00 : half;
   half |= Words(value) >> 16 & 0x8000;
   for (int lane = 0; lane < kLanes; ++lane) target[lane] = uint16_t(half[lane]);
+}
+
+inline Vec load_i8(const int8_t* source) {
+  return to_floats(Ints((Words{} + load<uint32_t>(source)) * Words{1 << 24, 1 << 16, 1 << 8, 1}) >>
+                   24);
+}
+
+inline Words look_up(const uint8_t* table, Words bytes) {
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  Bytes entries{};
+  TREADLE_UNROLL for (uint8_t i = 0; i < 16; ++i) entries |= Bytes(Bytes(bytes) == i) & table[i];
+  return Words(entries);
 }
 
 }  // namespace treadle::TREADLE_ISA

@@ -1,5 +1,13 @@
 // One register of 32-bit lanes. Arithmetic, comparisons and `?:` come from the compiler's vector
-// extensions, and a cast between the types keeps the bits. Each instruction set adds the rest.
+// extensions, and a cast between the types keeps the bits. Each instruction set adds the rest:
+//
+//   kTileRows, kTilePanels   a tile of sums that fits its registers
+//   fma, any, load_f16, store_f16, load_i8
+//   look_up                  replaces each byte, from 0 to 15, with its entry in a table
+//   dot                      adds each lane's four weight bytes times its four signed activation
+//                            bytes to DotSums. Those are Words, or Halves that take two products
+//                            each and wrap round. Weights are unsigned unless kSignedWeights
+//   widen                    turns DotSums into one integer a lane
 #pragma once
 
 #include <cstdint>
@@ -18,6 +26,7 @@ inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 template <class T = Vec>
 TREADLE_INLINE T load(const void* source) {
@@ -34,11 +43,22 @@ TREADLE_INLINE void store(void* target, T value) {
 // Subtracting zero changes no value, not even -0, so the compiler drops it.
 TREADLE_INLINE Vec broadcast(float value) { return value - Vec{}; }
 
+// Stops the compiler from regrouping a chain of integer sums, which would spill a tile's registers.
+template <class T>
+TREADLE_INLINE T pinned(T value) {
+#if defined(__aarch64__)
+  asm volatile("" : "+w"(value));
+#elif TREADLE_LANES < 16 || defined(__AVX512F__)
+  asm volatile("" : "+v"(value));
+#endif
+  return value;
+}
+
 TREADLE_INLINE Vec to_floats(Ints value) { return __builtin_convertvector(value, Vec); }
 
 TREADLE_INLINE Words widen_u16(const uint16_t* source) {
-  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
-  return __builtin_convertvector(load<Halves>(source), Words);
+  using Narrow = uint16_t __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(load<Narrow>(source), Words);
 }
 
 // 0, 1, 2, ...

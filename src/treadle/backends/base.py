@@ -1,5 +1,6 @@
 """What the engine asks of a backend, and the records it hands over."""
 
+import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -32,6 +33,18 @@ class CacheShape:
     layers: int
     heads: int
     head_dim: int
+
+
+class Cost(NamedTuple):
+    """Time, and the work in it that cannot be avoided. A multiply and an add are two operations."""
+
+    seconds: float = 0
+    bytes: float = 0  # of weights and the KV cache
+    float_operations: float = 0
+    integer_operations: float = 0
+
+    def plus(self, other: "Cost") -> "Cost":
+        return Cost(*map(operator.add, self, other))
 
 
 @dataclass(slots=True)
@@ -85,3 +98,9 @@ class Backend(Protocol):
         """Draws a token below `vocab_size` for each row, and leaves the logits unchanged."""
 
     def score(self, logits: Array, tokens: Sequence[int], num_best: int) -> list[Score]: ...
+
+    def measure_limits(self) -> Cost:
+        """The most of each kind of work that the device does in a second."""
+
+    def take_costs(self) -> dict[str, Cost]:
+        """By operation, since the last call. Only a backend that was told to profile has times."""

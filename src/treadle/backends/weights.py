@@ -17,6 +17,14 @@ class Split(Enum):
     EXPERT = auto()
 
 
+class Precision(Enum):
+    """How much a matrix's rounding errors matter."""
+
+    NORMAL = auto()
+    HIGH = auto()  # gets more bits than the others in the narrowest format
+    EXACT = auto()  # never rounded
+
+
 @dataclass(frozen=True)
 class Rows:
     """A run of rows of a checkpoint tensor, seen as [all leading axes, last axis]."""
@@ -37,7 +45,7 @@ class Matrix:
     experts: tuple[tuple[Rows, ...], ...]
     split: Split
     gated: bool = False
-    exact: bool = False  # never rounded to a narrower format
+    precision: Precision = Precision.NORMAL
 
     @property
     def parts(self) -> list[Rows]:

@@ -6,7 +6,10 @@ import sys
 
 import typer
 
+from treadle.cli import eval
+from treadle.cli.bench import bench
 from treadle.cli.chat import chat
+from treadle.cli.doctor import doctor
 from treadle.cli.serve import serve
 from treadle.errors import TreadleError
 
@@ -18,6 +21,9 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(chat)
+app.command()(bench)
+app.command()(doctor)
+app.add_typer(eval.app, name="eval")
 
 
 def main() -> None:

@@ -14,14 +14,18 @@ from treadle.frontend import Frontend, load
 
 HELP = {
     "dtype": "Store weights as bfloat16, float16 or float32. auto keeps the checkpoint's.",
+    "quantization": "int8 or int4: quantise the weights as they load.",
+    "kv_cache_dtype": "auto is float16; int8 holds about twice the tokens.",
     "load_format": "auto or safetensors; dummy makes random weights from config.json alone.",
     "max_model_len": "The most tokens of prompt and answer. Default: the model's context.",
     "max_num_seqs": "The most requests that run at once.",
     "max_num_batched_tokens": "The most tokens in a step. Longer prompts are read in chunks.",
+    "prefill_chunk_ms": "While answers are streaming, size a prompt's chunks to take this long.",
     "block_size": "Tokens in a KV block: a multiple of 16.",
     "num_gpu_blocks_override": "KV blocks. Default: half of the memory that the weights leave.",
     "enable_prefix_caching": "Reuse the KV blocks of prompts that start alike.",
     "threads": "Default: the least of physical cores, affinity and the cgroup's quota.",
+    "profile": "Whenever the engine falls idle, log where its time went.",
 }
 
 
@@ -48,9 +52,10 @@ def takes_model(command: Callable[..., None]) -> Callable[..., None]:
         command(ModelFlags(chosen, options, chat_template), **flags)
 
     kinds = get_type_hints(EngineOptions)
+    _, *own = inspect.signature(command).parameters.values()
     parameters = [
         _parameter("name", typer.Argument(metavar="MODEL", help="A hub name or a folder.")),
-        *list(inspect.signature(command).parameters.values())[1:],
+        *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own),
         _parameter("model", _option("The same as MODEL.")),
         _parameter("chat_template", _option("A Jinja file, or its text, to replace the model's.")),
         *(
@@ -70,5 +75,5 @@ def _option(help: str) -> Any:
 def _parameter(
     name: str, info: Any, kind: Any = str | None, default: object = None
 ) -> inspect.Parameter:
-    place = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    place = inspect.Parameter.KEYWORD_ONLY
     return inspect.Parameter(name, place, default=default, annotation=Annotated[kind, info])

@@ -1,6 +1,10 @@
 """The step loop: schedule, run, update."""
 
+import time
+
 from treadle.engine.messages import Output, Request, Stats
+from treadle.engine.pacer import Pacer
+from treadle.engine.profiler import Profiler
 from treadle.engine.runner import Result, Runner
 from treadle.engine.scheduler import Scheduler, Work
 from treadle.engine.sequence import Sequence
@@ -9,9 +13,12 @@ from treadle.engine.sequence import Sequence
 class Engine:
     """Belongs to one thread at a time."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, pacer: Pacer, profiler: Profiler | None = None
+    ) -> None:
         self.scheduler = scheduler
         self.runner = runner
+        self._pacer, self._profiler = pacer, profiler
         self._num_computed_tokens = 0
 
     @property
@@ -24,10 +31,17 @@ class Engine:
     def abort(self, request_id: int) -> None:
         """Does nothing if the request has already ended."""
         self.scheduler.remove(request_id)
+        if self._profiler and not self.has_work:
+            self._profiler.report()
 
     def step(self) -> list[Output]:
-        plan = self.scheduler.schedule()
+        start = time.perf_counter()
+        plan = self.scheduler.schedule(self._pacer.tokens)
         results = self.runner.run(plan)
+        sizes = [work.end - work.start for work in plan]
+        self._pacer.observe(sum(size for size in sizes if size > 1), time.perf_counter() - start)
+        if self._profiler:
+            self._profiler.count_step(start, sum(sizes))
         return [output for output in map(self._update, plan, results) if output]
 
     def stats(self) -> Stats:
@@ -50,5 +64,5 @@ class Engine:
             return None
         output = sequence.extend(result.tokens, result.scores)
         if output.finish_reason:
-            self.scheduler.remove(output.request_id)
+            self.abort(output.request_id)
         return output

@@ -15,6 +15,8 @@ from treadle.checkpoint.hub import Repository
 from treadle.checkpoint.safetensors import Safetensors
 from treadle.engine.engine import Engine
 from treadle.engine.options import DTYPES, EngineOptions
+from treadle.engine.pacer import Pacer
+from treadle.engine.profiler import Profiler
 from treadle.engine.runner import Runner
 from treadle.engine.scheduler import Scheduler
 from treadle.errors import LoadError
@@ -31,7 +33,12 @@ def load_engine(
 ) -> tuple[Engine, int]:
     """Returns the engine and the longest sequence that it takes."""
     dtype = DTYPES[options.dtype]
-    backend = CpuBackend(options.threads, dtype)
+    backend = CpuBackend(
+        options.threads,
+        options.quantization or dtype,
+        int8_cache=options.kv_cache_dtype == "int8",
+        profile=options.profile,
+    )
     log.info("Device: %s", backend.describe())
 
     source: TensorSource = DummyTensors(dtype or config.dtype)
@@ -62,7 +69,9 @@ def load_engine(
         options.max_num_batched_tokens,
         options.enable_prefix_caching,
     )
-    return Engine(scheduler, Runner(backend, model, vocab_size)), max_model_len
+    pacer = Pacer(options.prefill_chunk_ms / 1000)
+    profiler = Profiler(backend) if options.profile else None
+    return Engine(scheduler, Runner(backend, model, vocab_size), pacer, profiler), max_model_len
 
 
 def format_bytes(count: float) -> str:
@@ -89,6 +98,7 @@ def _plan_cache(
             f"The model is too large for memory: its weights take {format_bytes(weights)} and "
             f"running it {format_bytes(WORKING_MEMORY + block_bytes)} more, but only "
             f"{format_bytes(free)} is available."
+            + (" Try --quantization int4." if options.quantization != "int4" else "")
         )
 
     per_sequence = -(-length // size)

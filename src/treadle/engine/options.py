@@ -1,5 +1,6 @@
 """How to run a model, under vLLM's names."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from treadle.errors import LoadError
@@ -12,32 +13,47 @@ DTYPES = {
     "float32": "float32",
     "float": "float32",
 }
-LOAD_FORMATS = ("auto", "safetensors", "dummy")
+CHOICES: dict[str, Collection[str | None]] = {
+    "dtype": DTYPES,
+    "quantization": (None, "int8", "int4"),
+    "kv_cache_dtype": ("auto", "float16", "int8"),
+    "load_format": ("auto", "safetensors", "dummy"),
+}
 MAX_THREADS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     dtype: str = "auto"
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
     load_format: str = "auto"
     max_model_len: int | None = None
     max_num_seqs: int = 128
     max_num_batched_tokens: int = 512
+    prefill_chunk_ms: int = 400
     block_size: int = 16
     num_gpu_blocks_override: int | None = None
     enable_prefix_caching: bool = True
     threads: int | None = None
+    profile: bool = False
 
     def __post_init__(self) -> None:
-        for name, choices in (("dtype", DTYPES), ("load_format", LOAD_FORMATS)):
+        for name, choices in CHOICES.items():
             if (value := getattr(self, name)) not in choices:
-                raise LoadError(f"{flag(name)} must be one of {', '.join(choices)}, not {value!r}.")
+                listed = ", ".join(filter(None, choices))
+                raise LoadError(f"{flag(name)} must be one of {listed}, not {value!r}.")
         optional = {
             "max_model_len": 2**30,
             "num_gpu_blocks_override": 2**30,
             "threads": MAX_THREADS,
         }
-        required = {"max_num_seqs": 2**20, "max_num_batched_tokens": 2**20, "block_size": 2**16}
+        required = {
+            "max_num_seqs": 2**20,
+            "max_num_batched_tokens": 2**20,
+            "prefill_chunk_ms": 2**30,
+            "block_size": 2**16,
+        }
         for name, most in (optional | required).items():
             value = getattr(self, name)
             if value is None and name in optional:

@@ -56,6 +56,15 @@ class Runner:
             self._score(logits, rows[first : first + HEAD_ROWS])
         return results
 
+    def logits(self, tokens: list[int], first: int, blocks: list[int]) -> Iterator[Array]:
+        """One sequence's logits from position `first` on, in slices, each valid until the next."""
+        positions = list(range(len(tokens)))
+        hidden = self._trunk(
+            Batch(tokens, positions, [Chunk(0, len(tokens), blocks)], positions[first:])
+        )
+        for row in range(0, len(hidden), HEAD_ROWS):
+            yield self._head(hidden[row : row + HEAD_ROWS])
+
     def _sample(self, logits: Array, rows: list[_Row]) -> None:
         last = [i for i, row in enumerate(rows) if row.position + 1 == len(row.sequence.tokens)]
         draws = [rows[i].sequence.next_draw() for i in last]

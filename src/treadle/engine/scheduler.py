@@ -46,10 +46,13 @@ class Scheduler:
         if sequence := self.running.pop(request_id, None):
             self._release(sequence)
 
-    def schedule(self) -> list[Work]:
+    def schedule(self, paced_tokens: int | None = None) -> list[Work]:
+        """While any answer is streaming, prompts get at most `paced_tokens` between them."""
         self._make_room()
         plan: list[Work] = []
         budget = self.max_num_batched_tokens
+        if paced_tokens and (streaming := sum(s.is_streaming for s in self.running.values())):
+            budget = min(budget, streaming + paced_tokens)
         upcoming: set[bytes] = set()  # keys of the blocks that this step will complete
         running = iter(list(self.running.values()))
         while budget and (sequence := next(running, None) or self._admit(upcoming)):

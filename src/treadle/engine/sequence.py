@@ -30,6 +30,10 @@ class Sequence:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
+    def is_streaming(self) -> bool:
+        return self.num_computed + 1 == len(self.tokens) > len(self.request.prompt)
+
+    @property
     def first_logits_position(self) -> int:
         """The first token whose logits are still needed. The prefix cache cannot skip past it."""
         if self.request.params.prompt_logprobs is None or self.num_generated:

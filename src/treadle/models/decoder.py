@@ -1,10 +1,11 @@
 """The decoder-only transformer that every family fills with its own layers."""
 
 from collections.abc import Callable
+from functools import partial
 
 from treadle.backends.base import CacheShape
 from treadle.backends.ops import Ops, T
-from treadle.backends.weights import Split
+from treadle.backends.weights import Precision, Split
 from treadle.checkpoint.config import Config
 from treadle.models.layers import Attention, Experts, GatedMLP, Norm
 from treadle.models.rope import build_rope, context_length
@@ -44,7 +45,8 @@ class Decoder:
 
         root = Scope()
         self.weights = root.weights
-        self.embedding = root.matrix({"model.embed_tokens": vocab}, hidden, Split.REPLICATED)
+        table = partial(root.matrix, inputs=hidden, precision=Precision.HIGH)
+        self.embedding = table({"model.embed_tokens": vocab}, split=Split.REPLICATED)
         self.blocks = [
             Block(config, root / "model.layers" / index, index, build_layer)
             for index in range(config.size("num_hidden_layers", most=MAX_LAYERS))
@@ -52,7 +54,7 @@ class Decoder:
         self.norm = Norm(config, root, "model.norm", hidden)
         self.unembedding = self.embedding
         if not config.flag("tie_word_embeddings"):
-            self.unembedding = root.matrix({"lm_head": vocab}, hidden, Split.COLUMN)
+            self.unembedding = table({"lm_head": vocab}, split=Split.COLUMN)
 
         attention = self.blocks[0].attention
         self.rope = build_rope(config, attention.head_dim)

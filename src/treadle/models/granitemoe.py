@@ -1,6 +1,6 @@
 """Granite MoE: experts stacked in two tensors, and four multipliers."""
 
-from treadle.backends.weights import Matrix, Rows, Split
+from treadle.backends.weights import Matrix, Precision, Rows, Split
 from treadle.checkpoint.config import Config
 from treadle.models.decoder import Decoder
 from treadle.models.layers import Attention, Experts
@@ -39,7 +39,9 @@ def _experts(config: Config, scope: Scope) -> Experts:
         return scope.declare(Matrix(experts, Split.EXPERT, gated=parts == 2))
 
     return Experts(
-        router=scope.matrix({"router.layer": count}, hidden, Split.REPLICATED, exact=True),
+        router=scope.matrix(
+            {"router.layer": count}, hidden, Split.REPLICATED, precision=Precision.EXACT
+        ),
         gate_up=stacked("input_linear", 2, width, hidden),
         down=stacked("output_linear", 1, hidden, width),
         top_k=config.size("num_experts_per_tok", min(2, count), most=count),

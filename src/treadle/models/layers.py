@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from treadle.backends.ops import Ops, T
-from treadle.backends.weights import Matrix, Split
+from treadle.backends.weights import Matrix, Precision, Split
 from treadle.checkpoint.config import Config
 from treadle.models.scope import Scope
 
@@ -19,8 +19,9 @@ class Linear:
         *,
         bias: bool = False,
         gated: bool = False,
+        precision: Precision = Precision.NORMAL,
     ) -> None:
-        self.matrix = scope.matrix(parts, inputs, split, gated=gated)
+        self.matrix = scope.matrix(parts, inputs, split, gated=gated, precision=precision)
         bias_split = Split.REPLICATED if split is Split.ROW else split
         self.bias = scope.vector(parts, "bias", bias_split) if bias else None
 
@@ -64,7 +65,9 @@ class Attention:
         scope /= "self_attn"
         self.widths = heads * size, self.kv_heads * size, self.kv_heads * size
         parts = dict(zip(("q_proj", "k_proj", "v_proj"), self.widths, strict=True))
-        self.qkv = Linear(scope, parts, hidden, Split.COLUMN, bias=qkv_bias)
+        self.qkv = Linear(
+            scope, parts, hidden, Split.COLUMN, bias=qkv_bias, precision=Precision.HIGH
+        )
         self.q_norm = Norm(config, scope, "q_norm", size) if qk_norm else None
         self.k_norm = Norm(config, scope, "k_norm", size) if qk_norm else None
         self.output = Linear(scope, {"o_proj": hidden}, heads * size, Split.ROW, bias=output_bias)

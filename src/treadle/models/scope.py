@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from treadle.backends.weights import Matrix, Rows, Split, Vector, Weight
+from treadle.backends.weights import Matrix, Precision, Rows, Split, Vector, Weight
 
 W = TypeVar("W", Matrix, Vector)
 
@@ -30,14 +30,14 @@ class Scope:
         split: Split,
         *,
         gated: bool = False,
-        exact: bool = False,
+        precision: Precision = Precision.NORMAL,
     ) -> Matrix:
         """Fuses the named modules, each with its number of outputs."""
         stack = tuple(
             Rows(f"{self.prefix}{name}.weight", (outputs, inputs), 0, outputs)
             for name, outputs in parts.items()
         )
-        return self.declare(Matrix((stack,), split, gated, exact))
+        return self.declare(Matrix((stack,), split, gated, precision))
 
     def vector(self, parts: Mapping[str, int], kind: str, split: Split) -> Vector:
         rows = (Rows(f"{self.prefix}{name}.{kind}", (size,), 0, 1) for name, size in parts.items())

@@ -1,10 +1,11 @@
 import os
+import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import Batch, CacheShape, Draw, Score
+from treadle.backends.base import Batch, CacheShape, Cost, Draw, Score
 from treadle.backends.cpu import _kernels, machine
 from treadle.backends.cpu.recorder import Recorder, Value
 from treadle.backends.cpu.store import WeightStore
@@ -14,21 +15,39 @@ from treadle.errors import LoadError
 
 Floats = NDArray[np.float32]
 
+STREAM_BYTES = 1 << 30  # to measure bandwidth on: more than a processor's caches hold
+
 
 class CpuBackend:
-    """Implements Backend. `dtype` overrides the format in which the checkpoint has its matrices."""
+    """Implements Backend. `dtype`, which may be int8 or int4, overrides the checkpoint's."""
 
     block_multiple = _kernels.PAGE_SLOTS
 
-    def __init__(self, threads: int | None = None, dtype: str | None = None) -> None:
+    def __init__(
+        self,
+        threads: int | None = None,
+        dtype: str | None = None,
+        *,
+        int8_cache: bool = False,
+        profile: bool = False,
+    ) -> None:
         self.instruction_set = _instruction_set()
         self.threads = threads or machine.default_threads()
-        self._device = _kernels.Device(self.instruction_set, self.threads)
+        self.placement = machine.place_threads(self.threads)
+        self._device = _kernels.Device(self.instruction_set, self.threads, *self.placement)
         self._weights = WeightStore(self._device, dtype)
+        self._int8_cache, self._profile = int8_cache, profile
         self._cache: _kernels.KvCache | None = None
+        self._recorders: list[Recorder] = []
+        self._sampling_seconds = 0.0
 
     def describe(self) -> str:
-        return f"CPU, {self.instruction_set} kernels, {self.threads} threads"
+        cpus, nodes = self.placement
+        return (
+            f"CPU, {self.instruction_set} kernels, {self.threads} thread{'s' * (self.threads > 1)}"
+            + (" pinned to cores" if cpus else "")
+            + (f", weights placed on {len(set(nodes))} NUMA nodes" if nodes else "")
+        )
 
     def free_memory(self) -> int:
         return machine.available_memory()
@@ -43,15 +62,16 @@ class CpuBackend:
         self._weights.load(weight, source)
 
     def token_bytes(self, shape: CacheShape) -> int:
-        return shape.layers * shape.heads * _kernels.KvCache.slot_bytes(shape.head_dim)
+        slot_bytes = _kernels.KvCache.slot_bytes(shape.head_dim, self._int8_cache)
+        return shape.layers * shape.heads * slot_bytes
 
     def allocate_cache(self, shape: CacheShape, num_blocks: int, block_size: int) -> None:
         self._cache = _kernels.KvCache(
-            shape.layers, shape.heads, shape.head_dim, num_blocks, block_size
+            shape.layers, shape.heads, shape.head_dim, self._int8_cache, num_blocks, block_size
         )
 
     def compile_trunk(self, trunk: Callable[[Ops[Value]], Value]) -> Callable[[Batch], Floats]:
-        recorder = Recorder(self._device, self._weights)
+        recorder = self._new_recorder()
         program, out = recorder.program, trunk(recorder).tensor
 
         def run(batch: Batch) -> Floats:
@@ -65,7 +85,7 @@ class CpuBackend:
     def compile_head(
         self, head: Callable[[Ops[Value], Value], Value], width: int
     ) -> Callable[[Floats], Floats]:
-        recorder = Recorder(self._device, self._weights)
+        recorder = self._new_recorder()
         hidden = recorder.new_value(width)
         program, out = recorder.program, head(recorder, hidden).tensor
 
@@ -82,10 +102,28 @@ class CpuBackend:
             for row, draw in zip(logits, draws, strict=True):
                 _adjust(row, draw)
         fields = [(d.temperature, d.top_k, d.top_p, d.min_p, d.uniform) for d in draws]
-        return self._device.sample(logits[:, :vocab_size], fields)
+        start = time.perf_counter()
+        tokens = self._device.sample(logits[:, :vocab_size], fields)
+        self._sampling_seconds += time.perf_counter() - start
+        return tokens
 
     def score(self, logits: Floats, tokens: Sequence[int], num_best: int) -> list[Score]:
         return [Score(*row) for row in self._device.score(logits, tokens, num_best)]
+
+    def measure_limits(self) -> Cost:
+        return Cost(1, *self._device.measure_limits(min(STREAM_BYTES, self.free_memory() // 4)))
+
+    def take_costs(self) -> dict[str, Cost]:
+        costs = {"sample": Cost(self._sampling_seconds)}
+        self._sampling_seconds = 0
+        for recorder in self._recorders:
+            for label, cost in zip(recorder.labels, recorder.program.take_costs(), strict=False):
+                costs[label] = Cost(*cost).plus(costs.get(label, Cost()))
+        return costs
+
+    def _new_recorder(self) -> Recorder:
+        self._recorders.append(Recorder(self._device, self._weights, self._profile))
+        return self._recorders[-1]
 
 
 @np.errstate(all="ignore")  # an extreme penalty may overflow; the kernels take infinities

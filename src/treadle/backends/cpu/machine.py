@@ -1,20 +1,66 @@
 """How many cores and how much memory this process may really use, in a container too."""
 
 import os
+import platform
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path("/")
 
 
-def default_threads(root: Path = ROOT) -> int:
-    """The least of the physical cores, the affinity and the cgroup quota, rounded down."""
+class Core(NamedTuple):
+    node: int
+    cpus: list[int]  # its hardware threads
+
+
+class Placement(NamedTuple):
+    """For each thread. An empty list leaves the choice to the system."""
+
+    cpus: list[list[int]]
+    nodes: list[int]
+
+
+def cores(root: Path = ROOT) -> list[Core]:
+    """The physical cores in this process's affinity mask, by NUMA node."""
     if hasattr(os, "sched_getaffinity"):
         cpus = os.sched_getaffinity(0)
     else:
         cpus = set(range(os.cpu_count() or 1))
-    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    limits = [len({_read(root / topology.format(cpu)) or cpu for cpu in cpus})]
+    found: dict[str | int, Core] = {}
+    for cpu in sorted(cpus):
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        node = next((int(link.name[4:]) for link in folder.glob("node[0-9]*")), 0)
+        siblings = _read(folder / "topology/thread_siblings_list") or cpu
+        found.setdefault(siblings, Core(node, [])).cpus.append(cpu)
+    return sorted(found.values())
+
+
+def place_threads(threads: int, root: Path = ROOT) -> Placement:
+    """Pins threads only if there is one for each core. With fewer, the machine is shared, and two
+    servers that both chose the first cores would halve each other's speed."""
+    own = cores(root)
+    if threads != len(own) or threads == 1:
+        return Placement([], [])
+    nodes = [core.node for core in own]
+    return Placement([core.cpus for core in own], nodes if len(set(nodes)) > 1 else [])
+
+
+def processor_name(root: Path = ROOT) -> str:
+    named = re.search(r"^model name\s*: (.+)", _read(root / "proc/cpuinfo"), re.MULTILINE)
+    return named[1] if named else platform.machine()
+
+
+def huge_pages(root: Path = ROOT) -> bool:
+    """Whether the system gives transparent huge pages to memory that asks for them."""
+    setting = _read(root / "sys/kernel/mm/transparent_hugepage/enabled")
+    return "[always]" in setting or "[madvise]" in setting
+
+
+def default_threads(root: Path = ROOT) -> int:
+    """The least of the physical cores, the affinity and the cgroup quota, rounded down."""
+    limits = [len(cores(root))]
     for group in _cgroups("cpu", root):
         quota, _, period = _read(group / "cpu.max").partition(" ")
         quota = quota or _read(group / "cpu.cfs_quota_us")

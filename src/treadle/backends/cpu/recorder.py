@@ -23,8 +23,9 @@ class Value:
 class Recorder:
     """Implements Ops[Value]."""
 
-    def __init__(self, device: _kernels.Device, weights: WeightStore) -> None:
-        self.program = _kernels.Program(device)
+    def __init__(self, device: _kernels.Device, weights: WeightStore, timed: bool) -> None:
+        self.program = _kernels.Program(device, timed)
+        self.labels: list[str] = []  # of the program's calls
         self._weights = weights
         self._spare: list[_kernels.Buffer] = []
 
@@ -37,6 +38,7 @@ class Recorder:
     def _record(self, kernel: str, width: int, *arguments: object) -> Value:
         out = self.new_value(width)
         getattr(self.program, kernel)(*map(self._resolve, (out, *arguments)))
+        self.labels.append(kernel)
         return out
 
     def _resolve(self, argument: object) -> object:
@@ -50,7 +52,9 @@ class Recorder:
         return self._record("embed", table.inputs, table)
 
     def linear(self, x: Value, matrix: Matrix, bias: Vector | None = None) -> Value:
-        return self._record("linear", matrix.outputs, x, matrix, bias or [])
+        out = self._record("linear", matrix.outputs, x, matrix, bias or [])
+        self.labels[-1] += f" {matrix.inputs} to {matrix.outputs}" + matrix.gated * ", gated"
+        return out
 
     def norm(self, x: Value, gains: Vector, epsilon: float) -> Value:
         return self._record("norm", x.width, x, gains, epsilon)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends.cpu import _kernels
-from treadle.backends.weights import Matrix, Rows, TensorSource, Vector, Weight
+from treadle.backends.weights import Matrix, Precision, Rows, TensorSource, Vector, Weight
 
 Format = _kernels.Format
 
@@ -30,7 +30,9 @@ class WeightStore:
         dtypes = {source.dtype(part).name for part in weight.parts}
         if isinstance(weight, Vector):
             return Format.float32
-        if self._dtype and not weight.exact:
+        if self._dtype == "int4" and weight.precision is Precision.HIGH:
+            return Format.int6
+        if self._dtype and weight.precision is not Precision.EXACT:
             return Format[self._dtype]
         return Format[dtypes.pop()] if len(dtypes) == 1 else Format.float32
 

@@ -1,0 +1,1 @@
+"""Measuring a model's quality and a server's speed."""

@@ -1,0 +1,62 @@
+"""A small client for any OpenAI-compatible server."""
+
+import json
+import re
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.client import HTTPException, HTTPResponse
+from typing import Any
+from urllib.error import HTTPError
+from urllib.parse import urlsplit
+
+from treadle.errors import TreadleError
+
+TIMEOUT = 900  # seconds of silence: a CPU can take minutes over a queue of long prompts
+
+
+class ServerError(TreadleError):
+    """A server could not be reached, refused a request, or broke the protocol."""
+
+
+class Client:
+    """`address` is a port on this machine, HOST:PORT, or a URL with or without its /v1."""
+
+    def __init__(self, address: str, api_key: str | None = None) -> None:
+        url = f"127.0.0.1:{address}" if address.isdigit() else address.rstrip("/")
+        url = url if "://" in url else f"http://{url}"
+        if not re.fullmatch(r"https?://[^/?#\s\[\]]*(\[[\w:.]+\](:\d+)?)?(/[^?#\s]*)?", url):
+            raise ServerError(f"{address!r} is neither a port nor an http address.")
+        self.url = url if urlsplit(url).path else f"{url}/v1"
+        self._api_key = api_key
+
+    def first_model(self) -> str:
+        with self._open("/models") as reply:
+            return str(json.load(reply)["data"][0]["id"])
+
+    def stream(self, route: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        with self._open(route, body | {"stream": True}) as reply:
+            for line in reply:
+                if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+                    continue
+                event = json.loads(line[5:])
+                if error := event.get("error"):
+                    raise ServerError(f"{self.url} failed in mid-answer: {error!r:.300}")
+                yield event
+
+    @contextmanager
+    def _open(self, route: str, body: dict[str, Any] | None = None) -> Iterator[HTTPResponse]:
+        url, data = self.url + route, json.dumps(body).encode() if body else None
+        request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+        if self._api_key:
+            request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
+        try:
+            with urllib.request.urlopen(request, timeout=TIMEOUT) as reply:
+                yield reply
+        except HTTPError as error:
+            text = error.read(300).decode(errors="replace")
+            raise ServerError(f"{url} answered {error.code}: {text!r}") from None
+        except (OSError, HTTPException) as error:
+            raise ServerError(f"{url} did not answer: {getattr(error, 'reason', error)}") from None
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise ServerError(f"{url} does not speak the OpenAI API: {error!r}") from None
