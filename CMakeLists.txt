@@ -1,3 +1,4 @@
+# pip builds the Python extension from this. Run directly, it builds tests/native/compare.cpp.
 cmake_minimum_required(VERSION 3.20)
 project(treadle LANGUAGES CXX)
 
@@ -6,10 +7,9 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 option(TREADLE_WERROR "Treat warnings as errors" OFF)
+option(TREADLE_EMULATE "For tests: run the AVX-512 and AMX kernels on AVX2" OFF)
 
 find_package(Threads REQUIRED)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
 
 # Left to itself, the compiler fuses multiplies and adds differently in a loop's body and its tail.
 add_library(options INTERFACE)
@@ -17,22 +17,34 @@ target_include_directories(options INTERFACE csrc)
 target_compile_options(options INTERFACE -ffp-contract=off -fno-math-errno -Wall -Wextra
                        $<$<BOOL:${TREADLE_WERROR}>:-Werror>)
 
-nanobind_add_module(_kernels NB_SUPPRESS_WARNINGS csrc/bindings.cpp)
-target_link_libraries(_kernels PRIVATE options Threads::Threads)
-install(TARGETS _kernels LIBRARY DESTINATION treadle/backends/cpu)
+if(SKBUILD)
+  set(PRODUCT _kernels)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_kernels NB_SUPPRESS_WARNINGS csrc/bindings.cpp)
+  install(TARGETS _kernels LIBRARY DESTINATION treadle/backends/cpu)
+else()
+  set(PRODUCT compare)
+  add_executable(compare tests/native/compare.cpp)
+  target_compile_definitions(compare PRIVATE $<$<BOOL:${TREADLE_EMULATE}>:TREADLE_EMULATE>)
+endif()
 
-add_library(runtime OBJECT csrc/runtime/dispatch.cpp csrc/runtime/memory.cpp
-            csrc/runtime/numa.cpp csrc/runtime/thread_pool.cpp)
+add_library(runtime OBJECT csrc/runtime/dispatch.cpp csrc/runtime/memory.cpp csrc/runtime/numa.cpp
+            csrc/runtime/thread_pool.cpp)
 target_link_libraries(runtime PRIVATE options)
-target_link_libraries(_kernels PRIVATE runtime)
+target_link_libraries(${PRODUCT} PRIVATE options runtime Threads::Threads)
 
 function(add_kernels name header)
+  if(TREADLE_EMULATE AND ARGN MATCHES "avx512")
+    list(FILTER ARGN EXCLUDE REGEX "^-m(avx512|amx)")
+    list(APPEND ARGN -isystem ${CMAKE_SOURCE_DIR}/tests/native/emulation -Wno-psabi)
+  endif()
   add_library(${name} OBJECT csrc/kernels/kernels.cpp)
   target_compile_definitions(${name} PRIVATE TREADLE_ISA=${name}
                              TREADLE_SIMD_HEADER="simd/${header}.h")
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(${name} PRIVATE options)
-  target_link_libraries(_kernels PRIVATE ${name})
+  target_link_libraries(${PRODUCT} PRIVATE ${name})
 endfunction()
 
 # Keep these in rising order. The linker keeps the first copy of an inline function that several

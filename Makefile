@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 NATIVE := $(shell find csrc -type f)
+ALL_NATIVE := $(NATIVE) $(shell find tests/native -type f)
 
 .PHONY: serve test lint format
 
@@ -16,12 +17,12 @@ lint: .venv/.treadle .venv/.lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(ALL_NATIVE)
 	$(BIN)/lint-imports
 
 format: .venv/.lint
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(ALL_NATIVE)
 
 .venv/.pip:
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,9 @@
 """Small checkpoints, and ways to run the pieces of the engine alone."""
 
 import json
+import re
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -38,6 +41,20 @@ TINY = {
     "pad_token_id": None,
 }
 TINY_TOKENS = 258  # fewer than the embedding has rows
+
+
+TREADLE = [sys.executable, "-m", "treadle"]
+
+
+def run(*arguments, input=""):
+    command = [*TREADLE, *map(str, arguments)]
+    return subprocess.run(command, input=input, capture_output=True, text=True, timeout=120)
+
+
+def assert_one_message(result, text):
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    assert re.match(f"Error: .*{text}", result.stderr.splitlines()[-1])
 
 
 def shared_file(name):
@@ -125,10 +142,10 @@ class Bench:
         self._arrays[name] = np.ascontiguousarray(array)
         return Rows(name, array.shape, 0, array.size // array.shape[-1])
 
-    def matrix(self, *experts, gated=False):
+    def matrix(self, *experts, **kind):
         """Each expert is a list of parts."""
         stacks = tuple(tuple(map(self._rows, parts)) for parts in experts)
-        matrix = Matrix(stacks, Split.REPLICATED, gated)
+        matrix = Matrix(stacks, Split.REPLICATED, **kind)
         self.backend.load(matrix, self)
         return matrix
 
@@ -140,9 +157,9 @@ class Bench:
     def apply(self, operation, x):
         return self.backend.compile_head(operation, x.shape[1])(x).copy()
 
-    def on_batch(self, operation, rows):
+    def on_batch(self, operation, rows, **kind):
         """Returns a function of chunks and their indices into `rows`, which `operation` gets."""
-        table = self.matrix([rows])
+        table = self.matrix([rows], **kind)
         run = self.backend.compile_trunk(lambda ops: operation(ops, ops.embed(table)))
 
         def step(*pieces):

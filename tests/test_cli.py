@@ -10,14 +10,7 @@ from pathlib import Path
 
 import openai
 import pytest
-from helpers import GRANITE, SMOLLM, edit_json
-
-TREADLE = [sys.executable, "-m", "treadle"]
-
-
-def run(*arguments, input=""):
-    command = [*TREADLE, *map(str, arguments)]
-    return subprocess.run(command, input=input, capture_output=True, text=True, timeout=120)
+from helpers import GRANITE, SMOLLM, TREADLE, assert_one_message, edit_json, run
 
 
 def cpu_ticks(pid):
@@ -35,7 +28,7 @@ def test_serve_answers_then_idles_then_stops(model):
                 if "Serving" in line:
                     break
             assert re.search(
-                r"kernels, \d+ threads?\n.*in bfloat16\n.*KV cache: [\d,]+ tokens", log, re.S
+                r"kernels, \d+ thread.*in bfloat16\n.*KV cache: [\d,]+ tokens", log, re.S
             )
             url = re.search(r"http://127.0.0.1:\d+/v1", log)[0]
             reply = openai.OpenAI(base_url=url, api_key="none").chat.completions.create(
@@ -62,12 +55,6 @@ def test_chat_keeps_the_conversation():
     _, remembered, forgotten = result.stdout.splitlines()
     assert "Quill" in remembered
     assert "Quill" not in forgotten
-
-
-def assert_one_message(result, text):
-    assert result.returncode == 1
-    assert "Traceback" not in result.stderr
-    assert re.match(f"Error: .*{text}", result.stderr.splitlines()[-1])
 
 
 def test_a_busy_port(tiny):

@@ -1,6 +1,7 @@
 """The same answer under any load: tokens and logprobs, bit for bit."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from helpers import GRANITE, PASSAGE, SMOLLM, save_tiny
@@ -17,19 +18,29 @@ PARAMS = [
 ]
 # The first two share more than a span of attention.
 LENGTHS = [270, 275, 9]
+INT8 = {"quantization": "int8", "kv_cache_dtype": "int8"}
+INT4 = {"quantization": "int4"}
+CASES = [
+    *((family, format) for family in ("mistral", "granitemoe") for format in ({}, INT8, INT4)),
+    (SMOLLM, {}),
+    (SMOLLM, INT8),
+    (SMOLLM, INT4),
+    (GRANITE, {}),
+]
 
 
-@pytest.fixture(scope="module", params=["mistral", "granitemoe", SMOLLM, GRANITE])
+@pytest.fixture(scope="module", params=CASES, ids=str)
 def case(request, tmp_path_factory):
-    """A model, three prompts, and the answer to each when it runs alone on a cold engine."""
-    model = request.param
+    """A model's loader, three prompts, and the answer to each when it runs alone on a cold engine."""
+    model, format = request.param
     if "/" not in model:
         model = save_tiny(tmp_path_factory.mktemp(model), model, sliding_window=100)
-    llm = LLM(model, enable_prefix_caching=False, threads=2)
+    load = partial(LLM, model, **format)
+    llm = load(enable_prefix_caching=False, threads=2)
     tokens = llm._frontend.prompt(PASSAGE * 4).tokens
     prompts = [tokens[:length] for length in LENGTHS]
     alone = [answers(llm.generate(*pair))[0] for pair in zip(prompts, PARAMS, strict=True)]
-    return model, prompts, alone
+    return load, prompts, alone
 
 
 def answers(outputs):
@@ -37,8 +48,8 @@ def answers(outputs):
 
 
 def test_among_16_others_and_then_with_a_warm_cache(case):
-    model, prompts, alone = case
-    llm = LLM(model)
+    load, prompts, alone = case
+    llm = load()
     others = [prompts[0][i : i + 3 + i] for i in range(1, 17)]
     noise = [SamplingParams(max_tokens=3 + i) for i in range(16)]
     crowded = llm.generate(others[:8] + prompts + others[8:], noise[:8] + PARAMS + noise[8:])
@@ -58,14 +69,14 @@ def test_among_16_others_and_then_with_a_warm_cache(case):
     ids=str,
 )
 def test_with_any_chunk_size_and_thread_count(case, options):
-    model, prompts, alone = case
-    assert answers(LLM(model, **options).generate(prompts, PARAMS)) == alone
+    load, prompts, alone = case
+    assert answers(load(**options).generate(prompts, PARAMS)) == alone
 
 
 @pytest.mark.parametrize(("caching", "blocks"), [(True, 21), (False, 37)])
 def test_across_a_preemption(case, caching, blocks):
-    model, prompts, alone = case
-    llm = LLM(model, num_gpu_blocks_override=blocks, enable_prefix_caching=caching)
+    load, prompts, alone = case
+    llm = load(num_gpu_blocks_override=blocks, enable_prefix_caching=caching)
     assert answers(llm.generate(prompts, PARAMS)) == alone
     stats = llm._engine.stats()
     assert stats.num_preemptions > 0

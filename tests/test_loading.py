@@ -160,7 +160,7 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])""")
 def test_the_same_build_runs_on_older_cpus(tiny, cpu, isa, monkeypatch):
     code = f"""
 import treadle
-llm = treadle.LLM({str(tiny)!r})
+llm = treadle.LLM({str(tiny)!r}, quantization="int4")
 params = treadle.SamplingParams(seed=1, top_k=9, top_p=0.9, logprobs=2, ignore_eos=True)
 [output] = llm.generate("Hello", params)
 print(llm._engine.runner.backend.instruction_set, output.outputs[0].token_ids)"""

@@ -1,8 +1,12 @@
 import os
+import re
+import sys
+from pathlib import Path
 
 import pytest
 
-from treadle.backends.cpu.machine import available_memory, default_threads
+from treadle.backends.cpu import _kernels
+from treadle.backends.cpu.machine import available_memory, default_threads, place_threads
 
 GIB = 1 << 30
 V2 = {"proc/self/cgroup": "0::/pod/app"}
@@ -65,3 +69,32 @@ def test_threads(machine, files, affinity, threads):
 )
 def test_memory(machine, files, gibibytes):
     assert available_memory(machine(files)) == gibibytes * GIB
+
+
+def test_threads_are_pinned_only_when_they_fill_the_machine(machine):
+    root = machine({}, [0, 1, 8, 9])
+    assert place_threads(2, root) == ([[0, 8], [1, 9]], [])
+    assert place_threads(1, root) == place_threads(4, root) == ([], [])
+
+
+def test_threads_are_grouped_by_numa_node(machine):
+    links = {f"sys/devices/system/cpu/cpu{cpu}/node{cpu % 2}/cpulist": "" for cpu in range(4)}
+    assert place_threads(4, machine(links, range(4))) == ([[0], [2], [1], [3]], [0, 0, 1, 1])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux pins threads")
+def test_the_system_sees_the_pinning():
+    before, cpu = set(Path("/proc/self/task").iterdir()), max(os.sched_getaffinity(0))
+    _device = _kernels.Device("portable", 2, [[], [cpu]], [])
+    [helper] = set(Path("/proc/self/task").iterdir()) - before
+    assert os.sched_getaffinity(int(helper.name)) == {cpu}
+
+
+@pytest.mark.parametrize(("experts", "policy"), [(1, "prefer:0"), (4, "interleave:0")])
+def test_the_system_sees_the_placement(experts, policy):
+    maps = Path("/proc/self/numa_maps")
+    if not maps.exists() or re.search(r"Seccomp:\s+2", Path("/proc/self/status").read_text()):
+        pytest.skip("this system has no NUMA policies, or may forbid them")
+    before, device = maps.read_text().count(policy), _kernels.Device("portable", 2, [], [0, 0])
+    _matrix = device.matrix(_kernels.Format.float32, experts, 2048, 2048, False)
+    assert maps.read_text().count(policy) > before

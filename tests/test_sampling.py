@@ -30,7 +30,7 @@ def by_sorting(logits, temperature, top_k, top_p, min_p=0.0):
 
 def by_kernel(isa, logits, temperature, top_k, top_p, min_p=0.0):
     draw = temperature, top_k, top_p, min_p, 0.0
-    return np.array(_kernels.Device(isa, 1).distribution(logits[None], draw))
+    return np.array(_kernels.Device(isa, 1, [], []).distribution(logits[None], draw))
 
 
 @st.composite

@@ -9,6 +9,7 @@ from treadle import SamplingParams
 from treadle.backends.base import Score
 from treadle.engine.engine import Engine
 from treadle.engine.messages import Request
+from treadle.engine.pacer import LEAST_TOKENS, Pacer
 from treadle.engine.runner import Result
 from treadle.engine.scheduler import Scheduler
 
@@ -45,7 +46,7 @@ class CheckingRunner:
 
 
 def make_engine(blocks=64, seqs=8, budget=64, caching=True):
-    return Engine(Scheduler(blocks, BLOCK, seqs, budget, caching), CheckingRunner())
+    return Engine(Scheduler(blocks, BLOCK, seqs, budget, caching), CheckingRunner(), Pacer(60))
 
 
 def request(id, prompt, max_tokens=1, salt="", scored=False):
@@ -131,6 +132,37 @@ def test_a_long_prompt_does_not_stall_running_requests():
     engine.add(request(1, range(100)))
     for _ in range(10):
         assert [output.request_id for output in engine.step()] == [0]
+
+
+def test_chunks_are_sized_by_time_only_while_answers_stream(monkeypatch):
+    """On a clock where a step costs 50 ms, and a token from 1 ms to 5 ms as its context grows."""
+    steps = []
+
+    class SlowRunner:
+        def run(self, plan):
+            steps.append(0.05 + sum(1 + p / 1000 for _, a, b in plan for p in range(a, b)) / 1000)
+            return [Result([0]) for _ in plan]
+
+    monkeypatch.setattr("time.perf_counter", lambda: sum(steps))
+    engine = Engine(Scheduler(3000, BLOCK, 8, 512, False), SlowRunner(), Pacer(0.4))
+    engine.add(request(0, [1], max_tokens=10_000))
+    engine.step()
+    engine.add(request(1, range(4000)))
+    while [output.request_id for output in engine.step()] == [0]:
+        pass
+    assert all(0.3 < seconds < 0.5 for seconds in steps[2:-1])
+
+    engine.abort(0)
+    steps.clear()
+    engine.add(request(2, range(4000)))
+    drain(engine)
+    assert len(steps) == 8
+
+
+def test_a_model_too_slow_for_the_target_still_reads_its_prompts():
+    pacer = Pacer(0.4)
+    pacer.observe(64, 30)
+    assert pacer.tokens == LEAST_TOKENS
 
 
 def test_the_least_recently_used_prefix_is_evicted_from_its_end():

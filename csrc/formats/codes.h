@@ -15,7 +15,7 @@ inline constexpr int kQuads = kGroup / 4;
 // The least scale at which the values round to within 127, and each sum's values to within 181.
 template <int RunQuads>
 TREADLE_INLINE Vec byte_scale(const Vec* group) {
-  constexpr float kNormLimit = RunQuads == 8 ? 179 : 178;  // rounding adds sqrt(terms) / 2
+  constexpr float kNormLimit = RunQuads == 4 ? 179.5 : 178;  // rounding adds sqrt(terms) / 2
   Vec peak{}, squares{};
   for (const Vec* run = group; run < group + kGroup; run += 4 * RunQuads) {
     Vec sums[4] = {}, peaks[4] = {};
@@ -56,7 +56,7 @@ struct ByteCodes {
   }
 };
 
-struct Int8Codes : ByteCodes<kSignedWeights ? 0 : 128, 8> {
+struct Int8Codes : ByteCodes<kSignedWeights ? 0 : 128, 4> {
   static Vec scale(const Vec* group) { return byte_scale<kRunQuads>(group); }
   static Ints code(Vec x) { return to_ints(x) + kZero; }
 };

@@ -1,0 +1,66 @@
+"""The kernels that this CPU cannot run, against the portable ones: under qemu, or over SIMDe and a
+model of AMX's tiles. See tests/native/."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from treadle.backends.cpu import _kernels
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or platform.machine() != "x86_64", reason="emulates from x86-64 Linux"
+)
+
+
+def needs(program):
+    return shutil.which(program) or pytest.skip(f"{program} is not installed")
+
+
+def output(*command):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def build(folder, *settings):
+    cmake = needs("cmake")
+    options = [f"-D{setting}" for setting in ("TREADLE_WERROR=ON", *settings)]
+    output(cmake, "-S", Path(__file__).parents[1], "-B", folder, *options)
+    output(cmake, "--build", folder, "--parallel", os.cpu_count())
+    return folder / "compare"
+
+
+def test_avx512_vnni_and_amx(tmp_path):
+    if "avx2" not in _kernels.instruction_sets() or not Path("/usr/include/simde").exists():
+        pytest.skip("needs AVX2 and libsimde-dev")
+    program = build(tmp_path, "TREADLE_EMULATE=ON", "CMAKE_CXX_FLAGS=-O1")
+    assert output(program).split() == ["amx", "avx2", "avx512", "avx512_vnni"]
+
+
+@pytest.fixture(scope="module")
+def arm_program(tmp_path_factory):
+    needs("qemu-aarch64")
+    return build(
+        tmp_path_factory.mktemp("arm"),
+        "CMAKE_SYSTEM_NAME=Linux",
+        "CMAKE_SYSTEM_PROCESSOR=aarch64",
+        f"CMAKE_CXX_COMPILER={needs('aarch64-linux-gnu-g++')}",
+        "CMAKE_CXX_FLAGS=-O1 -static",
+    )
+
+
+@pytest.mark.parametrize(
+    ("cpu", "sets"),
+    [
+        ("cortex-a53", ["neon"]),
+        ("neoverse-n1", ["neon", "neon_dotprod"]),
+        ("max", ["neon", "neon_dotprod", "neon_i8mm"]),
+    ],
+)
+def test_arm(arm_program, cpu, sets):
+    assert output("qemu-aarch64", "-cpu", cpu, arm_program).split() == sets

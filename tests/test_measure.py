@@ -1,0 +1,120 @@
+"""`treadle bench`, `doctor`, `eval divergence` and `--profile`."""
+
+import json
+import re
+import socket
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from helpers import PASSAGE, assert_one_message, run, save_tiny
+from serving import serve
+
+from treadle import LLM, SamplingParams
+from treadle.engine.options import EngineOptions
+from treadle.measure.client import Client, ServerError
+from treadle.measure.divergence import measure_divergence
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    with serve(tiny, max_model_len=256) as running:
+        yield running
+
+
+def test_bench_writes_a_table_json_and_a_plot(server, tmp_path):
+    before = server.engine.stats().num_computed_tokens
+    result = run(
+        *("bench", f"$a<={server.port}", f"{server.url}/v1/", "--concurrency", "3, 1"),
+        *("--input-len", 4, "--output-len", 50, "--rounds", 2),
+        *("--json", tmp_path / "out.json", "--plot", tmp_path / "out.svg"),
+    )
+    rows = json.loads((tmp_path / "out.json").read_text())["results"]
+    order = [(name, clients) for clients in (1, 3) for name in ("$a<", f"{server.url}/v1/")]
+    assert [(row["server"], row["concurrency"]) for row in rows] == order
+    assert server.engine.stats().num_computed_tokens - before > 2 * 2 * 4 * 50
+    for row, line in zip(rows, result.stdout.splitlines()[1:], strict=True):
+        assert line.split()[2] == f"{row['tokens_per_second']:.1f}"
+        assert 0 < row["first_token_ms_median"] <= row["first_token_ms_p99"]
+        assert 0 < row["between_tokens_ms_median"] <= row["between_tokens_ms_p99"]
+    assert "$a<" in list(ElementTree.parse(tmp_path / "out.svg").getroot().itertext())
+
+
+def test_bench_names_what_went_wrong(server, tmp_path):
+    assert_one_message(run("bench", server.port, "--output-len", 999), "400.*maximum context")
+    assert_one_message(run("bench", server.port, "--json", tmp_path / "no/x.json"), "Cannot write")
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        assert_one_message(run("bench", unheard.getsockname()[1]), "did not answer")
+
+
+@pytest.mark.parametrize(
+    ("address", "url"),
+    [
+        ("8000", "http://127.0.0.1:8000/v1"),
+        ("box:81", "http://box:81/v1"),
+        ("http://[::1]:81/", "http://[::1]:81/v1"),
+        ("https://box/api/v3/", "https://box/api/v3"),
+    ],
+)
+def test_addresses(address, url):
+    assert Client(address).url == url
+
+
+@pytest.mark.parametrize("address", ["file:///etc/hosts", "http://[", "a b"])
+def test_bad_addresses(address):
+    with pytest.raises(ServerError, match="neither a port nor"):
+        Client(address)
+
+
+def test_doctor():
+    printed = run("doctor").stdout
+    assert re.search(r"would use +CPU, \w+ kernels, \d+ thread", printed)
+    figures = re.findall(r"([\d.,]+) (?:GB|GFLOP|GOP)/s", printed)
+    assert [float(figure.replace(",", "")) > 0 for figure in figures] == [True] * 3
+
+
+def test_profile_accounts_for_a_whole_busy_spell(tiny, capsys):
+    llm = LLM(tiny, profile=True)
+    for _ in range(2):
+        llm.generate([1, 2, 3, 4, 5], SamplingParams(max_tokens=4, ignore_eos=True))
+        title, _, *lines, whole = capsys.readouterr().err.splitlines()
+        assert title == "Profile of 4 steps of 2.0 tokens"
+        shares = {line[:32].strip(): float(line[41:47]) for line in lines}
+        assert {"attention", "linear 84 to 139, gated", "outside the kernels"} < set(shares)
+        assert sum(shares.values()) == pytest.approx(100, abs=1)
+        assert whole.startswith("whole step")
+
+
+def test_divergence_matches_transformers(tmp_path):
+    """Rounding to bfloat16 is the one kind that both can do."""
+    folder = save_tiny(tmp_path, dtype=torch.float32)
+    result = measure_divergence(str(folder), EngineOptions(dtype="bfloat16"), PASSAGE, 100, 3)
+
+    windows = torch.tensor(LLM(folder)._frontend.prompt(PASSAGE).tokens[:300]).view(3, 100)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    with torch.no_grad():
+        exact = model(windows).logits[:, 50:99].double().log_softmax(-1)
+        for parameter in model.parameters():
+            if parameter.ndim > 1:
+                parameter.copy_(parameter.bfloat16())
+        rounded = model(windows).logits[:, 50:99].double().log_softmax(-1)
+    expected = (exact.exp() * (exact - rounded)).sum(-1).flatten().numpy()
+    assert result.kl.mean() == pytest.approx(expected.mean(), rel=0.1)
+    assert np.corrcoef(result.kl, expected)[0, 1] > 0.9
+
+
+def test_divergence_command(tiny, tmp_path):
+    text = tmp_path / "text.txt"
+    command = "eval", "divergence", tiny, "--text", text, "--window-size", 64, "--quantization=int4"
+    text.write_text(PASSAGE)
+    plain = run(*command).stdout
+    assert re.search(r"scored +124\nMean KL divergence +0\.\d+.*top token +\d", plain, re.S)
+    text.write_text(PASSAGE, encoding="utf-8-sig", newline="\r\n")
+    assert run(*command).stdout == plain
+    assert_one_message(run(*command, "--windows", 99), "need 6,336")
+    assert_one_message(run(*command[:-1]), "nothing to compare")
+    text.write_text(PASSAGE, encoding="utf-16")
+    assert_one_message(run(*command), "not UTF-8")

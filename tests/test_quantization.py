@@ -1,0 +1,137 @@
+"""int8 and int4 weights and the int8 cache: their error, their size, and that sums are exact."""
+
+import json
+
+import numpy as np
+import pytest
+from helpers import GRANITE, SMOLLM, Bench, shared_file
+from numpy.testing import assert_allclose, assert_array_equal
+
+from treadle.backends.base import CacheShape
+from treadle.backends.cpu.backend import CpuBackend
+from treadle.backends.weights import Precision
+from treadle.checkpoint.config import Config
+from treadle.checkpoint.dummy import DummyTensors
+from treadle.checkpoint.hub import Repository
+from treadle.engine.options import EngineOptions
+from treadle.measure.divergence import measure_divergence
+from treadle.models import build_model
+
+# The error's share of a product's norm, on normal values: about 2^-bits times 1.4 to 2.5.
+FORMATS = [
+    ("int8", Precision.NORMAL, 0.011),
+    ("int4", Precision.HIGH, 0.027),
+    ("int4", Precision.NORMAL, 0.087),
+]
+every_format = pytest.mark.parametrize(("name", "precision", "error"), FORMATS)
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def stored(name, precision, weights):
+    step = Bench(CpuBackend(dtype=name)).on_batch(lambda ops, x: x, weights, precision=precision)
+    return step((0, range(len(weights)), []))
+
+
+def multiplier(name, precision, weights):
+    bench = Bench(CpuBackend(3, name))
+    matrix = bench.matrix([weights], precision=precision)
+    return lambda rows: bench.apply(lambda ops, x: ops.linear(x, matrix), rows)
+
+
+@every_format
+@pytest.mark.parametrize("inputs", [19, 1203])
+def test_linear_is_close_and_the_same_for_any_number_of_rows(
+    isa, normal, name, precision, error, inputs
+):
+    weights, x = normal(101, inputs), normal(230, inputs)
+    linear = multiplier(name, precision, weights)
+    whole = linear(x)
+    assert relative_error(whole, x @ weights.T) < error
+    for count in range(27):
+        assert_array_equal(linear(x[7 : 7 + count]), whole[7 : 7 + count])
+
+
+@every_format
+@pytest.mark.parametrize("scale", [1e-12, 1, 1e12])
+def test_outliers_offsets_and_magnitudes_cost_little(isa, normal, name, precision, error, scale):
+    weights, x = normal(200, 256) / scale, (normal(100, 256) + 2) * scale
+    x[:, ::50] *= 100
+    actual = multiplier(name, precision, weights)(x)
+    assert relative_error(actual, x @ weights.T) < 1.3 * error
+
+
+@every_format
+def test_sums_do_not_overflow_when_weights_and_activations_align(
+    isa, normal, name, precision, error
+):
+    """A vector times itself is where 16-bit sums come closest to their limit. Vectors made of a
+    few rows of the rotation put all their weight on a few neighbouring bytes."""
+    hadamard = np.array([[(-1) ** (i & j).bit_count() for j in range(64)] for i in range(64)])
+    rotation = hadamard * [(-1) ** (0x9E3779B97F4A7C15 >> i & 1) for i in range(64)]
+    runs = [np.arange(64) // width == 0 for width in (1, 2, 4, 8, 16, 32, 64)]
+    rotated = np.concatenate([runs, np.sign(normal(50, 64)), normal(200, 64)])
+    vectors = (np.concatenate([rotated, -rotated]) @ rotation).astype(np.float32)
+    actual, norms = multiplier(name, precision, vectors)(vectors), np.linalg.norm(vectors, axis=1)
+    expected = vectors @ stored(name, precision, vectors).T  # leaves only the activations' rounding
+    # 64 errors of half a step, which is at most norm * sqrt(2) / 127. An overflow adds 0.25 or more.
+    assert (abs(actual - expected) < 4 * 2**0.5 / 127 * np.outer(norms, norms)).all()
+
+
+@every_format
+def test_zero_stays_zero_and_nan_stays_in_its_row(isa, normal, name, precision, error):
+    weights, x = normal(20, 128), normal(9, 128)
+    weights[3], x[1] = 0, 0
+    linear = multiplier(name, precision, weights)
+    clean = linear(x)
+    assert not clean[1].any()
+    assert not clean[:, 3].any()
+    x[2, 5], clean[2] = np.nan, np.nan
+    assert_array_equal(linear(x), clean)
+
+
+@every_format
+def test_embedding_reads_the_table_back(isa, normal, name, precision, error):
+    table = normal(50, 150)
+    assert relative_error(stored(name, precision, table), table) < error
+
+
+@pytest.mark.parametrize("size", [22, 64, 136])
+def test_int8_cache(isa, normal, size):
+    x = normal(300, 8 * size)
+    x[:, 4 * size + 1] += 30 * (size >= 64)  # an outlier in the keys, as Qwen2's biases make
+
+    def attention(int8_cache):
+        bench = Bench(CpuBackend(3, int8_cache=int8_cache))
+        shape = CacheShape(1, 2, size)
+        bench.backend.allocate_cache(shape, 19, 16)
+        widths = 4 * size, 2 * size, 2 * size
+        step = bench.on_batch(
+            lambda ops, x: ops.attention(*ops.split(x, widths), 0, size**-0.5, None), x
+        )
+        return step, bench.backend.token_bytes(shape)
+
+    (exact, exact_bytes), (rounded, rounded_bytes) = attention(False), attention(True)
+    whole = rounded((0, range(300), range(19)))
+    assert relative_error(whole, exact((0, range(300), range(19)))) < 0.015
+    assert_array_equal(rounded((290, [290], range(19))), whole[290:291])
+    assert_allclose(rounded_bytes / exact_bytes, 0.5, atol=0.04)
+
+
+# llama.cpp's mean KL divergence on the same windows: Q8_0's, and two thirds of Q4_0's.
+@pytest.mark.parametrize(("quantization", "limit"), [("int8", 0.0028), ("int4", 0.176 * 2 / 3)])
+def test_divergence_of_a_real_model(quantization, limit):
+    rows = map(json.loads, shared_file("data/gsm8k/train-head.jsonl").read_text().splitlines())
+    text = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in rows)
+    result = measure_divergence(SMOLLM, EngineOptions(quantization=quantization), text, 512, 4)
+    assert len(result.kl) == 4 * 255
+    assert limit / 10 < result.kl.mean() < limit
+
+
+@pytest.mark.parametrize(("model", "q4_k_m_bytes"), [(SMOLLM, 105e6), (GRANITE, 822e6)])
+def test_int4_is_no_larger_than_q4_k_m(model, q4_k_m_bytes):
+    decoder = build_model(Config.read(Repository(model).folder / "config.json"))
+    backend, source = CpuBackend(dtype="int4"), DummyTensors("bfloat16")
+    assert sum(backend.weight_bytes(weight, source) for weight in decoder.weights) < q4_k_m_bytes
