@@ -38,7 +38,7 @@ struct FloatFormat {
     Vec sums[Rows][kTilePanels];
     for_tile<Rows>([&](int r, int p) { sums[r][p] = totals[r][p]; });
     for (const Block* block = blocks; block < blocks + depth; ++block, inputs += Rows) {
-#pragma GCC unroll 2
+#pragma GCC unroll 1
       for (int pair = 0; pair < kDepth / 2; ++pair) {
         ahead.fetch<kPairFetches>();
         TREADLE_UNROLL for (int odd = 0; odd < 2; ++odd) {

@@ -99,6 +99,7 @@ struct IntegerFormat {
       for_tile<Rows>([&](int r, int p) {
         totals[r][p] = fma(to_floats(sums[r][p]), scales[p] * inputs[r].scale, totals[r][p]);
       });
+      fence();  // or GCC keeps a second copy of the totals on the stack
     }
   }
 

@@ -66,7 +66,8 @@ class Attention {
     }
   }
 
-  void attend(const Partials& out, const Bundle& bundle, int span, float* packed) const {
+  void attend(const Partials& out, const Bundle& bundle, int span, float* room) const {
+    Vec* packed = reinterpret_cast<Vec*>(room);  // for kTileRows queries
     auto queries = bundle.queries;
     for (int first = 0, stop; first < int(queries.size()); first = stop) {
       const Chunk& chunk = *queries[first].chunk;
@@ -123,7 +124,7 @@ class Attention {
     Partials all(storage[0], cache_.head_dim);
     pool_.for_each(int(pieces.size()), [&](int task, Scratch& scratch) {
       auto [bundle, span, row] = pieces[task];
-      attend(all.from(row), *bundle, span, scratch.get<float>(kTileRows * cache_.head_dim));
+      attend(all.from(row), *bundle, span, scratch.get<float>(kTileRows * Partials::stride(cache_.head_dim)));
     });
     pool_.for_each(int(bundles_.size()), [&](int task, Scratch&) {
       const Bundle& bundle = bundles_[task];

@@ -74,8 +74,6 @@ struct SpanPages {
   int start;
   const Cell* pages[(kSpan + 2 * kTileWidth) / kPageSlots];
 
-  const Cell* keys(int slot) const { return pages[slot / kPageSlots] + slot % kPageSlots; }
-
   // Multiplies a row of scores by the keys' scales, or one of weights by the values'.
   void apply_scales(float* row, int begin, int end, bool of_values) const {
     if constexpr (kScaled<Cell>) {
@@ -91,51 +89,55 @@ struct SpanPages {
 
 using SpanScores = float[kSpan];
 
-// `packed` holds the queries as [head_dim][Rows].
+// `packed` holds the queries as [vector of dimensions][Rows], padded with zeros.
 template <int Rows, class Cell>
-void score_keys(SpanScores* scores, const float* packed, const SpanPages<Cell>& span, int begin,
+void score_keys(SpanScores* scores, const Vec* packed, const SpanPages<Cell>& span, int begin,
                 int end) {
-  int head_dim = span.cache.head_dim, values_offset = span.cache.values_offset();
   for (int slot = begin / kTileWidth * kTileWidth; slot < end; slot += kTileWidth) {
-    const Cell *keys[kTilePanels], *next_keys[kTilePanels];
-    for (int p = 0; p < kTilePanels; ++p) {
-      keys[p] = span.keys(slot + p * kLanes);
-      next_keys[p] = span.keys(slot + kTileWidth + p * kLanes);
+    const Cell *keys[kTileWidth / kPageSlots], *next[kTileWidth / kPageSlots];
+    for (int page = 0; page < kTileWidth / kPageSlots; ++page) {
+      keys[page] = span.pages[slot / kPageSlots + page];
+      next[page] = span.pages[(slot + kTileWidth) / kPageSlots + page];
     }
     Vec sums[Rows][kTilePanels] = {};
-#pragma GCC unroll 2
-    for (int d = 0; d < head_dim; ++d) {
-      // Pages are too short for the hardware to prefetch. A line holds two dimensions, so take
-      // turns between the next keys and these keys' values.
-      TREADLE_UNROLL for (int p = 0; p < kTilePanels; p += kPageSlots / kLanes) {
-        __builtin_prefetch((d % 2 ? keys[p] + values_offset : next_keys[p]) + d * kPageSlots, 0, 2);
-      }
-      multiply_add(
-          sums, [&](int r) { return packed[d * Rows + r]; },
-          [&](int p) { return load_cells(keys[p] + d * kPageSlots); });
-    }
-    TREADLE_UNROLL for (int r = 0; r < Rows; ++r) {
-      TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) {
-        store(scores[r] + slot + p * kLanes, sums[r][p]);
+    for (int d = 0, head_dim = span.cache.head_dim; d < head_dim; d += 4) {
+      const float* queries = reinterpret_cast<const float*>(packed + d / kLanes * Rows) + d % kLanes;
+      TREADLE_UNROLL for (int i = 0; i < 4; ++i) {
+        // Pages are too short for the hardware to prefetch. This covers their values too.
+        for (const Cell* page : next) __builtin_prefetch(page + (d + i) * 2 * kPageSlots);
+        multiply_add(
+            sums, [&](int r) { return queries[r * kLanes + i]; },
+            [&](int p) {
+              return load_cells(keys[p * kLanes / kPageSlots] + (d + i) * kPageSlots + p * kLanes % kPageSlots);
+            });
       }
     }
+    for_tile<Rows>([&](int r, int p) { store(scores[r] + slot + p * kLanes, sums[r][p]); });
   }
 }
 
 // Turns the scores from `begin` to `end` into weights, zero outside `seen_begin` to `seen_end`.
 inline void soften(float* scores, int begin, int end, int seen_begin, int seen_end, float& peak,
                    float& total) {
-  begin = begin / kLanes * kLanes;
-  end = round_up(end, kLanes);
+  constexpr int kChains = 4, kStep = kChains * kLanes;  // side by side, to hide their latency
+  begin = begin / kStep * kStep;
+  end = round_up(end, kStep);
   for (int slot = begin; slot < std::min(seen_begin, end); ++slot) scores[slot] = -kInfinity;
   for (int slot = std::max(seen_end, begin); slot < end; ++slot) scores[slot] = -kInfinity;
   Vec peaks = broadcast(-kInfinity), totals{};
-  for (int slot = begin; slot < end; slot += kLanes) peaks = max(load(scores + slot), peaks);
+  for (float* at = scores + begin; at < scores + end; at += kStep) {
+    Vec low = max(load(at), load(at + kLanes)), high = max(load(at + 2 * kLanes), load(at + 3 * kLanes));
+    peaks = max(max(low, high), peaks);
+  }
   float best = max_lanes(peaks);
-  for (int slot = begin; slot < end; slot += kLanes) {
-    Vec weights = exp_negative(load(scores + slot) - best);
-    store(scores + slot, weights);
-    totals += weights;
+  for (float* at = scores + begin; at < scores + end; at += kStep) {
+    Vec weights[kChains];
+    TREADLE_UNROLL for (int i = 0; i < kChains; ++i) weights[i] = load(at + i * kLanes) - best;
+    exp_negative(weights);
+    TREADLE_UNROLL for (int i = 0; i < kChains; ++i) {
+      store(at + i * kLanes, weights[i]);
+      totals += weights[i];
+    }
   }
   peak = best;
   total = sum_lanes(totals);
@@ -149,34 +151,32 @@ void weigh_values(const Partials& out, const SpanScores* weights, const SpanPage
     Vec sums[Rows][kTilePanels] = {};
     for (int slot = begin; slot < end;) {
       const Cell* values = span.pages[slot / kPageSlots] + offset + slot % kPageSlots * stride + d;
+      const Cell* next = span.pages[slot / kPageSlots + 1] + offset + d;
       for (int stop = std::min(end, round_up(slot + 1, kPageSlots)); slot < stop; ++slot) {
+        __builtin_prefetch(next);
+        next += stride;
         multiply_add(
             sums, [&](int r) { return weights[r][slot]; },
             [&](int p) { return load_cells(values + p * kLanes); });
         values += stride;
       }
     }
-    TREADLE_UNROLL for (int r = 0; r < Rows; ++r) {
-      TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) {
-        store(out.values(r) + d + p * kLanes, sums[r][p]);
-      }
-    }
+    for_tile<Rows>([&](int r, int p) { store(out.values(r) + d + p * kLanes, sums[r][p]); });
   }
 }
 
-// `packed` is room for Rows * head_dim floats.
 template <int Rows, class Cell>
 __attribute__((noinline)) void attend_tile(const Partials& out, const Query* queries,
-                                           const SpanPages<Cell>& span, float scale,
-                                           float* packed) {
+                                           const SpanPages<Cell>& span, float scale, Vec* packed) {
   int begin = kSpan, end = 0;
   for (int r = 0; r < Rows; ++r) {
     begin = std::min(begin, std::max(queries[r].begin - span.start, 0));
     end = std::max(end, std::min(queries[r].end - span.start, kSpan));
   }
   if (begin >= end) return out.clear(Rows);
-  for (int d = 0; d < span.cache.head_dim; ++d)
-    for (int r = 0; r < Rows; ++r) packed[d * Rows + r] = queries[r].values[d] * scale;
+  for (int d = 0, size = span.cache.head_dim; d < size; d += kLanes)
+    for (int r = 0; r < Rows; ++r)
+      packed[d / kLanes * Rows + r] = load_some(queries[r].values + d, size - d) * scale;
 
   alignas(kCacheLine) SpanScores scores[Rows];
   score_keys<Rows>(scores, packed, span, begin, end);

@@ -103,13 +103,15 @@ __attribute__((noinline)) void multiply_tile(StripSums* totals, const typename F
 template <class F>
 void multiply_strip(StripSums* totals, const typename F::Input* inputs, int rows,
                     const typename F::Block* strip, int depth) {
-  std::memset(totals, 0, rows * sizeof(StripSums));
   if (rows <= F::kRows) {
     Prefetcher ahead(reinterpret_cast<const char*>(strip) + kStreamAheadBytes, sizeof *strip,
                      F::kFetches);
-    return with_constant<F::kRows>(
-        rows, [&](auto size) { multiply_tile<F, size()>(totals, inputs, strip, depth, ahead); });
+    return with_constant<F::kRows>(rows, [&](auto size) {
+      std::memset(totals, 0, size() * sizeof(StripSums));
+      multiply_tile<F, size()>(totals, inputs, strip, depth, ahead);
+    });
   }
+  std::memset(totals, 0, rows * sizeof(StripSums));
   using Wide = ManyRows<F>;
   constexpr int kSliceBlocks = kSliceBytes / sizeof(typename Wide::Block);
   for_even_runs(depth, kSliceBlocks, [&](int k, int blocks) {

@@ -54,16 +54,19 @@ bool spin(auto ready) {
 
 }  // namespace
 
-bool ThreadPool::Worker::next(int& task) {
+// Takes a quarter of what is left: few atomic operations at first, and fine balance at the end.
+bool ThreadPool::Worker::claim() {
   auto& workers = pool_->workers_;
   Worker* owner = this;
   do {
     uint64_t share = owner->share_.load(std::memory_order_relaxed);
     while (uint32_t(share) < share >> 32) {
+      uint64_t count = ceil_div((share >> 32) - uint32_t(share), 4);
       // Thieves take from the far end, which leaves the owner's prefetched stream alone.
-      uint64_t rest = owner == this ? share + 1 : share - (uint64_t{1} << 32);
+      uint64_t rest = owner == this ? share + count : share - (count << 32);
       if (owner->share_.compare_exchange_weak(share, rest, std::memory_order_relaxed)) {
-        task = int(owner == this ? uint32_t(share) : rest >> 32);
+        next_ = int(owner == this ? uint32_t(share) : rest >> 32);
+        end_ = next_ + int(count);
         return true;
       }
     }
@@ -118,7 +121,7 @@ void ThreadPool::run(int tasks, void* body, Call call) {
     while (!spin([&] { return joined_ == 0; })) {}
   }
   if (failure_) {
-    for (Worker& worker : workers_) worker.share_ = 0;
+    for (Worker& worker : workers_) worker.share_ = worker.next_ = worker.end_ = 0;
     std::rethrow_exception(std::exchange(failure_, nullptr));
   }
 }

@@ -20,13 +20,20 @@ class ThreadPool {
   class alignas(2 * kCacheLine) Worker {
    public:
     // Claims a task, or returns false when none is left.
-    bool next(int& task);
+    bool next(int& task) {
+      if (next_ == end_ && !claim()) return false;
+      task = next_++;
+      return true;
+    }
 
     Scratch scratch;
 
    private:
     friend ThreadPool;
+    bool claim();
+
     ThreadPool* pool_ = nullptr;
+    int next_ = 0, end_ = 0;  // the tasks that it has claimed
     // This worker's unclaimed tasks: the first in the low half, the end in the high half.
     std::atomic<uint64_t> share_ = 0;
   };

@@ -1,5 +1,6 @@
 // AVX-512 VNNI with AMX's eight tiles of 16 rows by 64 bytes: Sapphire Rapids and later.
 // Tiles 0 to 3 hold sums, 4 and 5 activations, and 6 and 7 the two panels of a strip.
+// GCC's tile intrinsics do not say that they touch memory, hence the fences.
 #pragma once
 
 #include "simd/avx512.h"
@@ -7,9 +8,6 @@
 namespace treadle::TREADLE_ISA {
 
 inline constexpr int kAmxRows = 16, kAmxStride = kTilePanels * sizeof(Vec);
-
-// GCC's tile intrinsics do not say that they touch memory.
-inline void fence() { asm volatile("" ::: "memory"); }
 
 // Gives this thread the tiles while it lives.
 class TileScope {

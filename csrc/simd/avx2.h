@@ -10,7 +10,12 @@ namespace treadle::TREADLE_ISA {
 
 inline constexpr int kTileRows = 6, kTilePanels = 2;
 
-inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+// A tile needs all 16 registers. Given intrinsics here and in `dot`, compilers move its sums from
+// one register to another until some spill, which costs a quarter of the speed.
+inline Vec fma(Vec a, Vec b, Vec c) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+  return c;
+}
 
 inline bool any(Ints mask) { return _mm256_movemask_ps(Vec(mask)); }
 
@@ -33,7 +38,9 @@ inline constexpr bool kSignedWeights = false;
 using DotSums = Halves;
 
 inline Halves dot(Halves sums, Words weights, Words activations) {
-  return sums + Halves(_mm256_maddubs_epi16(__m256i(weights), __m256i(activations)));
+  __m256i products = _mm256_maddubs_epi16(__m256i(weights), __m256i(activations));
+  asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(products));
+  return sums;
 }
 
 inline Ints widen(Halves sums) {

@@ -97,13 +97,27 @@ TREADLE_INLINE Ints to_ints(Vec value) {
 }
 
 // e^x for x <= 0, to 2 parts in 10^7. Exactly 1 at 0, and exactly 0 below -87 or for NaN.
+template <int Count>
+TREADLE_INLINE void exp_negative(Vec (&x)[Count]) {
+  Vec rounded[Count], r[Count], series[Count];
+  TREADLE_UNROLL for (int i = 0; i < Count; ++i) {
+    rounded[i] = fma(x[i], broadcast(1.44269504f), broadcast(kRounder));
+    Vec n = rounded[i] - kRounder;
+    r[i] = fma(n, broadcast(2.12194440e-4f), fma(n, broadcast(-0.693359375f), x[i]));
+    series[i] = broadcast(1.f / 720);
+  }
+  for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) {
+    TREADLE_UNROLL for (int i = 0; i < Count; ++i) series[i] = fma(series[i], r[i], broadcast(term));
+  }
+  TREADLE_UNROLL for (int i = 0; i < Count; ++i) {
+    x[i] = x[i] >= -87.f ? Vec(Words(series[i]) + (Words(rounded[i]) << 23)) : Vec{};
+  }
+}
+
 TREADLE_INLINE Vec exp_negative(Vec x) {
-  Vec rounded = fma(x, broadcast(1.44269504f), broadcast(kRounder)), n = rounded - kRounder;
-  Vec r = fma(n, broadcast(2.12194440e-4f), fma(n, broadcast(-0.693359375f), x));
-  Vec series = broadcast(1.f / 720);
-  for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
-    series = fma(series, r, broadcast(term));
-  return x >= -87.f ? Vec(Words(series) + (Words(rounded) << 23)) : Vec{};
+  Vec one[] = {x};
+  exp_negative(one);
+  return one[0];
 }
 
 TREADLE_INLINE Vec abs(Vec x) { return Vec(Words(x) & 0x7fffffff); }
@@ -138,6 +152,7 @@ TREADLE_INLINE void multiply_add(Vec (&sums)[Rows][Panels], auto input, auto wei
     Vec x = broadcast(input(r));
     TREADLE_UNROLL for (int p = 0; p < Panels; ++p) sums[r][p] = fma(x, loaded[p], sums[r][p]);
   }
+  fence();  // keeps the next step's loads from taking registers early
 }
 
 // Calls `body` with `value`, from 1 to Most, as a compile-time constant.

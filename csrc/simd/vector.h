@@ -43,7 +43,7 @@ TREADLE_INLINE void store(void* target, T value) {
 // Subtracting zero changes no value, not even -0, so the compiler drops it.
 TREADLE_INLINE Vec broadcast(float value) { return value - Vec{}; }
 
-// Stops the compiler from regrouping a chain of integer sums, which would spill a tile's registers.
+// Stops the compiler from regrouping or reordering a tile's sums, which would spill its registers.
 template <class T>
 TREADLE_INLINE T pinned(T value) {
 #if defined(__aarch64__)
@@ -53,6 +53,8 @@ TREADLE_INLINE T pinned(T value) {
 #endif
   return value;
 }
+
+TREADLE_INLINE void fence() { asm volatile("" ::: "memory"); }
 
 TREADLE_INLINE Vec to_floats(Ints value) { return __builtin_convertvector(value, Vec); }
 
