@@ -31,7 +31,7 @@ CASES = [
 
 @pytest.fixture(scope="module", params=CASES, ids=str)
 def case(request, tmp_path_factory):
-    """A model's loader, three prompts, and the answer to each when it runs alone on a cold engine."""
+    """A model's loader, three prompts, and the answer to each, alone on a cold engine."""
     model, format = request.param
     if "/" not in model:
         model = save_tiny(tmp_path_factory.mktemp(model), model, sliding_window=100)

@@ -76,7 +76,7 @@ def test_sums_do_not_overflow_when_weights_and_activations_align(
     vectors = (np.concatenate([rotated, -rotated]) @ rotation).astype(np.float32)
     actual, norms = multiplier(name, precision, vectors)(vectors), np.linalg.norm(vectors, axis=1)
     expected = vectors @ stored(name, precision, vectors).T  # leaves only the activations' rounding
-    # 64 errors of half a step, which is at most norm * sqrt(2) / 127. An overflow adds 0.25 or more.
+    # 64 errors of half a step, at most norm * sqrt(2) / 127. An overflow adds 0.25 or more.
     assert (abs(actual - expected) < 4 * 2**0.5 / 127 * np.outer(norms, norms)).all()
 
 

@@ -25,13 +25,15 @@ struct AmxBfloat16 : FloatFormat<Bfloat16Pair, 32> {
   }
 
   template <int Rows>
-  static TREADLE_INLINE void multiply(StripSums* totals, const Input* inputs, const Block* blocks,
-                                      int depth, Prefetcher& ahead) {
+  static TREADLE_INLINE void multiply(StripSums* totals, const Input* inputs, Stream<Block> blocks,
+                                      int depth, Prefetcher ahead) {
     using Tiles = SumTiles<(Rows > kAmxRows)>;
     StripSums sums[kRows];  // whole tiles; the rows past `Rows` compute rubbish
     std::memcpy(sums, totals, Rows * sizeof(StripSums));
     Tiles::load(sums);
-    for (const Block* block = blocks; block < blocks + depth; ++block, inputs += Rows) {
+    for (int k = 0; k < depth; ++k, inputs += Rows) {
+      const Block* block = &blocks[k];
+      ahead.next_block();
       ahead.fetch<kFetches>();
       load_weight_tiles(block);
       Tiles::multiply_add(inputs->high, sizeof(Input));

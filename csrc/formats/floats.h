@@ -1,7 +1,7 @@
 // The exact formats. Weights keep the checkpoint's bits and widen to float32 in registers.
 #pragma once
 
-#include "formats/prefetcher.h"
+#include "formats/stream.h"
 
 namespace treadle::TREADLE_ISA {
 
@@ -33,11 +33,13 @@ struct FloatFormat {
   }
 
   template <int Rows>
-  static TREADLE_INLINE void multiply(StripSums* totals, const Input* inputs, const Block* blocks,
-                                      int depth, Prefetcher& ahead) {
+  static TREADLE_INLINE void multiply(StripSums* totals, const Input* inputs, Stream<Block> blocks,
+                                      int depth, Prefetcher ahead) {
     Vec sums[Rows][kTilePanels];
     for_tile<Rows>([&](int r, int p) { sums[r][p] = totals[r][p]; });
-    for (const Block* block = blocks; block < blocks + depth; ++block, inputs += Rows) {
+    for (int k = 0; k < depth; ++k, inputs += Rows) {
+      const Block* block = &blocks[k];
+      ahead.next_block();
 #pragma GCC unroll 1
       for (int pair = 0; pair < kDepth / 2; ++pair) {
         ahead.fetch<kPairFetches>();

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "formats/codes.h"
-#include "formats/prefetcher.h"
+#include "formats/stream.h"
 
 namespace treadle::TREADLE_ISA {
 
@@ -89,9 +89,11 @@ struct IntegerFormat {
   }
 
   template <int Rows>
-  static TREADLE_INLINE void multiply(StripSums* totals, const Input* inputs, const Block* blocks,
-                                      int depth, Prefetcher& ahead) {
-    for (const Block* block = blocks; block < blocks + depth; ++block, inputs += Rows) {
+  static TREADLE_INLINE void multiply(StripSums* totals, const Input* inputs, Stream<Block> blocks,
+                                      int depth, Prefetcher ahead) {
+    for (int k = 0; k < depth; ++k, inputs += Rows) {
+      const Block* block = &blocks[k];
+      ahead.next_block();
       Ints sums[kRows][kTilePanels];
       sum_products<Rows>(sums, inputs, *block, ahead);
       Vec scales[kTilePanels];

@@ -124,7 +124,8 @@ class Attention {
     Partials all(storage[0], cache_.head_dim);
     pool_.for_each(int(pieces.size()), [&](int task, Scratch& scratch) {
       auto [bundle, span, row] = pieces[task];
-      attend(all.from(row), *bundle, span, scratch.get<float>(kTileRows * Partials::stride(cache_.head_dim)));
+      attend(all.from(row), *bundle, span,
+             scratch.get<float>(kTileRows * Partials::stride(cache_.head_dim)));
     });
     pool_.for_each(int(bundles_.size()), [&](int task, Scratch&) {
       const Bundle& bundle = bundles_[task];

@@ -101,14 +101,16 @@ void score_keys(SpanScores* scores, const Vec* packed, const SpanPages<Cell>& sp
     }
     Vec sums[Rows][kTilePanels] = {};
     for (int d = 0, head_dim = span.cache.head_dim; d < head_dim; d += 4) {
-      const float* queries = reinterpret_cast<const float*>(packed + d / kLanes * Rows) + d % kLanes;
+      const float* queries =
+          reinterpret_cast<const float*>(packed + d / kLanes * Rows) + d % kLanes;
       TREADLE_UNROLL for (int i = 0; i < 4; ++i) {
         // Pages are too short for the hardware to prefetch. This covers their values too.
         for (const Cell* page : next) __builtin_prefetch(page + (d + i) * 2 * kPageSlots);
         multiply_add(
             sums, [&](int r) { return queries[r * kLanes + i]; },
             [&](int p) {
-              return load_cells(keys[p * kLanes / kPageSlots] + (d + i) * kPageSlots + p * kLanes % kPageSlots);
+              return load_cells(keys[p * kLanes / kPageSlots] + (d + i) * kPageSlots +
+                                p * kLanes % kPageSlots);
             });
       }
     }
@@ -126,7 +128,8 @@ inline void soften(float* scores, int begin, int end, int seen_begin, int seen_e
   for (int slot = std::max(seen_end, begin); slot < end; ++slot) scores[slot] = -kInfinity;
   Vec peaks = broadcast(-kInfinity), totals{};
   for (float* at = scores + begin; at < scores + end; at += kStep) {
-    Vec low = max(load(at), load(at + kLanes)), high = max(load(at + 2 * kLanes), load(at + 3 * kLanes));
+    Vec low = max(load(at), load(at + kLanes)),
+        high = max(load(at + 2 * kLanes), load(at + 3 * kLanes));
     peaks = max(max(low, high), peaks);
   }
   float best = max_lanes(peaks);

@@ -21,18 +21,21 @@ inline double best_rate(ThreadPool& pool, int tasks, double amount, auto task) {
   return best;
 }
 
+// Each thread reads several streams at once, which gives more than one does.
 inline double memory_bandwidth(ThreadPool& pool, size_t bytes) {
-  constexpr size_t kTaskBytes = 2 << 20, kAhead = 4 << 10;
+  constexpr size_t kTaskBytes = 4 << 20, kStreamBytes = kTaskBytes / kPlanes, kAhead = 1 << 10;
   int tasks = int(ceil_div(bytes, kTaskBytes));
   Memory memory = reserve_memory(tasks * kTaskBytes);
   auto part = [&](int task) { return memory.get() + task * kTaskBytes; };
   pool.for_each(tasks, [&](int task, Scratch&) { std::memset(part(task), 1, kTaskBytes); });
   return best_rate(pool, tasks, kTaskBytes, [&](int task) {
     Words sum{};
-    for (const std::byte* line = part(task); line < part(task + 1); line += kCacheLine) {
-      __builtin_prefetch(line + kAhead, 0, 2);
-      TREADLE_UNROLL for (size_t i = 0; i < kCacheLine; i += sizeof sum) sum +=
-          load<Words>(line + i);
+    for (size_t offset = 0; offset < kStreamBytes; offset += kCacheLine) {
+      TREADLE_UNROLL for (int stream = 0; stream < kPlanes; ++stream) {
+        const std::byte* line = part(task) + stream * kStreamBytes + offset;
+        __builtin_prefetch(line + kAhead, 0, 2);
+        for (size_t i = 0; i < kCacheLine; i += sizeof sum) sum += load<Words>(line + i);
+      }
     }
     return sum_lanes(Vec(sum));
   });

@@ -93,19 +93,16 @@ class Activations {
 
 template <class F, int Rows>
 __attribute__((noinline)) void multiply_tile(StripSums* totals, const typename F::Input* inputs,
-                                             const typename F::Block* blocks, int depth,
-                                             Prefetcher& prefetcher) {
-  Prefetcher ahead = prefetcher;  // a local copy stays in registers
+                                             const Stream<typename F::Block>& blocks, int depth,
+                                             const Prefetcher& ahead) {
   F::template multiply<Rows>(totals, inputs, blocks, depth, ahead);
-  prefetcher = ahead;
 }
 
 template <class F>
 void multiply_strip(StripSums* totals, const typename F::Input* inputs, int rows,
-                    const typename F::Block* strip, int depth) {
+                    Stream<typename F::Block> strip, int depth) {
   if (rows <= F::kRows) {
-    Prefetcher ahead(reinterpret_cast<const char*>(strip) + kStreamAheadBytes, sizeof *strip,
-                     F::kFetches);
+    Prefetcher ahead(strip.from(kStreamAheadBytes / sizeof strip[0]), F::kFetches);
     return with_constant<F::kRows>(rows, [&](auto size) {
       std::memset(totals, 0, size() * sizeof(StripSums));
       multiply_tile<F, size()>(totals, inputs, strip, depth, ahead);
@@ -115,14 +112,14 @@ void multiply_strip(StripSums* totals, const typename F::Input* inputs, int rows
   using Wide = ManyRows<F>;
   constexpr int kSliceBlocks = kSliceBytes / sizeof(typename Wide::Block);
   for_even_runs(depth, kSliceBlocks, [&](int k, int blocks) {
-    typename Wide::Block expanded[kSliceBlocks];
-    const typename Wide::Block* slice = expanded;
-    if constexpr (std::is_same_v<Wide, F>) slice = strip + k;
+    typename Wide::Block expanded[round_up(kSliceBlocks, kPlanes)];
+    Stream<typename Wide::Block> slice{expanded, std::size(expanded) / kPlanes};
+    if constexpr (std::is_same_v<Wide, F>) slice = strip.from(k);
     else
-      for (int i = 0; i < blocks; ++i) F::expand(expanded[i], strip[k + i]);
-    Prefetcher ahead(strip + k + blocks, sizeof *strip,
-                     Wide::kFetches * ceil_div(rows, Wide::kRows));
+      for (int i = 0; i < blocks; ++i) F::expand(slice[i], strip[k + i]);
+    int tile = 0, tiles = ceil_div(rows, Wide::kRows);
     for_even_runs(rows, Wide::kRows, [&](int first, int count) {
+      Prefetcher ahead(strip.from(k + blocks), Wide::kFetches, tile++, tiles);
       with_constant<Wide::kRows>(count, [&](auto size) {
         multiply_tile<Wide, size()>(totals + first, inputs + first * depth + k * count, slice,
                                     blocks, ahead);

@@ -7,28 +7,28 @@
 namespace treadle::TREADLE_ISA {
 
 // A panel is kLanes outputs and a strip is kTilePanels panels. Blocks are ordered
-// [expert][strip][depth], so a product reads one linear stream. In a gated matrix, the first
+// [expert][strip][depth], so a product reads one Stream. In a gated matrix, the first
 // half of a strip's panels are gates and the second half their ups. Padding is zero.
 template <class F>
 struct Layout {
   explicit Layout(const Matrix& matrix)
-      : blocks(reinterpret_cast<typename F::Block*>(matrix.memory.get())),
-        output_panels(matrix.gated ? kTilePanels / 2 : kTilePanels),
+      : output_panels(matrix.gated ? kTilePanels / 2 : kTilePanels),
         strips(ceil_div(matrix.outputs, output_panels * kLanes)),
-        depth(ceil_div(matrix.inputs, F::kDepth)) {}
+        depth(ceil_div(matrix.inputs, F::kDepth)),
+        blocks{reinterpret_cast<typename F::Block*>(matrix.memory.get()),
+               ceil_div(size_t(matrix.experts) * strips * depth, kPlanes)} {}
 
-  typename F::Block* strip(int expert, int index) const {
-    return blocks + (size_t(expert) * strips + index) * depth;
+  Stream<typename F::Block> strip(int expert, int index) const {
+    return blocks.from((size_t(expert) * strips + index) * depth);
   }
 
-  typename F::Block* blocks;
   int output_panels, strips, depth;
+  Stream<typename F::Block> blocks;
 };
 
 inline size_t matrix_bytes(const Matrix& matrix) {
   return with_format(matrix.format, [&]<class F>(F) {
-    Layout<F> layout(matrix);
-    return sizeof(typename F::Block) * layout.depth * layout.strips * matrix.experts;
+    return sizeof(typename F::Block) * Layout<F>(matrix).blocks.plane * kPlanes;
   });
 }
 
@@ -56,7 +56,7 @@ inline void pack(ThreadPool& pool, const Matrix& matrix, const SourceRows& rows)
     Layout<F> layout(matrix);
     pool.for_each(ceil_div(rows.count, kLanes), [&](int panel, Scratch&) {
       int place = rows.first / kLanes + panel;
-      auto* strip = layout.strip(rows.expert, place / layout.output_panels);
+      auto strip = layout.strip(rows.expert, place / layout.output_panels);
       for (int k = 0; k < layout.depth; ++k) {
         Vec columns[F::kDepth];
         read_columns(columns, F::kDepth, [&](int lane, int offset) {

@@ -24,6 +24,9 @@ struct SourceRows {
   bool up;  // the second half of a gated matrix
 };
 
+// A core reads several streams of memory faster than one, so a matrix is spread over this many.
+inline constexpr int kPlanes = 4;
+
 // SourceRows::first is a multiple of this, which no instruction set's panel exceeds.
 inline constexpr int kPackRows = 16;
 

@@ -19,12 +19,13 @@ struct Device {
     pool.pin(cpus);
   }
 
-  // Threads start on equal shares of a dense matrix, in order. Any of them may read an expert.
+  // Threads start on equal shares of a dense matrix's planes. Any of them may read an expert.
   Matrix allocate(Matrix matrix) {
     size_t bytes = kernels.matrix_bytes(matrix);
     matrix.memory = arena.take(bytes);
-    (matrix.experts == 1 ? divide_among_nodes : interleave_over_nodes)({matrix.memory.get(), bytes},
-                                                                       nodes);
+    auto place = matrix.experts == 1 ? divide_among_nodes : interleave_over_nodes;
+    for (int plane = 0; plane < kPlanes; ++plane)
+      place({matrix.memory.get() + bytes / kPlanes * plane, bytes / kPlanes}, nodes);
     return matrix;
   }
 

@@ -107,7 +107,8 @@ TREADLE_INLINE void exp_negative(Vec (&x)[Count]) {
     series[i] = broadcast(1.f / 720);
   }
   for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) {
-    TREADLE_UNROLL for (int i = 0; i < Count; ++i) series[i] = fma(series[i], r[i], broadcast(term));
+    TREADLE_UNROLL for (int i = 0; i < Count; ++i) series[i] =
+        fma(series[i], r[i], broadcast(term));
   }
   TREADLE_UNROLL for (int i = 0; i < Count; ++i) {
     x[i] = x[i] >= -87.f ? Vec(Words(series[i]) + (Words(rounded[i]) << 23)) : Vec{};
