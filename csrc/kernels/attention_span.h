@@ -66,13 +66,14 @@ class Partials {
   int head_dim_;
 };
 
-// One head's pages from position `start`. Entries past the last page repeat it, so that whole
-// tiles can be read and fetched ahead.
+// One head's pages for the span from `start`, and for the next. Entries past the last page repeat
+// it, so that whole tiles can be read and fetched ahead. Pages are too short for the hardware to do
+// that: scoring fetches this span's values, and weighing them fetches the next span's keys.
 template <class Cell>
 struct SpanPages {
   const KvCache& cache;
   int start;
-  const Cell* pages[(kSpan + 2 * kTileWidth) / kPageSlots];
+  const Cell* pages[2 * kSpan / kPageSlots];
 
   // Multiplies a row of scores by the keys' scales, or one of weights by the values'.
   void apply_scales(float* row, int begin, int end, bool of_values) const {
@@ -104,8 +105,10 @@ void score_keys(SpanScores* scores, const Vec* packed, const SpanPages<Cell>& sp
       const float* queries =
           reinterpret_cast<const float*>(packed + d / kLanes * Rows) + d % kLanes;
       TREADLE_UNROLL for (int i = 0; i < 4; ++i) {
-        // Pages are too short for the hardware to prefetch. This covers their values too.
-        for (const Cell* page : next) __builtin_prefetch(page + (d + i) * 2 * kPageSlots);
+        for (int page = 0; page < kTileWidth / kPageSlots; ++page) {
+          if (i % 2) __builtin_prefetch(keys[page] + (head_dim + d + i) * kPageSlots, 0, 2);
+          else __builtin_prefetch(next[page] + (d + i) * kPageSlots);
+        }
         multiply_add(
             sums, [&](int r) { return queries[r * kLanes + i]; },
             [&](int p) {
@@ -154,10 +157,10 @@ void weigh_values(const Partials& out, const SpanScores* weights, const SpanPage
     Vec sums[Rows][kTilePanels] = {};
     for (int slot = begin; slot < end;) {
       const Cell* values = span.pages[slot / kPageSlots] + offset + slot % kPageSlots * stride + d;
-      const Cell* next = span.pages[slot / kPageSlots + 1] + offset + d;
+      const Cell* next = span.pages[(slot + kSpan) / kPageSlots] + d * kPageSlots;
       for (int stop = std::min(end, round_up(slot + 1, kPageSlots)); slot < stop; ++slot) {
-        __builtin_prefetch(next);
-        next += stride;
+        __builtin_prefetch(next, 0, 2);
+        next += kTileWidth;
         multiply_add(
             sums, [&](int r) { return weights[r][slot]; },
             [&](int p) { return load_cells(values + p * kLanes); });

@@ -98,7 +98,8 @@ class Server:
             "temperature": 0.8,
             "stream_options": {"include_usage": True},
         }
-        start, arrivals, ended, counted = time.perf_counter(), [], False, length
+        arrivals: list[float] = []
+        start, ended, counted = time.perf_counter(), False, length
         for event in self._client.stream("/completions", body):
             choice = (event.get("choices") or [{}])[0]
             # A token may have no text of its own, but a closing chunk without text is no token.

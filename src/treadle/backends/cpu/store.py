@@ -10,8 +10,6 @@ from numpy.typing import NDArray
 from treadle.backends.cpu import _kernels
 from treadle.backends.weights import Matrix, Precision, Rows, TensorSource, Vector, Weight
 
-Format = _kernels.Format
-
 # Small enough to be still in the processor's cache when it is packed.
 SLICE_VALUES = 1 << 20
 
@@ -26,15 +24,15 @@ class WeightStore:
         loaded = self._loaded[weight]
         return loaded if isinstance(loaded, _kernels.Matrix) else list(loaded.tolist())
 
-    def format(self, weight: Weight, source: TensorSource) -> Format:
+    def format(self, weight: Weight, source: TensorSource) -> _kernels.Format:
         dtypes = {source.dtype(part).name for part in weight.parts}
         if isinstance(weight, Vector):
-            return Format.float32
+            return _kernels.Format.float32
         if self._dtype == "int4" and weight.precision is Precision.HIGH:
-            return Format.int6
+            return _kernels.Format.int6
         if self._dtype and weight.precision is not Precision.EXACT:
-            return Format[self._dtype]
-        return Format[dtypes.pop()] if len(dtypes) == 1 else Format.float32
+            return _kernels.Format[self._dtype]
+        return _kernels.Format[dtypes.pop()] if len(dtypes) == 1 else _kernels.Format.float32
 
     def bytes(self, weight: Weight, source: TensorSource) -> int:
         if isinstance(weight, Vector):
@@ -51,7 +49,7 @@ class WeightStore:
             halves = [stack[:1], stack[1:]] if weight.gated else [stack]
             for half, half_parts in enumerate(halves):
                 for first, rows in _slices(half_parts, source):
-                    stored = Format[rows.dtype.name]
+                    stored = _kernels.Format[rows.dtype.name]
                     self._device.pack(packed, rows.view(np.uint8), stored, expert, first, half > 0)
         self._loaded[weight] = packed
 
