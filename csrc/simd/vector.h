@@ -74,7 +74,11 @@ TREADLE_INLINE Ints lane_indices() {
 template <auto Pick>
 TREADLE_INLINE Vec shuffle(Vec a, Vec b) {
   return [&]<int... I>(std::integer_sequence<int, I...>) {
+#ifdef __clang__
     return __builtin_shufflevector(a, b, Pick(I)...);
+#else
+    return __builtin_shuffle(a, b, Ints{Pick(I)...});
+#endif
   }(std::make_integer_sequence<int, kLanes>{});
 }
 

@@ -1,4 +1,5 @@
 import contextlib
+import io
 import re
 import sys
 from typing import Annotated, Any
@@ -37,6 +38,8 @@ def chat(
     params = SamplingParams(**settings, max_tokens=max_tokens)
     opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
 
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
     if interactive := sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (gives input() editing and history)
@@ -59,8 +62,10 @@ def chat(
 def _read_line(prompt: str) -> str:
     try:
         return input(prompt).strip()
-    except (EOFError, KeyboardInterrupt):
-        return "/exit"
+    except (EOFError, KeyboardInterrupt) as ending:
+        if prompt:
+            print()
+        return "" if prompt and isinstance(ending, KeyboardInterrupt) else "/exit"
 
 
 def _print_answer(engine: Engine, choice: Choice) -> None:

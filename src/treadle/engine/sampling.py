@@ -1,5 +1,6 @@
 """What a request may ask of the sampler."""
 
+import contextlib
 import math
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -93,7 +94,8 @@ def checked_integer(field: str, value: object, low: float, high: float) -> int:
 
 
 def checked_number(field: str, value: object, low: float, high: float) -> float:
-    if isinstance(value, Real) and low <= float(value) <= high and math.isfinite(value):
-        return float(value)
+    with contextlib.suppress(OverflowError):
+        if isinstance(value, Real) and low <= float(value) <= high and math.isfinite(value):
+            return float(value)
     limits = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
     raise RequestError(f"{field} must be a number {limits}, not {reprlib.repr(value)}.", field)

@@ -25,9 +25,21 @@ class Client:
     def __init__(self, address: str, api_key: str | None = None) -> None:
         url = f"127.0.0.1:{address}" if address.isdigit() else address.rstrip("/")
         url = url if "://" in url else f"http://{url}"
-        if not re.fullmatch(r"https?://[^/?#\s\[\]]*(\[[\w:.]+\](:\d+)?)?(/[^?#\s]*)?", url):
-            raise ServerError(f"{address!r} is neither a port nor an http address.")
-        self.url = url if urlsplit(url).path else f"{url}/v1"
+        try:
+            parts = urlsplit(url)
+            if (
+                parts.scheme not in ("http", "https")
+                or parts.port == 0
+                or re.search(r"[\s?#]", url)
+            ):
+                raise ValueError
+        except ValueError:
+            raise ServerError(f"{address!r} is neither a port nor an http address.") from None
+        self.url = url if parts.path else f"{url}/v1"
+        local = re.fullmatch(r"localhost|127\.[\d.]+|::1", parts.hostname or "")
+        self._opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({} if local else None)
+        )
         self._api_key = api_key
 
     def first_model(self) -> str:
@@ -51,7 +63,7 @@ class Client:
         if self._api_key:
             request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
         try:
-            with urllib.request.urlopen(request, timeout=TIMEOUT) as reply:
+            with self._opener.open(request, timeout=TIMEOUT) as reply:
                 yield reply
         except HTTPError as error:
             text = error.read(300).decode(errors="replace")

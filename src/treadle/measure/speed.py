@@ -99,16 +99,18 @@ class Server:
             "stream_options": {"include_usage": True},
         }
         arrivals: list[float] = []
-        start, ended, counted = time.perf_counter(), False, length
+        start, reason, counted = time.perf_counter(), None, None
         for event in self._client.stream("/completions", body):
             choice = (event.get("choices") or [{}])[0]
             # A token may have no text of its own, but a closing chunk without text is no token.
             if choice.get("text") or (choice and not (arrivals and choice.get("finish_reason"))):
                 arrivals.append(time.perf_counter())
-            ended |= bool(choice.get("finish_reason"))
+            reason = choice.get("finish_reason") or reason
             counted = (event.get("usage") or {}).get("completion_tokens", counted)
-        if not ended:
+        if not reason:
             raise ServerError(f"{self._client.url} did not stream an answer to its end.")
+        if counted is None:  # the server reports no usage
+            counted = length if reason == "length" else len(arrivals)
         if counted != length:
             raise ServerError(
                 f"{self._client.url} gave {counted} tokens where {length} were asked for. "
