@@ -17,6 +17,7 @@ namespace {
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 using FloatRows = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
 using ByteRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using DenseRows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using ChunkFields = std::tuple<int, int, std::vector<int>>;
 using DrawFields = std::tuple<float, int, double, float, double>;
 
@@ -46,10 +47,16 @@ void bind_storage(nb::module_& module) {
       .value("float32", Format::kFloat32)
       .value("float16", Format::kFloat16)
       .value("bfloat16", Format::kBfloat16)
+      .value("float8_e4m3fn", Format::kFloat8)
       .value("int8", Format::kInt8)
       .value("int6", Format::kInt6)
       .value("int4", Format::kInt4);
-  nb::class_<Matrix>(module, "Matrix");
+  nb::class_<Matrix>(module, "Matrix")
+      .def("watch_inputs",
+           [](Matrix& matrix) { matrix.input_peaks = std::make_shared<Floats>(matrix.experts); })
+      .def("input_peaks", [](const Matrix& matrix) {
+        return matrix.input_peaks ? *matrix.input_peaks : Floats{};
+      });
   module.attr("PACK_ROWS") = kPackRows;
 
   nb::class_<Buffer>(module, "Buffer").def(nb::init<>());
@@ -73,8 +80,8 @@ void bind_storage(nb::module_& module) {
       });
 
   nb::class_<KvCache>(module, "KvCache")
-      .def(nb::init<int, int, int, bool, int, int>())
-      .def_static("slot_bytes", &KvCache::slot_bytes);
+      .def(nb::init<int, int, int, int, bool, int, int>())
+      .def_static("slot_bytes", nb::overload_cast<int, int, bool>(&KvCache::slot_bytes));
   module.attr("PAGE_SLOTS") = KvCache::kPageSlots;
 }
 
@@ -101,12 +108,16 @@ void bind_device(nb::module_& module) {
       .def(
           "pack",
           [](Device& device, const Matrix& matrix, const ByteRows& rows, Format format, int expert,
-             int first, bool up) {
-            size_t item = format == Format::kFloat32 ? 4 : 2;
+             int first, bool up, const DenseRows& scales) {
+            size_t item = format == Format::kFloat32 ? 4 : format == Format::kFloat8 ? 1 : 2;
+            require(
+                scales.size() == (item == 1) * rows.shape(0) * ceil_div(matrix.inputs, kScaleGroup),
+                "the scales do not fit the rows");
             require(rows.shape(1) == matrix.inputs * item, "the rows do not fit the matrix");
             std::lock_guard lock(device.mutex);
             device.kernels.pack(device.pool, matrix,
-                                {rows.data(), format, expert, first, int(rows.shape(0)), up});
+                                {rows.data(), format, expert, first, int(rows.shape(0)), up,
+                                 item == 1 ? scales.data() : nullptr});
           },
           WithoutGil())
       .def(
@@ -142,6 +153,7 @@ auto recorder(void (*Kernels::*kernel)(const Step&, Arguments...)) {
 }
 
 void bind_program(nb::module_& module) {
+  nb::class_<Routing>(module, "Routing").def(nb::init<bool, bool, float, float, int, int, int>());
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Device>, bool>())
       .def("take_costs",
@@ -153,25 +165,34 @@ void bind_program(nb::module_& module) {
            })
       .def("embed", recorder(&Kernels::embed))
       .def("linear", recorder(&Kernels::linear))
+      .def("linear_per_head", recorder(&Kernels::linear_per_head))
       .def("norm", recorder(&Kernels::norm))
       .def("rotation", recorder(&Kernels::rotation))
       .def("rope", recorder(&Kernels::rope))
       .def("attention", recorder(&Kernels::attention))
+      .def("latent_attention", recorder(&Kernels::latent_attention))
+      .def("patch_attention", recorder(&Kernels::patch_attention))
       .def("route", recorder(&Kernels::route))
       .def("experts", recorder(&Kernels::experts))
+      .def("concat", recorder(&Kernels::concat))
+      .def("join_rows", recorder(&Kernels::join_rows))
+      .def("gelu", recorder(&Kernels::gelu))
       .def("select", recorder(&Kernels::select))
       .def("scale", recorder(&Kernels::scale))
       .def("add", recorder(&Kernels::add))
       .def(
           "run",
           [](Program& program, std::vector<int> tokens, std::vector<int> rope_positions,
-             std::vector<ChunkFields> chunks, std::vector<int> selected, const KvCache* cache) {
+             std::vector<ChunkFields> chunks, std::vector<int> selected, std::vector<int> replaced,
+             const DenseRows& embeddings, const KvCache* cache) {
             Batch batch{std::move(tokens), std::move(rope_positions), {}, std::move(selected)};
+            batch.embeddings = {std::move(replaced), {embeddings.data(), embeddings.size()}};
             for (auto& [start, count, blocks] : chunks)
               batch.chunks.push_back({start, count, std::move(blocks)});
             program.run(batch, cache);
           },
-          "tokens"_a, "rope_positions"_a, "chunks"_a, "selected"_a, "cache"_a.none(), WithoutGil());
+          "tokens"_a, "rope_positions"_a, "chunks"_a, "selected"_a, "replaced"_a, "embeddings"_a,
+          "cache"_a.none(), WithoutGil());
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ import tokenizers
 import torch
 import transformers
 
-from treadle import SamplingParams
+from treadle import LLM, SamplingParams
 from treadle.backends.base import Batch, Chunk
 from treadle.backends.weights import Matrix, Rows, Split, Vector
 
@@ -64,26 +64,62 @@ def shared_file(name):
     return path
 
 
+DEEPSEEK = {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 50,
+    "kv_lora_rank": 36,
+    "qk_nope_head_dim": 18,
+    "qk_rope_head_dim": 10,
+    "v_head_dim": 22,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 45,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+}
+QWEN_MOE = {"moe_intermediate_size": 45, "num_experts": 7, "num_experts_per_tok": 3}
+SHAPES = {
+    "deepseek_v2": DEEPSEEK,
+    "deepseek_v3": DEEPSEEK,
+    "ernie4_5": {"head_dim": 24},
+    "ernie4_5_moe": {"moe_intermediate_size": 45, "moe_num_experts": 7, "moe_k": 3},
+    "qwen2_moe": QWEN_MOE | {"shared_expert_intermediate_size": 70},
+    "qwen3_moe": QWEN_MOE,
+}
+
+
 def save_tiny(folder, model_type="llama", dtype=torch.bfloat16, shard_size="1GB", **settings):
     """Saves a random model with transformers, and a tokenizer of bytes."""
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **(TINY | settings))
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for name, parameter in model.named_parameters():
-        # Large enough that every weight, norms and biases too, moves the logits.
-        if parameter.ndim == 1:
-            parameter.data.normal_(1 if "norm" in name else 0, 0.3)
-        else:
-            parameter.data.normal_(0, 1.3 * parameter.shape[-1] ** -0.5)
+    settings = TINY | SHAPES.get(model_type, {}) | settings
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    model = randomised(transformers.AutoModelForCausalLM.from_config(config))
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return save_tokenizer(folder)
 
+
+def randomised(model):
+    """Large enough that every weight, norms and router biases too, moves the logits."""
+    torch.manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        if "correction_bias" in name:
+            tensor.normal_(0, 0.15)
+        elif tensor.ndim == 1:
+            tensor.normal_(1 if name.endswith("weight") else 0, 0.3)
+        else:
+            inputs = tensor[0].numel() if tensor.ndim > 3 else tensor.shape[-1]
+            tensor.normal_(0, 1.3 * inputs**-0.5)
+    return model
+
+
+def save_tokenizer(folder, *extra_tokens):
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.BPE({letter: id for id, letter in enumerate(alphabet)}, [])
     )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(["</s>", "<s>"])
+    tokenizer.add_special_tokens(["</s>", "<s>", *extra_tokens])
     tokenizer.save(str(folder / "tokenizer.json"))
     template = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}"
     template += "{% if add_generation_prompt %}[assistant]{% endif %}"
@@ -116,6 +152,11 @@ def logprob_gap(llm, model, tokens):
     return np.mean(gaps)
 
 
+def answer(model, **options):
+    params = SamplingParams(temperature=0, logprobs=0, ignore_eos=True)
+    return LLM(model, **options).generate("Hello", params)[0].outputs
+
+
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -136,6 +177,9 @@ class Bench:
     def read(self, rows):
         flat = self._arrays[rows.name].reshape(-1, rows.shape[-1])
         return flat[rows.first : rows.first + rows.count]
+
+    def scales(self, rows):
+        return np.ones((rows.count, -(-rows.width // 64)), np.float32)
 
     def _rows(self, array):
         name = str(len(self._arrays))

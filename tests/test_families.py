@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import GRANITE, PASSAGE, SMOLLM, edit_json, logprob_gap, save_tiny, shared_file
+from helpers import GRANITE, PASSAGE, SMOLLM, answer, edit_json, logprob_gap, save_tiny, shared_file
+from safetensors.torch import load_file, save_file
 
 from treadle import LLM, SamplingParams
 from treadle.checkpoint.config import Config
@@ -61,12 +62,60 @@ CASES = {
     ),
     "granitemoe": ("granitemoe", GRANITE_SHAPE),
 }
+R1_ROPE = YARN | {"factor": 40.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+LARGE_FAMILIES = {
+    "ernie": ("ernie4_5", {}),
+    "ernie, biases": ("ernie4_5", {"use_bias": True}),
+    "ernie moe": ("ernie4_5_moe", {}),
+    "ernie moe, sparser": ("ernie4_5_moe", {"moe_layer_interval": 2, "moe_num_shared_experts": 0}),
+    "deepseek v2 lite": (
+        "deepseek_v2",
+        {
+            "q_lora_rank": None,
+            "rope_parameters": R1_ROPE | {"mscale": 0.707, "mscale_all_dim": 0.707},
+        },
+    ),
+    "deepseek v2": (
+        "deepseek_v2",
+        {"topk_method": "group_limited_greedy", "routed_scaling_factor": 3.0},
+    ),
+    "deepseek r1": ("deepseek_v3", {"rope_parameters": R1_ROPE}),
+    "deepseek v3, other choices": (
+        "deepseek_v3",
+        {"norm_topk_prob": False, "rope_interleave": False, "attention_bias": True},
+    ),
+    "qwen2 moe": (
+        "qwen2_moe",
+        {"mlp_only_layers": [1], "use_sliding_window": True, "sliding_window": 9},
+    ),
+    "qwen3 moe": ("qwen3_moe", {"norm_topk_prob": True, "head_dim": 40}),
+    "qwen3 moe, sparser": ("qwen3_moe", {"decoder_sparse_step": 2}),
+}
 
 
 @pytest.mark.parametrize(("model_type", "settings"), CASES.values(), ids=CASES)
 def test_random_checkpoints(tmp_path, model_type, settings):
     folder = save_tiny(tmp_path, model_type, **copy.deepcopy(settings))
     assert logprob_gap(LLM(folder), folder, TOKENS) < 0.002
+
+
+@pytest.mark.parametrize(("model_type", "settings"), LARGE_FAMILIES.values(), ids=LARGE_FAMILIES)
+def test_the_large_families(tmp_path, model_type, settings):
+    """A near tie between two experts can fall the other way once keys are rounded to float16."""
+    folder = save_tiny(tmp_path, model_type, **copy.deepcopy(settings))
+    gap = logprob_gap(LLM(folder), folder, TOKENS)
+    print(f"{model_type}: mean absolute difference {gap:.5f}")
+    assert gap < 0.01
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "ernie4_5_moe"])
+def test_layers_for_drafting_are_passed_over(tmp_path, model_type):
+    folder = save_tiny(tmp_path, model_type)
+    expected = answer(folder)
+    name = "model.layers.3.enorm" if "deepseek" in model_type else "model.mtp_emb_norm.0"
+    tensors = load_file(folder / "model.safetensors") | {f"{name}.weight": torch.ones(84)}
+    save_file(tensors, folder / "model.safetensors")
+    assert answer(folder) == expected
 
 
 def test_every_instruction_set(tiny, isa):
@@ -91,12 +140,19 @@ def test_the_published_config_dialect(tmp_path, rope, key):
 
 @pytest.mark.parametrize(
     ("name", "parameters"),
-    [("Qwen3-0.6B", 596_049_920), ("Mistral-7B-Instruct-v0.3", 7_248_023_552)],
+    [
+        ("Qwen3-0.6B", 596_049_920),
+        ("Mistral-7B-Instruct-v0.3", 7_248_023_552),
+        ("ERNIE-4.5-0.3B", 360_748_032),
+        ("Qwen3-30B-A3B", 30_532_122_624),
+        ("Qwen2.5-VL-7B-Instruct-AWQ", 8_292_166_656),
+        ("DeepSeek-R1", 671_026_419_200),
+    ],
 )
 def test_published_configs_declare_all_their_parameters(name, parameters):
     model = build_model(Config.read(shared_file(f"data/configs/{name}.json")))
     parts = [part for weight in model.weights for part in weight.parts]
-    assert sum(part.count * part.shape[-1] for part in parts) == parameters
+    assert sum(part.count * part.width for part in parts) == parameters
 
 
 @pytest.mark.parametrize("model", [SMOLLM, GRANITE])

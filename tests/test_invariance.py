@@ -21,7 +21,15 @@ LENGTHS = [270, 275, 9]
 INT8 = {"quantization": "int8", "kv_cache_dtype": "int8"}
 INT4 = {"quantization": "int4"}
 CASES = [
-    *((family, format) for family in ("mistral", "granitemoe") for format in ({}, INT8, INT4)),
+    *(
+        (family, format)
+        for family in ("mistral", "granitemoe", "ernie4_5_moe")
+        for format in ({}, INT8, INT4)
+    ),
+    ("deepseek_v3", {}),
+    ("deepseek_v3", {"quantization": "int8"}),
+    ("deepseek_v2", INT4),
+    ("qwen2_moe", INT4),
     (SMOLLM, {}),
     (SMOLLM, INT8),
     (SMOLLM, INT4),

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from treadle.backends.base import Batch, CacheShape, Chunk
 from treadle.backends.cpu.backend import CpuBackend
-from treadle.backends.ops import Rope
+from treadle.backends.ops import Rope, Routing
 
 DTYPES = [ml_dtypes.bfloat16, np.float16, np.float32]
 
@@ -113,7 +113,7 @@ def test_experts(bench, normal, dtype):
 
     def mixture(ops, both):
         x, logits = ops.split(both, [30, 7])
-        return ops.experts(x, ops.route(logits, 3), gate_up, down)
+        return ops.experts(x, ops.route(logits, Routing(3)), gate_up, down)
 
     chosen = np.argsort(-logits, kind="stable")[:, :3]
     each = np.stack(
@@ -208,3 +208,21 @@ def test_a_bad_batch_raises_and_the_next_one_runs(bench, normal, batch):
     with pytest.raises(ValueError):
         run(batch)
     assert run(Batch([8], [0], [Chunk(0, 1, [3])], [0])).shape == (1, 4)
+
+
+def test_latent_attention(bench, normal):
+    heads, size, rank, length = 5, 46, 36, 600
+    x = normal(length, (heads + 1) * size).astype(np.float16)
+    shape = CacheShape(1, 1, size, rank)
+    bench.backend.allocate_cache(shape, 64, 16)
+    step = bench.on_batch(
+        lambda ops, x: ops.latent_attention(*ops.split(x, [heads * size, size]), 0, 0.2, rank), x
+    )
+    *queries, latents = x.reshape(length, -1, size).transpose(1, 0, 2).astype(np.float64)
+    scores = np.where(np.tri(length), np.array(queries) @ latents.T * 0.2, -np.inf)
+    expected = (softmax(scores) @ latents[:, :rank]).transpose(1, 0, 2).reshape(length, -1)
+    whole = step((0, range(length), range(64)))
+    assert_allclose(whole, expected, atol=1e-5)
+    for start, end in pairwise([0, 1, 255, 258, 599, 600]):
+        assert_array_equal(step((start, range(start, end), range(63, -1, -1))), whole[start:end])
+    assert bench.backend.token_bytes(CacheShape(1, 1, 576, 512)) == 2 * 576

@@ -7,16 +7,10 @@ import sys
 import huggingface_hub
 import pytest
 import torch
-from helpers import GRANITE, SMOLLM, edit_json, save_tiny
+from helpers import GRANITE, SMOLLM, answer, edit_json, save_tiny, shared_file
 
-from treadle import LLM, LoadError, SamplingParams
+from treadle import LLM, LoadError
 from treadle.backends.cpu import machine
-
-GREEDY = SamplingParams(temperature=0, logprobs=0, ignore_eos=True)
-
-
-def answer(model, **options):
-    return LLM(model, **options).generate("Hello", GREEDY)[0].outputs
 
 
 def python(code, *prefix):
@@ -26,7 +20,7 @@ def python(code, *prefix):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not supported. Treadle runs granitemoe, llama"),
+        ({"model_type": "gpt2"}, "'gpt2' is not supported. Treadle runs deepseek_v2, "),
         ({"model_type": None}, "model_type is missing"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
         ({"intermediate_size": 140}, r"gate_proj.weight .* \[139, 84\], but .* \[140, 84\]"),
@@ -119,6 +113,14 @@ def test_the_memory_limit_sizes_the_cache_or_refuses_the_model(tiny, monkeypatch
     monkeypatch.setattr(machine, "available_memory", lambda: 200 << 20)
     with pytest.raises(LoadError, match=r"too large for memory.*200\.0 MiB is available"):
         LLM(tiny)
+
+
+def test_r1_says_what_it_needs_from_its_config_alone(tiny_copy, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 24 << 30)
+    (tiny_copy / "model.safetensors").unlink()
+    shutil.copy(shared_file("data/configs/DeepSeek-R1.json"), tiny_copy / "config.json")
+    with pytest.raises(LoadError, match=r"its weights take 66\d\.\d GiB"):
+        LLM(tiny_copy)
 
 
 def test_dummy_weights_need_only_a_config(tiny, tmp_path):

@@ -63,7 +63,7 @@ def test_addresses(address, url):
     assert Client(address).url == url
 
 
-@pytest.mark.parametrize("address", ["file:///etc/hosts", "http://[", "a b"])
+@pytest.mark.parametrize("address", ["file:///etc/hosts", "http://[zz]:80", "99999", "a b"])
 def test_bad_addresses(address):
     with pytest.raises(ServerError, match="neither a port nor"):
         Client(address)
@@ -116,5 +116,5 @@ def test_divergence_command(tiny, tmp_path):
     assert run(*command).stdout == plain
     assert_one_message(run(*command, "--windows", 99), "need 6,336")
     assert_one_message(run(*command[:-1]), "nothing to compare")
-    text.write_text(PASSAGE, encoding="utf-16")
+    text.write_text(PASSAGE, encoding="utf-16-le")
     assert_one_message(run(*command), "not UTF-8")

@@ -12,6 +12,7 @@ from treadle.checkpoint.hub import Repository
 from treadle.text.chat_template import ChatTemplate
 from treadle.text.detokenizer import Detokenizer, StopStrings
 from treadle.text.tokenizer import Tokenizer
+from treadle.text.tokenizer_json import JsonVocabulary
 
 # Granite's vocabulary lacks the bytes that start the unassigned planes.
 CHARACTERS = st.characters(codec="utf-8", max_codepoint=0x3FFFF, exclude_characters="▁")
@@ -28,7 +29,7 @@ def sentencepiece():
     steps = tokenizers.decoders
     backend.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse()])
     backend.enable_truncation(4)  # which must be ignored
-    return Tokenizer(backend, {})
+    return Tokenizer(JsonVocabulary(backend), {})
 
 
 @pytest.fixture(scope="module", params=[GRANITE, "sentencepiece", "bytes"])

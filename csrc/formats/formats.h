@@ -9,6 +9,7 @@
 //   Expanded, expand  if decoding is costly, a format that many rows multiply faster
 #pragma once
 
+#include "formats/float8.h"
 #include "formats/floats.h"
 #include "formats/integers.h"
 #include "runtime/matrix.h"
@@ -31,6 +32,7 @@ inline auto with_format(Format format, auto body) {
     case Format::kFloat32: return body(FloatFormat<Float32Pair>{});
     case Format::kFloat16: return body(FloatFormat<Float16Pair>{});
     case Format::kBfloat16: return body(Bfloat16{});
+    case Format::kFloat8: return body(Float8{});
     case Format::kInt8: return body(IntegerFormat<Int8Codes>{});
     case Format::kInt6: return body(NarrowFormat<Int6Codes>{});
     case Format::kInt4: return body(NarrowFormat<Int4Codes>{});

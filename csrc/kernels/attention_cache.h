@@ -59,10 +59,25 @@ void write_cache(const Step& step, int layer, const Tensor& keys, const Tensor& 
       auto* page = reinterpret_cast<Cell*>(cache.page(layer, head, *chunk, position));
       auto* scales = reinterpret_cast<uint16_t*>(page + cache.scales_offset()) + slot;
       write_cells(page + slot, kPageSlots, keys[row] + head * size, size, scales);
+      if (cache.latent_dim) continue;
       write_cells(page + cache.values_offset() + slot * KvCache::value_stride(size), 1,
                   values[row] + head * size, size, scales + kPageSlots);
     }
   });
+}
+
+// Copies a latent page's leading keys into the layout of values.
+inline void unpack_values(uint16_t* values, const uint16_t* keys, int stride) {
+  for (int slot = 0; slot < kPageSlots; slot += kLanes) {
+    for (int d = 0; d < stride; d += kLanes) {
+      Vec square[kLanes];
+      TREADLE_UNROLL for (int i = 0; i < kLanes; ++i) square[i] =
+          load_f16(keys + (d + i) * kPageSlots + slot);
+      transpose(square);
+      TREADLE_UNROLL for (int i = 0; i < kLanes; ++i)
+          store_f16(values + (slot + i) * stride + d, square[i]);
+    }
+  }
 }
 
 // Keys have outliers that would take an int8 cell's whole range. This copies queries or keys with

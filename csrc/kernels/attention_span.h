@@ -74,6 +74,7 @@ struct SpanPages {
   const KvCache& cache;
   int start;
   const Cell* pages[2 * kSpan / kPageSlots];
+  const Cell* values[kSpan / kPageSlots];
 
   // Multiplies a row of scores by the keys' scales, or one of weights by the values'.
   void apply_scales(float* row, int begin, int end, bool of_values) const {
@@ -152,11 +153,11 @@ inline void soften(float* scores, int begin, int end, int seen_begin, int seen_e
 template <int Rows, class Cell>
 void weigh_values(const Partials& out, const SpanScores* weights, const SpanPages<Cell>& span,
                   int begin, int end) {
-  int stride = KvCache::value_stride(span.cache.head_dim), offset = span.cache.values_offset();
-  for (int d = 0; d < span.cache.head_dim; d += kTileWidth) {
+  int stride = KvCache::value_stride(span.cache.value_dim);
+  for (int d = 0; d < span.cache.value_dim; d += kTileWidth) {
     Vec sums[Rows][kTilePanels] = {};
     for (int slot = begin; slot < end;) {
-      const Cell* values = span.pages[slot / kPageSlots] + offset + slot % kPageSlots * stride + d;
+      const Cell* values = span.values[slot / kPageSlots] + slot % kPageSlots * stride + d;
       const Cell* next = span.pages[(slot + kSpan) / kPageSlots] + d * kPageSlots;
       for (int stop = std::min(end, round_up(slot + 1, kPageSlots)); slot < stop; ++slot) {
         __builtin_prefetch(next, 0, 2);

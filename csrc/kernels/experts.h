@@ -1,31 +1,10 @@
-// Mixture of experts. A row of routes holds a token's k weights, then its k experts' numbers.
+// Mixture of experts, along the routes that routing.h chooses.
 #pragma once
-
-#include <numeric>
 
 #include "kernels/matmul.h"
 #include "kernels/rowwise.h"
 
 namespace treadle::TREADLE_ISA {
-
-inline void route(const Step& step, const Tensor& out, const Tensor& logits) {
-  int k = out.width() / 2;
-  require(k > 0 && k <= logits.width(), "route: more choices than experts");
-  fill_rows(step, out, logits.rows(), [&](int row) {
-    float *weights = out[row], *chosen = weights + k;
-    // An insertion sort of the best k. Ties go to the lower number.
-    for (int expert = 0; expert < logits.width(); ++expert) {
-      float logit = logits[row][expert];
-      int place = std::min(expert, k);
-      for (; place > 0 && logit > weights[place - 1]; --place)
-        if (place < k) weights[place] = weights[place - 1], chosen[place] = chosen[place - 1];
-      if (place < k) weights[place] = logit, chosen[place] = float(expert);
-    }
-    map(weights, k, [best = weights[0]](Vec x) { return exp_negative(x - best); }, weights);
-    float total = std::accumulate(weights, weights + k, 0.f);
-    map(weights, k, [=](Vec x) { return x / total; }, weights);
-  });
-}
 
 // Sorts the (token, expert) pairs by expert, so that each expert is read once for all its tokens.
 inline void experts(const Step& step, const Tensor& out, const Tensor& in, const Tensor& routes,

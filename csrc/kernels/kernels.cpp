@@ -2,6 +2,7 @@
 #include "kernels/attention.h"
 #include "kernels/experts.h"
 #include "kernels/limits.h"
+#include "kernels/routing.h"
 #include "kernels/sampling.h"
 
 namespace treadle::TREADLE_ISA {
@@ -12,12 +13,18 @@ extern constinit const Kernels kernels = {
     .pack = pack,
     .embed = embed,
     .linear = linear,
+    .linear_per_head = linear_per_head,
     .norm = norm,
     .rotation = rotation,
     .rope = rope,
     .attention = attention,
+    .latent_attention = latent_attention,
+    .patch_attention = patch_attention,
     .route = route,
     .experts = experts,
+    .concat = concat,
+    .join_rows = join_rows,
+    .gelu = gelu,
     .select = select,
     .scale = scale,
     .add = add,

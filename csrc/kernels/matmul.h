@@ -146,11 +146,22 @@ inline void store_strip(const Product& product, Segment segment, const StripSums
   }
 }
 
+inline void record_input_peaks(const Product& product, std::span<const Segment> groups) {
+  for (Segment group : groups) {
+    float& peak = (*product.matrix.input_peaks)[group.expert];
+    for (int row = group.first; row < group.first + group.count; ++row) {
+      const float* values = product.in[product.sources ? product.sources[row] : row];
+      for (int i = 0; i < product.in.width(); ++i) peak = std::max(peak, std::abs(values[i]));
+    }
+  }
+}
+
 // A task is one strip of one segment. Each thread gathers the inputs it needs for itself: that is
 // little work beside the product, needs no barrier, and leaves them in the thread's own cache.
 inline void multiply(const Step& step, const Product& product, std::span<const Segment> groups) {
   require(product.in.width() == product.matrix.inputs, "the input does not fit the matrix");
   require(product.out.width() == product.matrix.outputs, "the output does not fit the matrix");
+  if (product.matrix.input_peaks) record_input_peaks(product, groups);
   with_format(product.matrix.format, [&]<class F>(F) {
     using Input = typename F::Input;
     Layout<F> layout(product.matrix);
@@ -192,6 +203,25 @@ inline void linear(const Step& step, const Tensor& out, const Tensor& in, const 
   out.resize(in.rows());
   Segment all{0, 0, in.rows()};
   multiply(step, {out, in, matrix, bias.empty() ? nullptr : bias.data()}, {&all, 1});
+}
+
+// Each head's columns go through a matrix of their own, as if the heads were experts.
+inline void linear_per_head(const Step& step, const Tensor& out, const Tensor& in,
+                            const Matrix& matrix) {
+  int heads = matrix.experts, rows = in.rows(), inputs = matrix.inputs, outputs = matrix.outputs;
+  require(in.width() == heads * inputs && out.width() == heads * outputs,
+          "linear_per_head: wrong width");
+  Tensor by_head(inputs, step.temporaries[0]), results(outputs, step.temporaries[1]);
+  fill_rows(step, by_head, heads * rows,
+            [&](int i) { std::copy_n(in[i % rows] + i / rows * inputs, inputs, by_head[i]); });
+  std::vector<Segment> groups;
+  for (int head = 0; head < heads; ++head) groups.push_back({head, head * rows, rows});
+  results.resize(heads * rows);
+  multiply(step, {results, by_head, matrix}, groups);
+  fill_rows(step, out, rows, [&](int row) {
+    for (int head = 0; head < heads; ++head)
+      std::copy_n(results[head * rows + row], outputs, out[row] + head * outputs);
+  });
 }
 
 }  // namespace treadle::TREADLE_ISA

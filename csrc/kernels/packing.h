@@ -37,8 +37,17 @@ TREADLE_INLINE Vec load_source(const SourceRows& rows, size_t index, int count) 
   if (count <= 0) return Vec{};
   if (rows.format == Format::kFloat32)
     return load_some(static_cast<const float*>(rows.data) + index, count);
-  const uint16_t* halves = static_cast<const uint16_t*>(rows.data) + index;
   uint16_t padded[kLanes] = {};
+  if (rows.format == Format::kFloat8) {
+    const int8_t* codes = static_cast<const int8_t*>(rows.data) + index;
+    int8_t bytes[kLanes] = {};
+    if (count < kLanes) codes = std::copy_n(codes, count, bytes) - count;
+    for (int lane = 0; lane < kLanes; ++lane) padded[lane] = codes[lane] << 7 & 0xbf80;
+    Vec values = load_f16(padded) * kFloat8Factor;
+    require(!any(abs(values) > 448), "it holds NaN");
+    return values;
+  }
+  const uint16_t* halves = static_cast<const uint16_t*>(rows.data) + index;
   if (count < kLanes) {
     std::copy_n(halves, count, padded);
     halves = padded;
@@ -46,10 +55,22 @@ TREADLE_INLINE Vec load_source(const SourceRows& rows, size_t index, int count) 
   return rows.format == Format::kFloat16 ? load_f16(halves) : Vec(widen_u16(halves) << 16);
 }
 
+// The scales of kLanes rows at one column.
+inline Vec load_scales(const SourceRows& rows, int first, int column, int inputs) {
+  Vec scales{};
+  for (int lane = 0; rows.scales && lane < std::min(kLanes, rows.count - first); ++lane)
+    scales[lane] =
+        rows.scales[size_t(first + lane) * ceil_div(inputs, kScaleGroup) + column / kScaleGroup];
+  return scales;
+}
+
 inline void pack(ThreadPool& pool, const Matrix& matrix, const SourceRows& rows) {
   require(rows.expert >= 0 && rows.expert < matrix.experts, "no such expert");
   require(rows.first >= 0 && rows.count <= matrix.outputs - rows.first, "rows outside the matrix");
-  require(rows.format <= Format::kBfloat16, "rows must hold floats");
+  require(rows.format <= Format::kFloat8, "rows must hold floats");
+  require(bool(rows.scales) == (rows.format == Format::kFloat8),
+          "float8 rows, and only they, have scales");
+  require(rows.scales || matrix.format != Format::kFloat8, "float8 is made only from float8");
   require(rows.first % kPackRows == 0, "rows must start on a panel");
   require(matrix.gated || !rows.up, "only a gated matrix has a second half");
   with_format(matrix.format, [&]<class F>(F) {
@@ -64,7 +85,15 @@ inline void pack(ThreadPool& pool, const Matrix& matrix, const SourceRows& rows)
           int count = row < rows.count ? matrix.inputs - column : 0;
           return load_source(rows, size_t(row) * matrix.inputs + column, count);
         });
-        F::encode(strip[k], rows.up * layout.output_panels + place % layout.output_panels, columns);
+        int within = rows.up * layout.output_panels + place % layout.output_panels;
+        Vec scale = load_scales(rows, panel * kLanes, k * F::kDepth, matrix.inputs);
+        if constexpr (std::is_same_v<F, Float8>) {
+          F::encode(strip[k], within, columns, scale);
+        } else {
+          if (rows.scales)
+            for (Vec& column : columns) column *= scale;
+          F::encode(strip[k], within, columns);
+        }
       }
     });
   });
@@ -88,6 +117,12 @@ inline void embed(const Step& step, const Tensor& out, const Matrix& table) {
       }
     });
   });
+  const auto& [replaced, given] = step.batch.embeddings;
+  require(given.size() == replaced.size() * out.width(), "embed: the replacements do not fit");
+  for (size_t i = 0; i < replaced.size(); ++i) {
+    require(replaced[i] >= 0 && replaced[i] < out.rows(), "embed: no such row");
+    std::copy_n(&given[i * out.width()], out.width(), out[replaced[i]]);
+  }
 }
 
 }  // namespace treadle::TREADLE_ISA

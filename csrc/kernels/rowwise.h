@@ -56,33 +56,78 @@ inline void norm(const Step& step, const Tensor& out, const Tensor& in, const Fl
 }
 
 // A row holds the cosines of a token's angles, then their sines.
-inline void rotation(const Step& step, const Tensor& out, const Floats& frequencies, float scale) {
+inline void rotation(const Step& step, const Tensor& out, const Floats& frequencies,
+                     const std::vector<int>& axes, float scale) {
   int half = int(frequencies.size());
-  require(out.width() == 2 * half, "rotation: wrong width");
-  fill_rows(step, out, int(step.batch.rope_positions.size()), [&](int row) {
+  require(out.width() == 2 * half && axes.size() == frequencies.size(), "rotation: wrong width");
+  require(std::ranges::min(axes) >= 0, "rotation: no such axis");
+  size_t per_token = std::ranges::max(axes) + 1u;
+  const auto& positions = step.batch.rope_positions;
+  fill_rows(step, out, int(positions.size() / per_token), [&](int row) {
     for (int i = 0; i < half; ++i) {
       // Rounded to float32, as it was when the model was trained.
-      float angle = float(step.batch.rope_positions[row]) * frequencies[i];
+      float angle = float(positions[row * per_token + axes[i]]) * frequencies[i];
       out[row][i] = std::cos(angle) * scale;
       out[row][half + i] = std::sin(angle) * scale;
     }
   });
 }
 
-inline void rope(const Step& step, const Tensor& out, const Tensor& in, const Tensor& rotation) {
+inline void rope(const Step& step, const Tensor& out, const Tensor& in, const Tensor& rotation,
+                 bool adjacent) {
   int half = rotation.width() / 2;
   require(half > 0 && in.width() % (2 * half) == 0 && out.width() == in.width(),
           "rope: wrong width");
   require(rotation.rows() == in.rows(), "rope: the rows differ");
   fill_rows(step, out, in.rows(), [&](int row) {
     const float *cosines = rotation[row], *sines = cosines + half;
-    auto first = [](Vec a, Vec b, Vec cos, Vec sin) { return a * cos - b * sin; };
-    auto second = [](Vec a, Vec b, Vec cos, Vec sin) { return b * cos + a * sin; };
+    auto first = [](auto a, auto b, auto cos, auto sin) { return a * cos - b * sin; };
+    auto second = [](auto a, auto b, auto cos, auto sin) { return b * cos + a * sin; };
     for (int head = 0; head < in.width(); head += 2 * half) {
-      const float *a = in[row] + head, *b = a + half;
-      map(out[row] + head, half, first, a, b, cosines, sines);
-      map(out[row] + head + half, half, second, a, b, cosines, sines);
+      const float* x = in[row] + head;
+      float* turned = out[row] + head;
+      if (adjacent) {
+        for (int i = 0; i < half; ++i) {
+          float a = x[2 * i], b = x[2 * i + 1];
+          turned[2 * i] = first(a, b, cosines[i], sines[i]);
+          turned[2 * i + 1] = second(a, b, cosines[i], sines[i]);
+        }
+      } else {
+        map(turned, half, first, x, x + half, cosines, sines);
+        map(turned + half, half, second, x, x + half, cosines, sines);
+      }
     }
+  });
+}
+
+inline void concat(const Step& step, const Tensor& out, const Tensor& left, const Tensor& right,
+                   int heads) {
+  require(heads > 0 && out.width() == left.width() + right.width(), "concat: wrong width");
+  require(left.rows() == right.rows(), "concat: the rows differ");
+  int first = left.width() / heads, second = right.width() / heads;
+  fill_rows(step, out, left.rows(), [&](int row) {
+    float* target = out[row];
+    for (int head = 0; head < heads; ++head) {
+      target = std::copy_n(left[row] + head * first, first, target);
+      target = std::copy_n(right[row] + head * second, second, target);
+    }
+  });
+}
+
+inline void join_rows(const Step& step, const Tensor& out, const Tensor& in) {
+  int count = out.width() / in.width();
+  require(count > 0 && in.rows() % count == 0, "join_rows: rows are left over");
+  fill_rows(step, out, in.rows() / count, [&](int row) {
+    for (int i = 0; i < count; ++i)
+      std::copy_n(in[row * count + i], in.width(), out[row] + i * in.width());
+  });
+}
+
+inline void gelu(const Step& step, const Tensor& out, const Tensor& in) {
+  require(out.width() == in.width(), "gelu: wrong width");
+  fill_rows(step, out, in.rows(), [&](int row) {
+    for (int i = 0; i < in.width(); ++i)
+      out[row][i] = in[row][i] / 2 * (1 + std::erf(in[row][i] * 0.70710678f));
   });
 }
 

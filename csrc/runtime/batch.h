@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 namespace treadle {
@@ -10,10 +11,18 @@ struct Chunk {
   std::vector<int> blocks;
 };
 
+// Rows that stand in for some of a batch's tokens, such as an image's.
+struct Embeddings {
+  std::vector<int> replaced;
+  std::span<const float> values;
+};
+
 struct Batch {
-  std::vector<int> tokens, rope_positions;
+  std::vector<int> tokens;
+  std::vector<int> rope_positions;  // [token][axis]
   std::vector<Chunk> chunks;
   std::vector<int> selected;  // the tokens whose hidden states are wanted
+  Embeddings embeddings = {};
 };
 
 }  // namespace treadle

@@ -46,6 +46,12 @@ struct Draw {
   double uniform;  // the random number, in [0, 1)
 };
 
+struct Routing {
+  bool sigmoid, normalise;
+  float least_total, scale;
+  int groups, top_groups, group_best;
+};
+
 struct Score {
   float logprob;
   int rank;
@@ -60,15 +66,27 @@ struct Kernels {
   void (*embed)(const Step&, const Tensor& out, const Matrix& table);
   void (*linear)(const Step&, const Tensor& out, const Tensor& in, const Matrix& weights,
                  const Floats& bias);
+  void (*linear_per_head)(const Step&, const Tensor& out, const Tensor& in, const Matrix& weights);
   void (*norm)(const Step&, const Tensor& out, const Tensor& in, const Floats& weight,
                float epsilon);
-  void (*rotation)(const Step&, const Tensor& out, const Floats& frequencies, float scale);
-  void (*rope)(const Step&, const Tensor& out, const Tensor& in, const Tensor& rotation);
+  void (*rotation)(const Step&, const Tensor& out, const Floats& frequencies,
+                   const std::vector<int>& axes, float scale);
+  void (*rope)(const Step&, const Tensor& out, const Tensor& in, const Tensor& rotation,
+               bool adjacent);
   void (*attention)(const Step&, const Tensor& out, const Tensor& queries, const Tensor& keys,
                     const Tensor& values, int layer, float scale, int window);
-  void (*route)(const Step&, const Tensor& out, const Tensor& logits);
+  void (*latent_attention)(const Step&, const Tensor& out, const Tensor& queries,
+                           const Tensor& latents, int layer, float scale);
+  void (*patch_attention)(const Step&, const Tensor& out, const Tensor& queries, const Tensor& keys,
+                          const Tensor& values, int heads, float scale, bool windowed);
+  void (*route)(const Step&, const Tensor& out, const Tensor& logits, const Floats& bias,
+                const Routing&);
   void (*experts)(const Step&, const Tensor& out, const Tensor& in, const Tensor& routes,
                   const Matrix& gate_up, const Matrix& down);
+  void (*concat)(const Step&, const Tensor& out, const Tensor& left, const Tensor& right,
+                 int heads);
+  void (*join_rows)(const Step&, const Tensor& out, const Tensor& in);
+  void (*gelu)(const Step&, const Tensor& out, const Tensor& in);
   void (*select)(const Step&, const Tensor& out, const Tensor& in);
   void (*scale)(const Step&, const Tensor& out, const Tensor& in, float factor);
   void (*add)(const Step&, const Tensor& out, const Tensor& base, const Tensor& update,

@@ -11,6 +11,7 @@ namespace treadle {
 // Keys and values in float16 or int8, in pages of 16 positions of one head. A page holds its keys
 // as [head_dim][16], so that a vector spans positions, then its values as [16][value_stride]. An
 // int8 page ends with a float16 scale for each key, and then for each value.
+// A latent cache has only keys, whose first `latent_dim` numbers are the values too.
 //
 // Memory is ordered [slab][layer][head][page]: attention streams through a head's neighbouring
 // pages, yet the first blocks of the pool touch only the first slab.
@@ -19,31 +20,36 @@ class KvCache {
   static constexpr int kPageSlots = 16, kSlabPages = 32;
 
   static int value_stride(int head_dim) { return round_up(head_dim, 32); }
-  static size_t slot_bytes(int head_dim, bool int8) {
-    size_t cells = size_t(head_dim) + value_stride(head_dim);
+  static size_t slot_bytes(int head_dim, int latent_dim, bool int8) {
+    size_t cells = size_t(latent_dim ? 0 : head_dim) + value_stride(head_dim);
     return int8 ? cells + 2 * sizeof(uint16_t) : cells * sizeof(uint16_t);
   }
+  size_t slot_bytes() const { return slot_bytes(head_dim, latent_dim, int8); }
 
-  KvCache(int layers, int heads, int head_dim, bool int8, int blocks, int block_size)
+  KvCache(int layers, int heads, int head_dim, int latent_dim, bool int8, int blocks,
+          int block_size)
       : layers(layers),
         heads(heads),
         head_dim(head_dim),
+        latent_dim(latent_dim),
+        value_dim(latent_dim ? latent_dim : head_dim),
         int8(int8),
         blocks(blocks),
         block_size(block_size) {
+    require(latent_dim >= 0 && latent_dim <= head_dim && !(latent_dim && int8),
+            "an impossible latent cache");
     require(layers > 0 && heads > 0 && head_dim > 0 && blocks > 0, "an empty KV cache");
     require(block_size > 0 && block_size % kPageSlots == 0, "blocks must hold whole pages");
     size_t slots = round_up(size_t(blocks) * block_size, kPageSlots * kSlabPages);
-    require(double(slots) * layers * heads * slot_bytes(head_dim, int8) < 0x1p47,
-            "too large a KV cache");
-    memory_ = reserve_memory(slots * layers * heads * slot_bytes(head_dim, int8));
+    require(double(slots) * layers * heads * slot_bytes() < 0x1p47, "too large a KV cache");
+    memory_ = reserve_memory(slots * layers * heads * slot_bytes());
   }
 
   std::byte* page(int layer, int head, const Chunk& chunk, int position) const {
     size_t slot = size_t(chunk.blocks[position / block_size]) * block_size + position % block_size;
     size_t slab = slot / kPageSlots / kSlabPages, within = slot / kPageSlots % kSlabPages;
     size_t index = ((slab * layers + layer) * heads + head) * kSlabPages + within;
-    return memory_.get() + index * kPageSlots * slot_bytes(head_dim, int8);
+    return memory_.get() + index * kPageSlots * slot_bytes();
   }
 
   // Within a page, in cells: bytes for int8, and pairs of bytes for float16.
@@ -62,7 +68,7 @@ class KvCache {
     require(tokens == batch.tokens.size(), "the chunks do not add up to the batch");
   }
 
-  const int layers, heads, head_dim;
+  const int layers, heads, head_dim, latent_dim, value_dim;
   const bool int8;
   const int blocks, block_size;
 

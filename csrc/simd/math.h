@@ -128,6 +128,11 @@ TREADLE_INLINE Vec sqrt(Vec x) {
   return x;
 }
 
+TREADLE_INLINE Vec sigmoid(Vec x) {
+  Vec decay = exp_negative(-abs(x));
+  return (x < 0.f ? decay : broadcast(1)) / (1.f + decay);
+}
+
 TREADLE_INLINE Vec silu(Vec x) {
   Vec decay = exp_negative(-abs(x));
   return (x < 0.f ? x * decay : x) / (1.f + decay);

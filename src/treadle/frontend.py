@@ -5,11 +5,12 @@ import logging
 import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle.checkpoint.config import Config
-from treadle.checkpoint.hub import Repository
+from treadle.checkpoint.hub import Repository, has_tokenizer
 from treadle.engine.engine import Engine
+from treadle.engine.images import Image
 from treadle.engine.loader import load_engine
 from treadle.engine.messages import Request
 from treadle.engine.options import EngineOptions
@@ -18,8 +19,11 @@ from treadle.errors import RequestError
 from treadle.models import build_model
 from treadle.text.chat_template import ChatTemplate
 from treadle.text.choice import Choice
-from treadle.text.messages import Message
+from treadle.text.messages import Message, image_urls, normalise
 from treadle.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from treadle.media.images import ImageReader
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +35,7 @@ class Prompt:
     tokens: list[int]
     text: str | None
     field: str  # of the request, for errors
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class Frontend:
     max_model_len: int
     eos_ids: frozenset[int]
     sampling_defaults: dict[str, Any]  # the model's own, from generation_config.json
+    image_reader: "ImageReader | None"
     _request_ids: "itertools.count[int]" = field(default_factory=itertools.count)
 
     def prompt(self, prompt: str | Iterable[int], *, add_special_tokens: bool = True) -> Prompt:
@@ -59,8 +65,16 @@ class Frontend:
                 "Give one with --chat-template, or send a plain prompt.",
                 "messages",
             )
+        normalise(messages)
+        if (urls := image_urls(messages)) and not self.image_reader:
+            where = next(iter(urls))
+            raise RequestError(f"{where} is an image, and this model reads only text.", where)
         # A template writes its own BOS.
-        return self._encode(self.template.render(messages, **options), "messages", False)
+        prompt = self._encode(self.template.render(messages, **options), "messages", False)
+        if not (urls and self.image_reader):
+            return prompt
+        tokens, images = self.image_reader.insert(prompt.tokens, urls, self.max_model_len)
+        return replace(prompt, tokens=tokens, images=images)
 
     def choices(
         self, prompt: Prompt, params: SamplingParams, first_index: int = 0, cache_salt: str = ""
@@ -79,7 +93,15 @@ class Frontend:
         for index in range(params.n):
             id = next(self._request_ids)
             request = Request(
-                id, prompt.tokens, params, max_tokens, stop_ids, seed, index, cache_salt
+                id,
+                prompt.tokens,
+                params,
+                max_tokens,
+                stop_ids,
+                seed,
+                index,
+                cache_salt,
+                prompt.images,
             )
             choices.append(Choice(first_index + index, request, prompt.text, self.tokenizer))
         return choices
@@ -121,17 +143,25 @@ def load(
     decoder = build_model(config)
     generation = Config.read(folder / "generation_config.json", optional=True)
     defaults = _sampling_defaults(generation)
-    if options.load_format == "dummy" and not (folder / "tokenizer.json").exists():
-        log.info("There is no tokenizer.json, so each byte is a token")
+    if options.load_format == "dummy" and not has_tokenizer(folder):
+        log.info("There is no tokenizer, so each byte is a token")
         tokenizer = Tokenizer.bytewise()
     else:
         tokenizer = Tokenizer.load(folder)
     template = ChatTemplate.load(folder, tokenizer, chat_template)
-    eos_ids = config.token_ids("eos_token_id") + generation.token_ids("eos_token_id")
+    configs = config, config.section("text_config"), generation
+    eos_ids = [id for own in configs for id in own.token_ids("eos_token_id")]
     known_eos = frozenset(id for id in eos_ids + tokenizer.eos_ids if 0 <= id < decoder.vocab_size)
+    image_reader = None
+    if decoder.vision:
+        from treadle.media.images import ImageReader
+
+        image_reader = ImageReader(folder, decoder.vision, options)
 
     engine, max_model_len = load_engine(repository, config, decoder, options, tokenizer.size)
-    frontend = Frontend(tokenizer, template, decoder.vocab_size, max_model_len, known_eos, defaults)
+    frontend = Frontend(
+        tokenizer, template, decoder.vocab_size, max_model_len, known_eos, defaults, image_reader
+    )
     return frontend, engine
 
 

@@ -33,14 +33,15 @@ struct Result {
 class Trial {
  public:
   explicit Trial(const Kernels& kernels) : kernels_(kernels) {
-    for (Format format : {Format::kFloat32, Format::kFloat16, Format::kBfloat16, Format::kInt8,
-                          Format::kInt6, Format::kInt4}) {
+    for (Format format : {Format::kFloat32, Format::kFloat16, Format::kBfloat16, Format::kFloat8,
+                          Format::kInt8, Format::kInt6, Format::kInt4}) {
       linear(format, false);
       linear(format, true);
       experts(format);
     }
     attention(false);
     attention(true);
+    latent_attention();
     rowwise();
     sampling();
   }
@@ -74,6 +75,15 @@ class Trial {
     made.memory = reserve_memory(kernels_.matrix_bytes(made));
     for (int expert = 0; expert < experts; ++expert) {
       for (int up = 0; up <= gated; ++up) {
+        if (format == Format::kFloat8) {
+          std::vector<uint8_t> codes(outputs * inputs);
+          for (uint8_t& code : codes) code = uint8_t(random_() % 127 | random_() % 2 << 7);
+          Floats scales = normal(outputs * ceil_div(inputs, kScaleGroup));
+          for (float& scale : scales) scale /= 1000;
+          kernels_.pack(pool_, made,
+                        {codes.data(), format, expert, 0, outputs, up > 0, scales.data()});
+          continue;
+        }
         Floats values = normal(outputs * inputs);
         for (float& value : values) value /= std::sqrt(float(inputs));
         kernels_.pack(pool_, made, {values.data(), Format::kFloat32, expert, 0, outputs, up > 0});
@@ -107,7 +117,7 @@ class Trial {
 
   void experts(Format format) {
     Tensor routes(6), out(70);
-    kernels_.route(step_, routes, tensor(40, 7));
+    kernels_.route(step_, routes, tensor(40, 7), normal(7), {true, true, 0, 2.5f, 1, 1, 1});
     Matrix gate_up = matrix(format, 7, 45, 70, true), down = matrix(format, 7, 70, 45, false);
     kernels_.experts(step_, out, tensor(40, 70), routes, gate_up, down);
     keep("experts", flat(out), format >= Format::kInt8 ? kRequantised : kRounding);
@@ -115,7 +125,7 @@ class Trial {
 
   void attention(bool int8) {
     constexpr int kLength = 300, kSize = 72;
-    KvCache cache(1, 2, kSize, int8, 20, 16);
+    KvCache cache(1, 2, kSize, 0, int8, 20, 16);
     std::vector<int> blocks(20);
     std::iota(blocks.rbegin(), blocks.rend(), 0);
     Floats all = normal(kLength * 10 * kSize);
@@ -138,13 +148,23 @@ class Trial {
     keep("attention", whole);
   }
 
+  void latent_attention() {
+    KvCache cache(1, 1, 46, 36, false, 3, 16);
+    batch_.tokens.resize(40);
+    batch_.chunks = {{0, 40, {2, 0, 1}}};
+    Tensor queries = tensor(40, 3 * 46), out(3 * 36);
+    kernels_.latent_attention({pool_, batch_, &cache, temporaries_, scratch_, work_}, out, queries,
+                              tensor(40, 46), 0, 0.2f);
+    keep("latent attention", flat(out));
+  }
+
   void rowwise() {
     Tensor x = tensor(5, 66), angles(22), out(66);
     kernels_.norm(step_, out, x, normal(33), 1e-5f);
     keep("norm", flat(out));
     batch_.rope_positions = {0, 1, 2, 500, 70000};
-    kernels_.rotation(step_, angles, normal(11), 1.1f);
-    kernels_.rope(step_, out, x, angles);
+    kernels_.rotation(step_, angles, normal(11), std::vector<int>(11), 1.1f);
+    kernels_.rope(step_, out, x, angles, false);
     keep("rope", flat(out));
     kernels_.add(step_, out, x, tensor(5, 66), 0.3f);
     keep("add", flat(out));

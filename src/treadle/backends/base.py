@@ -5,8 +5,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from treadle.backends.ops import Ops
-from treadle.backends.weights import TensorSource, Weight
+from treadle.backends.weights import Matrix, TensorSource, Weight
 
 # [rows, width] values on the device. The engine only ever indexes their rows.
 Array = Any
@@ -23,9 +26,19 @@ class Chunk(NamedTuple):
 @dataclass(frozen=True)
 class Batch:
     tokens: list[int]
-    rope_positions: list[int]
+    rope_positions: list[int]  # [token][axis], flat
     chunks: list[Chunk]
     selected: list[int]  # indices into `tokens` of the rows whose hidden states are wanted
+    replaced: list[int] = field(default_factory=list)  # indices into `tokens` of an image's
+    embeddings: list[Array] = field(default_factory=list)  # their rows, when laid end to end
+
+
+class Patches(NamedTuple):
+    """An image as an encoder takes it."""
+
+    pixels: NDArray[np.float32]  # a row for each patch, window by window
+    rope_positions: list[int]
+    window_sizes: list[int]
 
 
 @dataclass(frozen=True)
@@ -33,6 +46,7 @@ class CacheShape:
     layers: int
     heads: int
     head_dim: int
+    latent_dim: int = 0  # if set, values are not stored: they are this much of each key
 
 
 class Cost(NamedTuple):
@@ -94,6 +108,10 @@ class Backend(Protocol):
         self, head: Callable[[Ops[Any], Any], Any], width: int
     ) -> Callable[[Array], Array]: ...
 
+    def compile_encoder(
+        self, encoder: Callable[[Ops[Any], Any], Any], width: int
+    ) -> Callable[[Patches], Array]: ...
+
     def sample(self, logits: Array, draws: Sequence[Draw], vocab_size: int) -> list[int]:
         """Draws a token below `vocab_size` for each row, and leaves the logits unchanged."""
 
@@ -104,3 +122,7 @@ class Backend(Protocol):
 
     def take_costs(self) -> dict[str, Cost]:
         """By operation, since the last call. Only a backend that was told to profile has times."""
+
+    def watch_inputs(self, matrix: Matrix) -> Callable[[], list[float]]:
+        """Returns a function that gives each expert's largest input magnitude so far. It covers
+        the functions that are compiled after this call."""

@@ -1,11 +1,16 @@
 """Weights as a model declares them: where they are in the checkpoint, not their values."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, Protocol
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
+
+FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)
+SCALE_GROUP = 64  # the columns that one of TensorSource.scales covers
 
 
 class Split(Enum):
@@ -27,25 +32,35 @@ class Precision(Enum):
 
 @dataclass(frozen=True)
 class Rows:
-    """A run of rows of a checkpoint tensor, seen as [all leading axes, last axis]."""
+    """A run of rows of a checkpoint tensor, seen as a matrix whose rows are its last `axes`."""
 
     name: str
     shape: tuple[int, ...]
     first: int
     count: int
+    axes: int = 1
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape[-self.axes :])
+
+    def cut(self, first: int, count: int) -> "Rows":
+        return replace(self, first=self.first + first, count=count)
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
     """For each expert (a dense matrix has one), the parts that are stacked into its outputs.
 
-    A gated matrix has two parts, and its product is silu(first) * second.
+    A gated matrix has two parts, and its product is silu(first) * second. In a transposed one,
+    each expert has one part, whose rows are the inputs.
     """
 
     experts: tuple[tuple[Rows, ...], ...]
     split: Split
     gated: bool = False
     precision: Precision = Precision.NORMAL
+    transposed: bool = False
 
     @property
     def parts(self) -> list[Rows]:
@@ -53,10 +68,13 @@ class Matrix:
 
     @property
     def inputs(self) -> int:
-        return self.experts[0][0].shape[-1]
+        first = self.experts[0][0]
+        return first.count if self.transposed else first.width
 
     @property
     def outputs(self) -> int:
+        if self.transposed:
+            return self.experts[0][0].width
         return sum(part.count for part in self.experts[0]) // (2 if self.gated else 1)
 
 
@@ -76,4 +94,14 @@ class TensorSource(Protocol):
         """Raises LoadError unless the tensor exists, with the declared shape."""
 
     def read(self, rows: Rows) -> NDArray[Any]:
-        """Returns [count, last axis] values in the tensor's own dtype."""
+        """Returns [count, width] values in the tensor's own dtype."""
+
+    def scales(self, rows: Rows) -> NDArray[np.float32]:
+        """What FLOAT8 values must be multiplied by: [count, groups of SCALE_GROUP columns]."""
+
+
+def read_floats(source: TensorSource, rows: Rows) -> NDArray[np.float32]:
+    values = source.read(rows)
+    if values.dtype != FLOAT8:
+        return values.astype(np.float32)
+    return values.astype(np.float32) * source.scales(rows).repeat(SCALE_GROUP, 1)[:, : rows.width]

@@ -28,6 +28,17 @@ class Config:
         """Fills in absent keys. A null stays null: for a window, that means none."""
         return Config({**defaults, **self._values}, self._origin)
 
+    def section(self, key: str) -> "Config":
+        return Config(self.get(key, dict[str, Any], {}), f"{self._origin}, in {key}")
+
+    def flattened(self, key: str) -> "Config":
+        """With a section's keys laid over this one's."""
+        return Config({**self._values, **self.get(key, dict[str, Any], {})}, self._origin)
+
+    @property
+    def keys(self) -> list[str]:
+        return list(self._values)
+
     def error(self, problem: str) -> LoadError:
         return LoadError(f"{self._origin}: {problem}.")
 
@@ -46,6 +57,9 @@ class Config:
 
     def size(self, key: str, default: int | None = None, *, most: int = MAX_SIZE) -> int:
         return int(self.get(key, Annotated[int, msgspec.Meta(gt=0, le=most)], default))
+
+    def count(self, key: str, default: int = 0) -> int:
+        return int(self.get(key, Annotated[int, msgspec.Meta(ge=0, le=MAX_SIZE)], default))
 
     def number(self, key: str, default: float | None = None) -> float:
         value = float(self.get(key, float, default))

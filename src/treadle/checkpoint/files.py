@@ -16,6 +16,8 @@ def read_text(path: Path) -> str:
         raise LoadError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeError:
         raise LoadError(f"{path} is not UTF-8 text.") from None
+    if "\0" in text:  # such as UTF-16 without its mark
+        raise LoadError(f"{path} is not UTF-8 text.")
     return text.replace("\r\n", "\n")
 
 

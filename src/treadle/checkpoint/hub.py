@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from treadle.checkpoint.safetensors import INDEX, shard_names
+from treadle.checkpoint.tensors import INDEX, PICKLE, SAFETENSORS, shard_names
 from treadle.errors import LoadError
 
 SMALL_FILES = [
@@ -12,8 +12,13 @@ SMALL_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "tokenizer.model",
+    "added_tokens.json",
     "chat_template.jinja",
-    INDEX,
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    SAFETENSORS + INDEX,
 ]
 
 
@@ -31,17 +36,23 @@ class Repository:
         if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model):
             raise LoadError(f"There is no folder {model}, nor is that a name on the hub.")
         cached = self._cached()
-        if cached and (cached / "tokenizer.json").exists() and _has_weights(cached):
+        if cached and has_tokenizer(cached) and _has_weights(cached):
             self.folder = cached  # starts without the network
         else:
             self.folder = self._download(SMALL_FILES)
 
     @property
-    def must_download(self) -> bool:
-        return self._on_hub and not _has_weights(self.folder)
+    def has_weights(self) -> bool:
+        return _has_weights(self.folder)
 
     def download_weights(self) -> None:
+        """Takes pickles only from a repository that has no safetensors."""
+        if not self._on_hub or self.has_weights:
+            return
         self._download(shard_names(self.folder), revision=self.folder.name)
+        if not self.has_weights:
+            self._download([PICKLE, PICKLE + INDEX], revision=self.folder.name)
+            self._download(shard_names(self.folder), revision=self.folder.name)
 
     def _cached(self) -> Path | None:
         from huggingface_hub import try_to_load_from_cache
@@ -66,3 +77,7 @@ class Repository:
 
 def _has_weights(folder: Path) -> bool:
     return all((folder / name).exists() for name in shard_names(folder))
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer.json").exists() or (folder / "tokenizer.model").exists()

@@ -9,6 +9,7 @@ import typer
 from treadle.cli import eval
 from treadle.cli.bench import bench
 from treadle.cli.chat import chat
+from treadle.cli.convert import convert
 from treadle.cli.doctor import doctor
 from treadle.cli.serve import serve
 from treadle.errors import TreadleError
@@ -21,6 +22,7 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(chat)
+app.command()(convert)
 app.command()(bench)
 app.command()(doctor)
 app.add_typer(eval.app, name="eval")

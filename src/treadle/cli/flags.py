@@ -24,6 +24,8 @@ HELP = {
     "block_size": "Tokens in a KV block: a multiple of 16.",
     "num_gpu_blocks_override": "KV blocks. Default: half of the memory that the weights leave.",
     "enable_prefix_caching": "Reuse the KV blocks of prompts that start alike.",
+    "max_image_tokens": "Shrink larger images to this many tokens.",
+    "allowed_media_domains": "A host that images may be fetched from. Repeat it, or use commas.",
     "threads": "Default: the least of physical cores, affinity and the cgroup's quota.",
     "profile": "Whenever the engine falls idle, log where its time went.",
 }

@@ -11,9 +11,9 @@ def root_key(salt: str) -> bytes:
     return hashlib.sha256(b"salt" + hashlib.sha256(salt.encode()).digest()).digest()
 
 
-def block_key(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """Stands for a full block's tokens and for everything before them."""
-    return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
+def block_key(parent: bytes, tokens: Sequence[int], image_digests: bytes) -> bytes:
+    """Stands for a full block's tokens and images, and for everything before them."""
+    return hashlib.sha256(parent + array("i", tokens).tobytes() + image_digests).digest()
 
 
 class BlockPool:

@@ -3,16 +3,14 @@
 import logging
 from collections import Counter
 
-from rich.console import Console
-from rich.progress import track
-
 from treadle.backends.base import Backend
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.weights import Matrix, TensorSource
 from treadle.checkpoint.config import Config
 from treadle.checkpoint.dummy import DummyTensors
+from treadle.checkpoint.fp8 import Fp8
 from treadle.checkpoint.hub import Repository
-from treadle.checkpoint.safetensors import Safetensors
+from treadle.checkpoint.tensors import Tensors
 from treadle.engine.engine import Engine
 from treadle.engine.options import DTYPES, EngineOptions
 from treadle.engine.pacer import Pacer
@@ -21,6 +19,7 @@ from treadle.engine.runner import Runner
 from treadle.engine.scheduler import Scheduler
 from treadle.errors import LoadError
 from treadle.models.decoder import Decoder
+from treadle.progress import track
 
 log = logging.getLogger(__name__)
 
@@ -41,15 +40,14 @@ def load_engine(
     )
     log.info("Device: %s", backend.describe())
 
-    source: TensorSource = DummyTensors(dtype or config.dtype)
+    fp8 = Fp8.from_config(config)
+    source: TensorSource = DummyTensors(dtype or config.dtype, fp8 is not None)
     if options.load_format != "dummy":
-        if repository.must_download:
-            _plan_cache(backend, model, source, options)  # refuses before the download
-            repository.download_weights()
-        source = Safetensors(repository.folder)
-        source.check([part for weight in model.weights for part in weight.parts])
-    num_blocks, max_model_len = _plan_cache(backend, model, source, options)
-    _load_weights(backend, model, source)
+        if not repository.has_weights:
+            plan_cache(backend, model, source, options)  # refuses before the download
+        source = open_tensors(repository, config, model)
+    num_blocks, max_model_len = plan_cache(backend, model, source, options)
+    load_weights(backend, model, source)
 
     backend.allocate_cache(model.cache_shape, num_blocks, options.block_size)
     capacity = num_blocks * options.block_size
@@ -74,11 +72,19 @@ def load_engine(
     return Engine(scheduler, Runner(backend, model, vocab_size), pacer, profiler), max_model_len
 
 
+def open_tensors(repository: Repository, config: Config, model: Decoder) -> Tensors:
+    fp8 = Fp8.from_config(config)
+    repository.download_weights()
+    tensors = Tensors(repository.folder, fp8)
+    tensors.check([part for weight in model.weights for part in weight.parts], model.spare_prefixes)
+    return tensors
+
+
 def format_bytes(count: float) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
 
 
-def _plan_cache(
+def plan_cache(
     backend: Backend, model: Decoder, source: TensorSource, options: EngineOptions
 ) -> tuple[int, int]:
     """The number of KV blocks and the longest sequence. Reads no weights."""
@@ -120,13 +126,9 @@ def _plan_cache(
     return num_blocks, min(length, num_blocks * size)
 
 
-def _load_weights(backend: Backend, model: Decoder, source: TensorSource) -> None:
-    console = Console(stderr=True)
+def load_weights(backend: Backend, model: Decoder, source: TensorSource) -> None:
     sizes = Counter[str]()
-    shown = console.is_terminal
-    for weight in track(
-        model.weights, "Loading weights", console=console, transient=True, disable=not shown
-    ):
+    for weight in track(model.weights, "Loading weights"):
         backend.load(weight, source)
         if isinstance(weight, Matrix):
             sizes[backend.weight_format(weight, source)] += backend.weight_bytes(weight, source)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from treadle.backends.base import Score
+from treadle.engine.images import Image
 from treadle.engine.sampling import SamplingParams
 
 FinishReason = Literal["stop", "length"]
@@ -21,6 +22,7 @@ class Request:
     seed: int = 0
     choice: int = 0  # which of the n; each has its own random numbers
     cache_salt: str = ""
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(slots=True)

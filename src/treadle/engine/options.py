@@ -35,6 +35,8 @@ class EngineOptions:
     block_size: int = 16
     num_gpu_blocks_override: int | None = None
     enable_prefix_caching: bool = True
+    max_image_tokens: int = 1280
+    allowed_media_domains: list[str] | None = None
     threads: int | None = None
     profile: bool = False
 
@@ -52,6 +54,7 @@ class EngineOptions:
             "max_num_seqs": 2**20,
             "max_num_batched_tokens": 2**20,
             "prefill_chunk_ms": 2**30,
+            "max_image_tokens": 2**30,
             "block_size": 2**16,
         }
         for name, most in (optional | required).items():

@@ -1,15 +1,18 @@
 """Runs the model on a step's work, and samples."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from treadle.backends.base import Array, Backend, Batch, Chunk, Score
+from treadle.engine.images import Image, overlapping, rope_positions
 from treadle.engine.scheduler import Work
 from treadle.engine.sequence import Sequence
 from treadle.models.decoder import Decoder
 
 HEAD_ROWS = 128  # logits at a time: 78 MB for the largest vocabularies
+KEPT_IMAGES = 4
 
 
 @dataclass(slots=True)
@@ -35,6 +38,10 @@ class Runner:
         self._trunk = backend.compile_trunk(model.trunk)
         self._head = backend.compile_head(model.head, model.hidden_size)
         self._vocab_size = vocab_size
+        self._model = model
+        self._images: dict[tuple[str, bytes], Array] = {}
+        if model.vision:
+            self._encoder = backend.compile_encoder(model.vision, model.vision.embedding.inputs)
 
     def run(self, plan: list[Work]) -> list[Result]:
         batch = Batch([], [], [], [])
@@ -45,25 +52,48 @@ class Runner:
             for position in range(max(start, sequence.first_logits_position), last):
                 batch.selected.append(len(batch.tokens) + position - start)
                 rows.append(_Row(sequence, position, result))
+            if sequence.request.images:
+                self._add_images(batch, sequence, start, end)
             batch.tokens.extend(sequence.tokens[start:end])
-            batch.rope_positions.extend(range(start, end))
+            batch.rope_positions.extend(self._positions(sequence.request.images, start, end))
             batch.chunks.append(Chunk(start, end - start, sequence.blocks))
 
-        hidden = self._trunk(batch)
-        for first in range(0, len(rows), HEAD_ROWS):
-            logits = self._head(hidden[first : first + HEAD_ROWS])
+        for first, logits in zip(itertools.count(0, HEAD_ROWS), self.logits(self._trunk(batch))):
             self._sample(logits, rows[first : first + HEAD_ROWS])
             self._score(logits, rows[first : first + HEAD_ROWS])
         return results
 
-    def logits(self, tokens: list[int], first: int, blocks: list[int]) -> Iterator[Array]:
-        """One sequence's logits from position `first` on, in slices, each valid until the next."""
-        positions = list(range(len(tokens)))
-        hidden = self._trunk(
-            Batch(tokens, positions, [Chunk(0, len(tokens), blocks)], positions[first:])
-        )
-        for row in range(0, len(hidden), HEAD_ROWS):
-            yield self._head(hidden[row : row + HEAD_ROWS])
+    def hidden_states(self, tokens: list[int], first: int, blocks: list[int]) -> Array:
+        """Of one sequence from position `first` on, outside any scheduler."""
+        positions, wanted = list(self._positions((), 0, len(tokens))), range(first, len(tokens))
+        return self._trunk(Batch(tokens, positions, [Chunk(0, len(tokens), blocks)], list(wanted)))
+
+    def logits(self, hidden: Array) -> Iterator[Array]:
+        """In slices of HEAD_ROWS, each valid until the next."""
+        for first in range(0, len(hidden), HEAD_ROWS):
+            yield self._head(hidden[first : first + HEAD_ROWS])
+
+    def _positions(self, images: tuple[Image, ...], start: int, end: int) -> Iterable[int]:
+        return rope_positions(images, start, end) if self._model.rope.axes else range(start, end)
+
+    def _add_images(self, batch: Batch, sequence: Sequence, start: int, end: int) -> None:
+        for image in overlapping(sequence.request.images, start, end):
+            encoded = self._encoded(image, sequence.request.cache_salt)
+            first, stop = max(start, image.start), min(end, image.end)
+            offset = len(batch.tokens) - start
+            batch.replaced.extend(range(offset + first, offset + stop))
+            batch.embeddings.append(encoded[first - image.start : stop - image.start])
+
+    def _encoded(self, image: Image, salt: str) -> Array:
+        """The latest few are kept, for an image's next chunk and for the next question about it."""
+        assert self._model.vision
+        if (encoded := self._images.pop((salt, image.digest), None)) is None:
+            patches, order = self._model.vision.cut(image.normalised())
+            encoded = self._encoder(patches)[order]
+        self._images[salt, image.digest] = encoded
+        if len(self._images) > KEPT_IMAGES:
+            del self._images[next(iter(self._images))]
+        return encoded
 
     def _sample(self, logits: Array, rows: list[_Row]) -> None:
         last = [i for i, row in enumerate(rows) if row.position + 1 == len(row.sequence.tokens)]

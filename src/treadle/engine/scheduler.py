@@ -8,6 +8,7 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from treadle.engine.block_pool import BlockPool, block_key, root_key
+from treadle.engine.images import overlapping
 from treadle.engine.sequence import Sequence
 
 
@@ -47,12 +48,13 @@ class Scheduler:
             self._release(sequence)
 
     def schedule(self, paced_tokens: int | None = None) -> list[Work]:
-        """While any answer is streaming, prompts get at most `paced_tokens` between them."""
+        """While any answer is streaming, prompts get `paced_tokens` between them; but no
+        fewer than the answers get, or many slow answers would starve them."""
         self._make_room()
         plan: list[Work] = []
         budget = self.max_num_batched_tokens
         if paced_tokens and (streaming := sum(s.is_streaming for s in self.running.values())):
-            budget = min(budget, streaming + paced_tokens)
+            budget = min(budget, streaming + max(paced_tokens, streaming))
         upcoming: set[bytes] = set()  # keys of the blocks that this step will complete
         running = iter(list(self.running.values()))
         while budget and (sequence := next(running, None) or self._admit(upcoming)):
@@ -119,5 +121,7 @@ class Scheduler:
         keys, size = sequence.block_keys, self.block_size
         for index in range(len(keys), end // size):
             parent = keys[-1] if keys else root_key(sequence.request.cache_salt)
-            keys.append(block_key(parent, sequence.tokens[index * size : (index + 1) * size]))
+            first, stop = index * size, (index + 1) * size
+            digests = b"".join(i.digest for i in overlapping(sequence.request.images, first, stop))
+            keys.append(block_key(parent, sequence.tokens[first:stop], digests))
         return keys[start // size : end // size]

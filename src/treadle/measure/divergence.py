@@ -21,18 +21,29 @@ class Divergence:
 
 
 def measure_divergence(
-    model: str, options: EngineOptions, text: str, window_size: int, num_windows: int
+    model: str,
+    options: EngineOptions,
+    text: str,
+    window_size: int,
+    num_windows: int,
+    reference: str | None = None,
 ) -> Divergence:
     """The two models load one after the other, and the exact one's predictions wait on disk."""
     options = replace(options, max_model_len=window_size)
     exact = replace(options, dtype="auto", quantization=None, kv_cache_dtype="auto")
     kl, same = [], []
     with tempfile.TemporaryFile() as spool:
-        for logprobs in _logprobs(model, exact, text, num_windows):
-            np.save(spool, logprobs)
+        for logprobs in _logprobs(reference or model, exact, text, num_windows):
+            try:
+                np.save(spool, logprobs)
+            except OSError as error:
+                folder = tempfile.gettempdir()
+                raise TreadleError(f"Cannot write to {folder} ({error}). Set TMPDIR.") from None
         spool.seek(0)
         for logprobs in _logprobs(model, options, text, num_windows):
             expected = np.load(spool)
+            if expected.shape != logprobs.shape:
+                raise TreadleError("The two models' vocabularies differ.")
             kl.append((np.exp(expected) * (expected - logprobs)).sum(-1, dtype=np.float64))
             same.append(expected.argmax(-1) == logprobs.argmax(-1))
     return Divergence(np.concatenate(kl), np.concatenate(same))
@@ -46,7 +57,8 @@ def _logprobs(
     size = frontend.max_model_len
     blocks = list(range(-(-size // options.block_size)))
     for window in _windows(frontend, text, size, num_windows):
-        for logits in engine.runner.logits(window[:-1], size // 2, blocks):
+        hidden = engine.runner.hidden_states(window[:-1], size // 2, blocks)
+        for logits in engine.runner.logits(hidden):
             shifted = logits - logits.max(-1, keepdims=True)
             total = np.exp(shifted).sum(-1, keepdims=True, dtype=np.float64)
             yield shifted - np.log(total).astype(np.float32)

@@ -3,15 +3,32 @@
 from collections.abc import Callable
 
 from treadle.checkpoint.config import Config
-from treadle.models import granitemoe, llama, mistral, qwen2, qwen3
+from treadle.models import (
+    deepseek,
+    ernie,
+    granitemoe,
+    llama,
+    mistral,
+    qwen2,
+    qwen2_5_vl,
+    qwen3,
+    qwen_moe,
+)
 from treadle.models.decoder import Decoder
 
 FAMILIES: dict[str, Callable[[Config], Decoder]] = {
+    "deepseek_v2": deepseek.build,
+    "deepseek_v3": deepseek.build,
+    "ernie4_5": ernie.build,
+    "ernie4_5_moe": ernie.build,
     "granitemoe": granitemoe.build,
     "llama": llama.build,
     "mistral": mistral.build,
     "qwen2": qwen2.build,
+    "qwen2_5_vl": qwen2_5_vl.build,
+    "qwen2_moe": qwen_moe.build_qwen2,
     "qwen3": qwen3.build,
+    "qwen3_moe": qwen_moe.build_qwen3,
 }
 
 
@@ -22,8 +39,6 @@ def build_model(config: Config) -> Decoder:
             f"the architecture {model_type!r} is not supported. Treadle runs {', '.join(FAMILIES)}"
         )
     for architecture in config.get("architectures", list[str], []):
-        if not architecture.endswith("ForCausalLM"):
+        if not architecture.endswith(("ForCausalLM", "ForConditionalGeneration")):
             raise config.error(f"{architecture} does not generate text")
-    if config.has("quantization_config"):
-        raise config.error("quantised checkpoints are not supported. Use the unquantised one")
     return FAMILIES[model_type](config)

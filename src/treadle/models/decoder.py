@@ -1,19 +1,20 @@
 """The decoder-only transformer that every family fills with its own layers."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
-from treadle.backends.base import CacheShape
 from treadle.backends.ops import Ops, T
 from treadle.backends.weights import Precision, Split
 from treadle.checkpoint.config import Config
-from treadle.models.layers import Attention, Experts, GatedMLP, Norm
+from treadle.models.layers import AttentionLayer, Layer, Norm
 from treadle.models.rope import build_rope, context_length
 from treadle.models.scope import Scope
+from treadle.models.vision import VisionTower
 
 MAX_LAYERS = 1024
 
-BuildLayer = Callable[[Scope, int], tuple[Attention, GatedMLP | Experts]]
+BuildLayer = Callable[[Scope, int], tuple[AttentionLayer, Layer]]
 
 
 class Block:
@@ -33,6 +34,7 @@ class Decoder:
         embedding_scale: float = 1.0,
         residual_scale: float = 1.0,
         logit_scale: float = 1.0,
+        build_vision: Callable[[Scope], VisionTower] | None = None,
     ) -> None:
         if (activation := config.get("hidden_act", str, "silu")) not in ("silu", "swish"):
             raise config.error(f"hidden_act {activation!r} is not supported. Treadle runs silu")
@@ -56,9 +58,14 @@ class Decoder:
         if not config.flag("tie_word_embeddings"):
             self.unembedding = table({"lm_head": vocab}, split=Split.COLUMN)
 
-        attention = self.blocks[0].attention
-        self.rope = build_rope(config, attention.head_dim)
-        self.cache_shape = CacheShape(len(self.blocks), attention.kv_heads, attention.head_dim)
+        self.vision = build_vision(root) if build_vision else None
+
+        attention, count = self.blocks[0].attention, len(self.blocks)
+        self.rope = build_rope(config, attention.rope_dim)
+        self.cache_shape = replace(attention.cache_shape, layers=count)
+        # Layers for drafting further tokens follow the model's own in the checkpoint.
+        drafting = range(count, count + min(config.count("num_nextn_predict_layers"), MAX_LAYERS))
+        self.spare_prefixes = tuple(f"model.layers.{index}." for index in drafting)
 
     def trunk(self, ops: Ops[T]) -> T:
         """The final hidden states of the batch's selected rows."""

@@ -1,12 +1,12 @@
 """Granite MoE: experts stacked in two tensors, and four multipliers."""
 
-from treadle.backends.weights import Matrix, Precision, Rows, Split
+from treadle.backends.ops import Routing
+from treadle.backends.weights import Matrix, Rows, Split
 from treadle.checkpoint.config import Config
 from treadle.models.decoder import Decoder
-from treadle.models.layers import Attention, Experts
+from treadle.models.experts import MAX_EXPERTS, Experts, declare_router
+from treadle.models.layers import Attention
 from treadle.models.scope import Scope
-
-MAX_EXPERTS = 4095
 
 
 def build(config: Config) -> Decoder:
@@ -39,10 +39,8 @@ def _experts(config: Config, scope: Scope) -> Experts:
         return scope.declare(Matrix(experts, Split.EXPERT, gated=parts == 2))
 
     return Experts(
-        router=scope.matrix(
-            {"router.layer": count}, hidden, Split.REPLICATED, precision=Precision.EXACT
-        ),
+        router=declare_router(config, scope, "router.layer", count),
         gate_up=stacked("input_linear", 2, width, hidden),
         down=stacked("output_linear", 1, hidden, width),
-        top_k=config.size("num_experts_per_tok", min(2, count), most=count),
+        routing=Routing(config.size("num_experts_per_tok", min(2, count), most=count)),
     )

@@ -1,12 +1,28 @@
 """The layers that families share. Building one declares its weights; calling it computes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import Protocol
 
+from treadle.backends.base import CacheShape
 from treadle.backends.ops import Ops, T
-from treadle.backends.weights import Matrix, Precision, Split
+from treadle.backends.weights import Precision, Split
 from treadle.checkpoint.config import Config
 from treadle.models.scope import Scope
+
+
+class Layer(Protocol):
+    def __call__(self, ops: Ops[T], x: T) -> T: ...
+
+
+class AttentionLayer(Protocol):
+    """Its caller applies `output`, perhaps to fewer rows."""
+
+    cache_shape: CacheShape  # of this layer alone
+    rope_dim: int
+
+    def __call__(self, ops: Ops[T], x: T, rotation: T) -> T: ...
+
+    def output(self, ops: Ops[T], x: T) -> T: ...
 
 
 class Linear:
@@ -39,7 +55,7 @@ class Norm:
 
 
 class Attention:
-    """Grouped-query attention. Its caller applies `output`, perhaps to fewer rows."""
+    """Grouped-query attention."""
 
     def __init__(
         self,
@@ -50,54 +66,47 @@ class Attention:
         qkv_bias: bool = False,
         output_bias: bool = False,
         qk_norm: bool = False,
+        adjacent_rope: bool = False,
         window: int | None = None,
         scale: float | None = None,
     ) -> None:
         hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
-        self.kv_heads = config.size("num_key_value_heads", heads)
-        if heads % self.kv_heads:
+        kv_heads = config.size("num_key_value_heads", heads)
+        if heads % kv_heads:
             raise config.error("num_attention_heads must be a multiple of num_key_value_heads")
         if not config.has("head_dim") and hidden % heads:
             raise config.error("hidden_size must be a multiple of num_attention_heads")
-        self.head_dim = size = config.size("head_dim", hidden // heads)
+        self.rope_dim = size = config.size("head_dim", hidden // heads)
+        self.cache_shape, self.adjacent_rope = CacheShape(1, kv_heads, size), adjacent_rope
         self.layer, self.window, self.scale = layer, window, scale or size**-0.5
 
         scope /= "self_attn"
-        self.widths = heads * size, self.kv_heads * size, self.kv_heads * size
+        self.widths = heads * size, kv_heads * size, kv_heads * size
         parts = dict(zip(("q_proj", "k_proj", "v_proj"), self.widths, strict=True))
         self.qkv = Linear(
             scope, parts, hidden, Split.COLUMN, bias=qkv_bias, precision=Precision.HIGH
         )
         self.q_norm = Norm(config, scope, "q_norm", size) if qk_norm else None
         self.k_norm = Norm(config, scope, "k_norm", size) if qk_norm else None
-        self.output = Linear(scope, {"o_proj": hidden}, heads * size, Split.ROW, bias=output_bias)
+        self.o_proj = Linear(scope, {"o_proj": hidden}, heads * size, Split.ROW, bias=output_bias)
 
     def __call__(self, ops: Ops[T], x: T, rotation: T) -> T:
         queries, keys, values = ops.split(self.qkv(ops, x), self.widths)
         if self.q_norm and self.k_norm:
             queries, keys = self.q_norm(ops, queries), self.k_norm(ops, keys)
-        queries, keys = ops.rope(queries, rotation), ops.rope(keys, rotation)
+        queries, keys = (ops.rope(part, rotation, self.adjacent_rope) for part in (queries, keys))
         return ops.attention(queries, keys, values, self.layer, self.scale, self.window)
+
+    def output(self, ops: Ops[T], x: T) -> T:
+        return self.o_proj(ops, x)
 
 
 class GatedMLP:
-    def __init__(self, config: Config, scope: Scope, *, bias: bool = False) -> None:
-        hidden, width = config.size("hidden_size"), config.size("intermediate_size")
+    def __init__(self, config: Config, scope: Scope, width: int = 0, *, bias: bool = False) -> None:
+        hidden, width = config.size("hidden_size"), width or config.size("intermediate_size")
         parts = {"gate_proj": width, "up_proj": width}
         self.gate_up = Linear(scope, parts, hidden, Split.COLUMN, bias=bias, gated=True)
         self.down = Linear(scope, {"down_proj": hidden}, width, Split.ROW, bias=bias)
 
     def __call__(self, ops: Ops[T], x: T) -> T:
         return self.down(ops, self.gate_up(ops, x))
-
-
-@dataclass(frozen=True)
-class Experts:
-    router: Matrix
-    gate_up: Matrix
-    down: Matrix
-    top_k: int
-
-    def __call__(self, ops: Ops[T], x: T) -> T:
-        routes = ops.route(ops.linear(x, self.router), self.top_k)
-        return ops.experts(x, routes, self.gate_up, self.down)

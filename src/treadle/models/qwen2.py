@@ -1,9 +1,12 @@
 """Qwen2 and Qwen2.5: biases on q, k and v, and a window that only some layers may have."""
 
+from collections.abc import Callable
+
 from treadle.checkpoint.config import Config
 from treadle.models.decoder import Decoder
 from treadle.models.layers import Attention, GatedMLP
 from treadle.models.scope import Scope
+from treadle.models.vision import VisionTower
 
 DEFAULTS = {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "sliding_window": 4096}
 
@@ -18,7 +21,7 @@ def layer_window(config: Config, index: int) -> int | None:
     return config.size("sliding_window") if slides else None
 
 
-def build(config: Config) -> Decoder:
+def build(config: Config, build_vision: Callable[[Scope], VisionTower] | None = None) -> Decoder:
     config = config.with_defaults(**DEFAULTS)
 
     def layer(scope: Scope, index: int) -> tuple[Attention, GatedMLP]:
@@ -26,4 +29,4 @@ def build(config: Config) -> Decoder:
         attention = Attention(config, scope, index, qkv_bias=True, window=window)
         return attention, GatedMLP(config, scope / "mlp")
 
-    return Decoder(config, layer)
+    return Decoder(config, layer, build_vision=build_vision)

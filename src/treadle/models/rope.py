@@ -2,6 +2,7 @@
 then depend on the tokens after it."""
 
 import math
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,10 +22,10 @@ def build_rope(config: Config, head_dim: int) -> Rope:
         raise config.error(f"rope_theta must be above 1, not {theta}")
     frequencies: Floats = theta ** -(np.arange(0, head_dim, 2) / head_dim)
     kept: Floats | float  # the share of each frequency that is not slowed down
-    scale = 1.0
+    scale, axes = 1.0, _axes(settings, head_dim)
     match kind := settings.get("rope_type", str, "default"):
-        case "default":
-            return Rope(tuple(frequencies.tolist()))
+        case "default" | "mrope":
+            return Rope(tuple(frequencies.tolist()), axes=axes)
         case "linear":
             kept = 0.0
         case "llama3":
@@ -39,7 +40,7 @@ def build_rope(config: Config, head_dim: int) -> Rope:
                 f"rope scaling {kind!r} is not supported. Treadle runs linear, llama3 and yarn"
             )
     frequencies = frequencies * (kept + (1 - kept) / settings.number("factor"))
-    return Rope(tuple(frequencies.tolist()), scale)
+    return Rope(tuple(frequencies.tolist()), scale, axes)
 
 
 def context_length(config: Config) -> int:
@@ -70,11 +71,21 @@ def _yarn_range(config: Config, head_dim: int, theta: float) -> tuple[float, flo
     return max(low, 0), min(high, head_dim - 1)
 
 
-def _yarn_scale(settings: Config) -> float:
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(settings.number("factor"), 1))
+def yarn_gain(settings: Config, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(settings.number("factor", 1), 1))
 
+
+def _yarn_scale(settings: Config) -> float:
+    gain = partial(yarn_gain, settings)
     own, overall = settings.get("mscale", float, 0), settings.get("mscale_all_dim", float, 0)
     return settings.number(
         "attention_factor", gain(own) / gain(overall) if own and overall else gain(1)
     )
+
+
+def _axes(settings: Config, head_dim: int) -> tuple[int, ...]:
+    """M-RoPE shares the frequencies out among time, row and column."""
+    sections = settings.get("mrope_section", tuple[int, int, int], ())
+    if sections and (min(sections) < 1 or sum(sections) != head_dim // 2):
+        raise settings.error(f"mrope_section must add up to {head_dim // 2}, half of a head")
+    return tuple(axis for axis, count in enumerate(sections) for _ in range(count))

@@ -33,11 +33,13 @@ class Scope:
         precision: Precision = Precision.NORMAL,
     ) -> Matrix:
         """Fuses the named modules, each with its number of outputs."""
-        stack = tuple(
+        return self.declare(Matrix((self.stack(parts, inputs),), split, gated, precision))
+
+    def stack(self, parts: Mapping[str, int], inputs: int) -> tuple[Rows, ...]:
+        return tuple(
             Rows(f"{self.prefix}{name}.weight", (outputs, inputs), 0, outputs)
             for name, outputs in parts.items()
         )
-        return self.declare(Matrix((stack,), split, gated, precision))
 
     def vector(self, parts: Mapping[str, int], kind: str, split: Split) -> Vector:
         rows = (Rows(f"{self.prefix}{name}.{kind}", (size,), 0, 1) for name, size in parts.items())

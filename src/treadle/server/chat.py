@@ -52,7 +52,8 @@ class ChatCall(Call):
                 raise RequestError(str(error).replace("max_tokens", cap), cap) from None
             raise
         [last] = normalise(body.messages[-1:])
-        self._echo: str = last["content"] if body.echo and last["role"] == "assistant" else ""
+        echoed = body.echo and last["role"] == "assistant" and isinstance(last["content"], str)
+        self._echo: str = last["content"] if echoed else ""
 
     def write_answer(self, choice: Choice) -> Json:
         message = {"role": "assistant", "content": self._echo + choice.answer.text, "refusal": None}

@@ -13,7 +13,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from treadle.checkpoint.files import read_text
+from treadle.checkpoint.files import read_json, read_text
 from treadle.errors import LoadError, RequestError
 from treadle.text.messages import Message, normalise
 from treadle.text.tokenizer import Tokenizer
@@ -47,6 +47,8 @@ class ChatTemplate:
             source = override if is_text else read_text(Path(override).expanduser())
         elif (folder / "chat_template.jinja").exists():
             source = read_text(folder / "chat_template.jinja")
+        elif (folder / "chat_template.json").exists():
+            source = read_json(folder / "chat_template.json").get("chat_template")
         elif isinstance(source, list):
             named = (entry for entry in source if isinstance(entry, dict))
             source = {entry.get("name"): entry.get("template") for entry in named}.get("default")
@@ -64,7 +66,9 @@ class ChatTemplate:
         # A continued message ends where this mark appears, whatever the template writes after it.
         mark = secrets.token_hex(16)
         if continue_final_message:
-            conversation[-1]["content"] += mark
+            content = conversation[-1]["content"]
+            content += mark if isinstance(content, str) else [{"type": "text", "text": mark}]
+            conversation[-1]["content"] = content
         context = {
             "tools": None,
             "documents": None,

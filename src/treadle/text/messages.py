@@ -23,18 +23,37 @@ def _normalise(message: Message, field: str) -> dict[str, Any]:
     if plain["role"] == "developer":
         plain["role"] = "system"
     no_content = "" if plain["role"] == "assistant" else None
-    plain["content"] = _text(plain.get("content", no_content), f"{field}.content")
+    plain["content"] = _content(plain.get("content", no_content), f"{field}.content")
     if calls := plain.pop("tool_calls", None):
         plain["tool_calls"] = _tool_calls(calls, f"{field}.tool_calls")
     return plain
 
 
-def _text(content: object, field: str) -> str:
+def image_urls(messages: Sequence[Message]) -> dict[str, str]:
+    """In order, by the field that holds each. The messages must be valid."""
+    return {
+        f"messages[{i}].content[{j}]": url
+        for i, message in enumerate(messages)
+        if isinstance(message.get("content"), list | tuple)
+        for j, part in enumerate(message["content"])
+        if (url := _image_url(part)) is not None
+    }
+
+
+def _image_url(part: object) -> str | None:
+    match part:
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+            return url
+    return None
+
+
+def _content(content: object, field: str) -> str | list[dict[str, str]]:
+    """A string, unless there are images."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
         raise RequestError(f"{field} must be a string or a list of parts.", field)
-    texts = []
+    parts = []
     for index, part in enumerate(content):
         match part:
             case (
@@ -42,13 +61,15 @@ def _text(content: object, field: str) -> str:
                 | {"type": "text", "text": str(text)}
                 | {"type": "refusal", "refusal": str(text)}
             ):
-                texts.append(text)
+                parts.append({"type": "text", "text": text})
+            case _ if _image_url(part) is not None:
+                parts.append({"type": "image"})
             case _:
                 where = f"{field}[{index}]"
-                raise RequestError(
-                    f"{where} must be a text part: the model reads only text.", where
-                )
-    return "\n".join(texts)
+                raise RequestError(f"{where} must be a text or an image_url part.", where)
+    if all("text" in part for part in parts):
+        return "\n".join(part["text"] for part in parts)
+    return parts
 
 
 def _tool_calls(calls: object, field: str) -> list[dict[str, Any]]:

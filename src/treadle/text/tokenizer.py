@@ -1,15 +1,11 @@
 """Text to tokens, and each token back to its exact bytes."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-import msgspec
-import tokenizers
-
-from treadle.checkpoint.files import read_json, read_text
-from treadle.errors import LoadError
+from treadle.checkpoint.files import read_json
+from treadle.text.tokenizer_json import JsonVocabulary
 
 SENTENCEPIECE_SPACE = "\u2581"
 
@@ -24,61 +20,50 @@ def _byte_alphabet() -> dict[str, int]:
 BYTE_ALPHABET = _byte_alphabet()
 
 
+class Vocabulary(Protocol):
+    size: int
+    added: dict[int, bool]  # tokens that are matched whole in a text, and whether each is special
+    byte_level: bool  # or else pieces are spelt as SentencePiece does
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+
+    def piece(self, token: int) -> str: ...
+
+    def find(self, piece: str) -> int | None: ...
+
+
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
-        backend.no_truncation()  # a tokenizer.json may ask for either
-        backend.no_padding()
-        self._backend = backend
+    def __init__(self, vocabulary: Vocabulary, settings: dict[str, Any]) -> None:
+        self._vocabulary = vocabulary
         self.settings = settings
+        self.named_tokens = _named_tokens(settings)
+        self.special_ids = {id for id, special in vocabulary.added.items() if special}
+        self.size = vocabulary.size
         self._bytes: dict[int, bytes] = {}
-
-        self._added = backend.get_added_tokens_decoder()
-        self.special_ids = {id for id, token in self._added.items() if token.special}
-        self.size: int = max(backend.get_vocab_size(False), max(self._added, default=0) + 1)
-
-        steps = list(_decoder_steps(backend))
-        self._byte_level = "ByteLevel" in steps
-        if not (self._byte_level or "Metaspace" in steps or "ByteFallback" in steps):
-            raise LoadError("Only byte-level and SentencePiece tokenizers are supported.")
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
-        path = folder / "tokenizer.json"
-        text = read_text(path)
-        try:
-            backend = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # the library raises nothing narrower
-            raise LoadError(f"{path} is not a valid tokenizer: {error}.") from None
         settings = read_json(folder / "special_tokens_map.json", optional=True)
-        return cls(backend, settings | read_json(folder / "tokenizer_config.json", optional=True))
+        settings |= read_json(folder / "tokenizer_config.json", optional=True)
+        path, older = folder / "tokenizer.json", folder / "tokenizer.model"
+        if path.exists() or not older.exists():
+            return cls(JsonVocabulary.load(path), settings)
+        from treadle.text.tokenizer_model import SentencePieceVocabulary
+
+        return cls(SentencePieceVocabulary(older, settings, _named_tokens(settings)), settings)
 
     @classmethod
     def bytewise(cls) -> "Tokenizer":
         """One token a byte, for random weights that come with nothing but a config."""
-        backend = tokenizers.Tokenizer(tokenizers.models.BPE(BYTE_ALPHABET, []))
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-        backend.decoder = tokenizers.decoders.ByteLevel()
-        return cls(backend, {})
-
-    @property
-    def named_tokens(self) -> dict[str, str]:
-        """bos_token, eos_token and the like."""
-        named = {
-            name: token.get("content") if isinstance(token, dict) else token
-            for name, token in self.settings.items()
-            if name.endswith("_token")
-        }
-        return {name: token for name, token in named.items() if isinstance(token, str)}
+        return cls(JsonVocabulary.of_bytes(BYTE_ALPHABET), {})
 
     @property
     def eos_ids(self) -> list[int]:
-        eos = self._backend.token_to_id(self.named_tokens.get("eos_token", ""))
+        eos = self._vocabulary.find(self.named_tokens.get("eos_token", ""))
         return [] if eos is None else [eos]
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # Only the batch calls release the GIL.
-        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        return self._vocabulary.encode(text, add_special_tokens)
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds to a text. Padding ids add nothing."""
@@ -95,20 +80,24 @@ class Tokenizer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
     def _spell(self, token: int) -> bytes:
-        piece: str = self._backend.id_to_token(token) or ""
-        if not self._byte_level:
+        piece = self._vocabulary.piece(token)
+        if not self._vocabulary.byte_level:
             if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
                 return bytes.fromhex(byte[1])
             if token not in self.special_ids:
                 piece = piece.replace(SENTENCEPIECE_SPACE, " ")
-        elif token not in self._added and all(letter in BYTE_ALPHABET for letter in piece):
+        elif token not in self._vocabulary.added and all(
+            letter in BYTE_ALPHABET for letter in piece
+        ):
             return bytes(BYTE_ALPHABET[letter] for letter in piece)
         return piece.encode()
 
 
-def _decoder_steps(backend: tokenizers.Tokenizer) -> Iterator[str]:
-    pending = [msgspec.json.decode(backend.decoder.__getstate__())] if backend.decoder else []
-    while pending:
-        step = pending.pop()
-        pending += step.get("decoders", [])
-        yield step["type"]
+def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    """bos_token, eos_token and the like."""
+    named = {
+        name: token.get("content") if isinstance(token, dict) else token
+        for name, token in settings.items()
+        if name.endswith("_token")
+    }
+    return {name: token for name, token in named.items() if isinstance(token, str)}

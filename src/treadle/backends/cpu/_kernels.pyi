@@ -16,11 +16,28 @@ class Format(Enum):
     float32 = ...
     float16 = ...
     bfloat16 = ...
+    float8_e4m3fn = ...
     int8 = ...
     int6 = ...
     int4 = ...
 
-class Matrix: ...
+class Matrix:
+    def watch_inputs(self) -> None: ...
+    def input_peaks(self) -> list[float]: ...
+
+class Routing:
+    def __init__(
+        self,
+        sigmoid: bool,
+        normalise: bool,
+        least_total: float,
+        scale: float,
+        groups: int,
+        top_groups: int,
+        group_best: int,
+        /,
+    ) -> None: ...
+
 class Buffer: ...
 
 class Tensor:
@@ -31,10 +48,18 @@ class Tensor:
 
 class KvCache:
     def __init__(
-        self, layers: int, heads: int, head_dim: int, int8: bool, blocks: int, block_size: int, /
+        self,
+        layers: int,
+        heads: int,
+        head_dim: int,
+        latent_dim: int,
+        int8: bool,
+        blocks: int,
+        block_size: int,
+        /,
     ) -> None: ...
     @staticmethod
-    def slot_bytes(head_dim: int, int8: bool, /) -> int: ...
+    def slot_bytes(head_dim: int, latent_dim: int, int8: bool, /) -> int: ...
 
 class Device:
     def __init__(
@@ -60,6 +85,7 @@ class Device:
         expert: int,
         first: int,
         up: bool,
+        scales: _Floats,
         /,
     ) -> None: ...
     def sample(self, logits: _Floats, draws: Sequence[_Draw], /) -> list[int]: ...
@@ -77,5 +103,7 @@ class Program:
         rope_positions: Sequence[int],
         chunks: Sequence[tuple[int, int, list[int]]],
         selected: Sequence[int],
+        replaced: Sequence[int],
+        embeddings: _Floats,
         cache: KvCache | None,
     ) -> None: ...

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import Batch, CacheShape, Cost, Draw, Score
+from treadle.backends.base import Batch, CacheShape, Chunk, Cost, Draw, Patches, Score
 from treadle.backends.cpu import _kernels, machine
 from treadle.backends.cpu.recorder import Recorder, Value
-from treadle.backends.cpu.store import WeightStore
+from treadle.backends.cpu.store import NO_ROWS, WeightStore
 from treadle.backends.ops import Ops
-from treadle.backends.weights import TensorSource, Weight
+from treadle.backends.weights import Matrix, TensorSource, Weight
 from treadle.errors import LoadError
 
 Floats = NDArray[np.float32]
@@ -62,37 +62,37 @@ class CpuBackend:
         self._weights.load(weight, source)
 
     def token_bytes(self, shape: CacheShape) -> int:
-        slot_bytes = _kernels.KvCache.slot_bytes(shape.head_dim, self._int8_cache)
+        if shape.latent_dim and self._int8_cache:
+            raise LoadError("--kv-cache-dtype int8 does not apply to a model with a latent cache.")
+        slot_bytes = _kernels.KvCache.slot_bytes(shape.head_dim, shape.latent_dim, self._int8_cache)
         return shape.layers * shape.heads * slot_bytes
 
     def allocate_cache(self, shape: CacheShape, num_blocks: int, block_size: int) -> None:
-        self._cache = _kernels.KvCache(
-            shape.layers, shape.heads, shape.head_dim, self._int8_cache, num_blocks, block_size
-        )
+        sizes = shape.layers, shape.heads, shape.head_dim, shape.latent_dim
+        self._cache = _kernels.KvCache(*sizes, self._int8_cache, num_blocks, block_size)
 
     def compile_trunk(self, trunk: Callable[[Ops[Value]], Value]) -> Callable[[Batch], Floats]:
         recorder = self._new_recorder()
-        program, out = recorder.program, trunk(recorder).tensor
-
-        def run(batch: Batch) -> Floats:
-            program.run(
-                batch.tokens, batch.rope_positions, batch.chunks, batch.selected, self._cache
-            )
-            return out.view()
-
-        return run
+        out = trunk(recorder)
+        return lambda batch: self._run(recorder, batch, out, self._cache)
 
     def compile_head(
         self, head: Callable[[Ops[Value], Value], Value], width: int
     ) -> Callable[[Floats], Floats]:
-        recorder = self._new_recorder()
-        hidden = recorder.new_value(width)
-        program, out = recorder.program, head(recorder, hidden).tensor
+        run = self.compile_encoder(head, width)
+        return lambda rows: run(Patches(rows, [], []))
 
-        def run(rows: Floats) -> Floats:
-            hidden.tensor.write(rows)
-            program.run([], [], [], [], None)
-            return out.view()
+    def compile_encoder(
+        self, encoder: Callable[[Ops[Value], Value], Value], width: int
+    ) -> Callable[[Patches], Floats]:
+        recorder = self._new_recorder()
+        given = recorder.new_value(width)
+        out = encoder(recorder, given)
+
+        def run(patches: Patches) -> Floats:
+            given.tensor.write(patches.pixels)
+            windows = [Chunk(0, size, []) for size in patches.window_sizes]
+            return self._run(recorder, Batch([], patches.rope_positions, windows, []), out, None)
 
         return run
 
@@ -120,6 +120,21 @@ class CpuBackend:
             for label, cost in zip(recorder.labels, recorder.program.take_costs(), strict=False):
                 costs[label] = Cost(*cost).plus(costs.get(label, Cost()))
         return costs
+
+    def watch_inputs(self, matrix: Matrix) -> Callable[[], list[float]]:
+        packed = self._weights[matrix]
+        assert isinstance(packed, _kernels.Matrix)
+        packed.watch_inputs()
+        return packed.input_peaks
+
+    @staticmethod
+    def _run(
+        recorder: Recorder, batch: Batch, out: Value, cache: _kernels.KvCache | None
+    ) -> Floats:
+        embeddings = np.concatenate(batch.embeddings) if batch.embeddings else NO_ROWS
+        rows = batch.tokens, batch.rope_positions, batch.chunks, batch.selected, batch.replaced
+        recorder.program.run(*rows, embeddings, cache)
+        return out.tensor.view()
 
     def _new_recorder(self) -> Recorder:
         self._recorders.append(Recorder(self._device, self._weights, self._profile))

@@ -2,12 +2,12 @@
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import accumulate
 
 from treadle.backends.cpu import _kernels
 from treadle.backends.cpu.store import WeightStore
-from treadle.backends.ops import Rope
+from treadle.backends.ops import Rope, Routing
 from treadle.backends.weights import Matrix, Vector
 
 
@@ -56,6 +56,12 @@ class Recorder:
         self.labels[-1] += f" {matrix.inputs} to {matrix.outputs}" + matrix.gated * ", gated"
         return out
 
+    def linear_per_head(self, x: Value, matrix: Matrix) -> Value:
+        return self._record("linear_per_head", len(matrix.experts) * matrix.outputs, x, matrix)
+
+    def gelu(self, x: Value) -> Value:
+        return self._record("gelu", x.width, x)
+
     def norm(self, x: Value, gains: Vector, epsilon: float) -> Value:
         return self._record("norm", x.width, x, gains, epsilon)
 
@@ -63,11 +69,19 @@ class Recorder:
         spans = zip(accumulate(widths, initial=0), widths, strict=False)
         return [Value(x.tensor.columns(first, width), width, x) for first, width in spans]
 
-    def rotation(self, rope: Rope) -> Value:
-        return self._record("rotation", 2 * len(rope.frequencies), rope.frequencies, rope.scale)
+    def concat(self, left: Value, right: Value, heads: int = 1) -> Value:
+        return self._record("concat", left.width + right.width, left, right, heads)
 
-    def rope(self, x: Value, rotation: Value) -> Value:
-        return self._record("rope", x.width, x, rotation)
+    def join_rows(self, x: Value, count: int) -> Value:
+        return self._record("join_rows", count * x.width, x)
+
+    def rotation(self, rope: Rope) -> Value:
+        half = len(rope.frequencies)
+        axes = rope.axes or [0] * half
+        return self._record("rotation", 2 * half, rope.frequencies, axes, rope.scale)
+
+    def rope(self, x: Value, rotation: Value, adjacent: bool = False) -> Value:
+        return self._record("rope", x.width, x, rotation, adjacent)
 
     def attention(
         self,
@@ -82,8 +96,21 @@ class Recorder:
             "attention", queries.width, queries, keys, values, layer, scale, window or 0
         )
 
-    def route(self, logits: Value, top_k: int) -> Value:
-        return self._record("route", 2 * top_k, logits)
+    def latent_attention(
+        self, queries: Value, latents: Value, layer: int, scale: float, rank: int
+    ) -> Value:
+        width = queries.width // latents.width * rank
+        return self._record("latent_attention", width, queries, latents, layer, scale)
+
+    def patch_attention(
+        self, queries: Value, keys: Value, values: Value, heads: int, scale: float, windowed: bool
+    ) -> Value:
+        arguments = queries, keys, values, heads, scale, windowed
+        return self._record("patch_attention", queries.width, *arguments)
+
+    def route(self, logits: Value, routing: Routing, bias: Vector | None = None) -> Value:
+        top_k, *rule = astuple(routing)
+        return self._record("route", 2 * top_k, logits, bias or [], _kernels.Routing(*rule))
 
     def experts(self, x: Value, routes: Value, gate_up: Matrix, down: Matrix) -> Value:
         return self._record("experts", down.outputs, x, routes, gate_up, down)

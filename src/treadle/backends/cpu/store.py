@@ -1,17 +1,27 @@
 """Streams weights from a checkpoint into the kernels' layout."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends.cpu import _kernels
-from treadle.backends.weights import Matrix, Precision, Rows, TensorSource, Vector, Weight
+from treadle.backends.weights import (
+    FLOAT8,
+    Matrix,
+    Precision,
+    Rows,
+    TensorSource,
+    Vector,
+    Weight,
+    read_floats,
+)
+from treadle.errors import LoadError
 
 # Small enough to be still in the processor's cache when it is packed.
 SLICE_VALUES = 1 << 20
+NO_ROWS = np.empty((0, 0), np.float32)
 
 
 class WeightStore:
@@ -32,25 +42,33 @@ class WeightStore:
             return _kernels.Format.int6
         if self._dtype and weight.precision is not Precision.EXACT:
             return _kernels.Format[self._dtype]
-        return _kernels.Format[dtypes.pop()] if len(dtypes) == 1 else _kernels.Format.float32
+        # Scales run along a checkpoint's rows, so transposed FP8 stays exact only as floats.
+        if len(dtypes) > 1 or (weight.transposed and FLOAT8.name in dtypes):
+            return _kernels.Format.float32
+        return _kernels.Format[dtypes.pop()]
 
     def bytes(self, weight: Weight, source: TensorSource) -> int:
         if isinstance(weight, Vector):
-            return 4 * sum(part.shape[-1] for part in weight.parts)
+            return 4 * sum(part.width for part in weight.parts)
         return self._device.matrix_bytes(self.format(weight, source), *_dimensions(weight))
 
     def load(self, weight: Weight, source: TensorSource) -> None:
         if isinstance(weight, Vector):
-            parts = [source.read(part)[0].astype(np.float32) for part in weight.parts]
+            parts = [read_floats(source, part)[0] for part in weight.parts]
             self._loaded[weight] = np.concatenate(parts)
             return
         packed = self._device.matrix(self.format(weight, source), *_dimensions(weight))
         for expert, stack in enumerate(weight.experts):
             halves = [stack[:1], stack[1:]] if weight.gated else [stack]
-            for half, half_parts in enumerate(halves):
-                for first, rows in _slices(half_parts, source):
-                    stored = _kernels.Format[rows.dtype.name]
-                    self._device.pack(packed, rows.view(np.uint8), stored, expert, first, half > 0)
+            for up, half in enumerate(halves):
+                slices = (_transposed if weight.transposed else _slices)(half, source)
+                for first, rows, scales in slices:
+                    stored = rows.view(np.uint8), _kernels.Format[rows.dtype.name]
+                    try:
+                        self._device.pack(packed, *stored, expert, first, bool(up), scales)
+                    except ValueError as error:
+                        names = " or ".join(dict.fromkeys(part.name for part in half))
+                        raise LoadError(f"Cannot load {names}: {error}.") from None
         self._loaded[weight] = packed
 
 
@@ -58,17 +76,31 @@ def _dimensions(matrix: Matrix) -> tuple[int, int, int, bool]:
     return len(matrix.experts), matrix.outputs, matrix.inputs, matrix.gated
 
 
-def _slices(parts: Sequence[Rows], source: TensorSource) -> Iterator[tuple[int, NDArray[Any]]]:
+# Each slice's first output, its values, and their scales if they are FP8.
+Slices = Iterator[tuple[int, NDArray[Any], NDArray[np.float32]]]
+
+
+def _slices(parts: Sequence[Rows], source: TensorSource) -> Slices:
     """Reads stacked parts in slices that start on a panel, wherever the parts themselves end."""
-    step = max(SLICE_VALUES // parts[0].shape[-1] // _kernels.PACK_ROWS, 4) * _kernels.PACK_ROWS
+    step = max(SLICE_VALUES // parts[0].width // _kernels.PACK_ROWS, 4) * _kernels.PACK_ROWS
+    dtypes = {source.dtype(part) for part in parts}
     for first in range(0, sum(part.count for part in parts), step):
         pieces, offset = [], first
         for part in parts:
             begin, end = max(offset, 0), min(offset + step, part.count)
             if begin < end:
-                rows = replace(part, first=part.first + begin, count=end - begin)
-                pieces.append(source.read(rows))
+                pieces.append(part.cut(begin, end - begin))
             offset -= part.count
-        if len({piece.dtype for piece in pieces}) > 1:
-            pieces = [piece.astype(np.float32) for piece in pieces]
-        yield first, np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
+        if len(dtypes) > 1:
+            yield first, _join([read_floats(source, piece) for piece in pieces]), NO_ROWS
+        else:
+            scales = _join(list(map(source.scales, pieces))) if FLOAT8 in dtypes else NO_ROWS
+            yield first, _join(list(map(source.read, pieces))), scales
+
+
+def _transposed(parts: Sequence[Rows], source: TensorSource) -> Slices:
+    yield 0, np.ascontiguousarray(read_floats(source, parts[0]).T), NO_ROWS
+
+
+def _join(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+    return np.concatenate(arrays) if len(arrays) > 1 else np.ascontiguousarray(arrays[0])

@@ -1,0 +1,1 @@
+"""Writes FP8 checkpoints in the published formats."""

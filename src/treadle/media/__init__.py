@@ -1,0 +1,1 @@
+"""Images in requests: fetching, decoding and resizing."""

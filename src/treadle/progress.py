@@ -1,0 +1,14 @@
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+import rich.console
+import rich.progress
+
+Item = TypeVar("Item")
+
+
+def track(items: Sequence[Item], title: str) -> Iterable[Item]:
+    """Shows a progress bar, but only on a terminal."""
+    console = rich.console.Console(stderr=True)
+    hidden = not console.is_terminal
+    return rich.progress.track(items, title, console=console, transient=True, disable=hidden)

@@ -1,0 +1,204 @@
+"""FP8 checkpoints against the same values dequantised, and `treadle convert`."""
+
+import json
+import math
+import shutil
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+import transformers
+from helpers import PASSAGE, Bench, answer, assert_one_message, edit_json, run, save_tiny
+from numpy.testing import assert_array_equal
+from safetensors.torch import load_file, save_file
+
+from treadle import LLM, LoadError, SamplingParams, TreadleError
+from treadle.backends.cpu.backend import CpuBackend
+from treadle.convert import checkpoint
+from treadle.convert.checkpoint import convert_checkpoint
+
+FP8 = torch.float8_e4m3fn
+WIDE = {"hidden_size": 204, "intermediate_size": 267}  # more than one block, with ragged edges
+
+
+def compressed_tensors(**weights):
+    group = {"targets": ["Linear"], "weights": {"type": "float", "num_bits": 8, **weights}}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+
+
+# Each format's config, its scales' suffix, and the rows and columns under a scale.
+FORMATS = {
+    "block": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "_scale_inv", (128, 128)),
+    "Gaudi's channel": ({"quant_method": "fp8"}, "_scale_inv", (1, 9999)),
+    "tensor": (compressed_tensors(strategy="tensor"), "_scale", (9999, 9999)),
+    "channel": (compressed_tensors(strategy="channel"), "_scale", (1, 9999)),
+    "compressed block": (
+        compressed_tensors(strategy="block", block_structure=[32, 64]),
+        "_scale",
+        (32, 64),
+    ),
+}
+
+
+def dequantise(codes, scales, tile):
+    row, column = (
+        torch.arange(size) // step for size, step in zip(codes.shape[-2:], tile, strict=True)
+    )
+    return codes.float() * scales.float()[..., row, :][..., column]
+
+
+def save_pair(folder, model_type, name):
+    """An FP8 checkpoint, with its scales in another shard, and its twin in float32."""
+    settings, suffix, tile = FORMATS[name]
+    twin = save_tiny(folder / "twin", model_type, **WIDE)
+    fp8 = shutil.copytree(twin, folder / "fp8")
+    codes, scales = load_file(fp8 / "model.safetensors"), {}
+    exact = dict(codes)
+    for key, weight in codes.items():
+        if key.endswith(("_proj.weight", "_mqa.weight", "_linear.weight")):
+            grid = [
+                math.ceil(size / step) for size, step in zip(weight.shape[-2:], tile, strict=True)
+            ]
+            scale = ((torch.rand(*weight.shape[:-2], *grid) + 0.5) / 600).bfloat16()
+            codes[key] = (weight.float() * 600).clamp(-448, 448).to(FP8)
+            exact[key] = dequantise(codes[key], scale, tile)
+            scales[key + suffix] = (
+                scale.flatten(-2) if name in ("tensor", "Gaudi's channel") else scale
+            )
+    save_file(exact, twin / "model.safetensors")
+    (fp8 / "model.safetensors").unlink()
+    shards = {"codes.safetensors": codes, "scales.safetensors": scales}
+    for shard, tensors in shards.items():
+        save_file(tensors, fp8 / shard)
+    index = {"weight_map": {key: shard for shard, tensors in shards.items() for key in tensors}}
+    (fp8 / "model.safetensors.index.json").write_text(json.dumps(index))
+    edit_json(fp8 / "config.json", quantization_config=settings)
+    return fp8, twin
+
+
+def scores(model, **options):
+    params = SamplingParams(max_tokens=5, prompt_logprobs=0, logprobs=0, temperature=0)
+    [output] = LLM(model, **options).generate(PASSAGE, params)
+    return output.prompt_logprobs, output.outputs
+
+
+@pytest.mark.parametrize("rows", [1, 3, 254])
+def test_every_finite_code_is_exact(bench, rows):
+    codes = np.delete(np.arange(256, dtype=np.uint8), [0x7F, 0xFF]).view(ml_dtypes.float8_e4m3fn)
+    weights = np.stack([np.roll(codes, shift) for shift in range(254)])
+    matrix, identity = bench.matrix([weights]), np.eye(rows, 254, dtype=np.float32)
+    assert bench.backend.weight_format(matrix, bench) == "float8_e4m3fn"
+    actual = bench.apply(lambda ops, x: ops.linear(x, matrix), identity)
+    assert_array_equal(actual, weights.astype(np.float32).T[:rows])
+
+
+@pytest.mark.parametrize("code", [0x7F, 0xFF])
+def test_nan_is_refused(isa, code):
+    with pytest.raises(LoadError, match="holds NaN"):
+        Bench(CpuBackend()).matrix([np.uint8([[1, 2, code]]).view(ml_dtypes.float8_e4m3fn)])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "granitemoe"])
+def test_fp8_equals_its_dequantised_twin_bit_for_bit(tmp_path, model_type, name):
+    fp8, twin = save_pair(tmp_path, model_type, name)
+    assert scores(fp8) == scores(twin)
+    assert scores(fp8, max_num_batched_tokens=3) == scores(twin)
+    assert scores(fp8, quantization="int4") == scores(twin, quantization="int4")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda scales, key: scales.pop(key), "has no scale for it"),
+        (lambda scales, key: scales.update({key: torch.ones(7, 7)}), r"\[7, 7\] do not fit"),
+        (lambda scales, key: scales[key].fill_(math.inf), "not all finite"),
+    ],
+)
+def test_bad_scales_are_named(tmp_path, damage, message):
+    fp8, _ = save_pair(tmp_path, "llama", "block")
+    scales = load_file(fp8 / "scales.safetensors")
+    damage(scales, "model.layers.1.mlp.up_proj.weight_scale_inv")
+    save_file(scales, fp8 / "scales.safetensors")
+    with pytest.raises(LoadError, match=message):
+        LLM(fp8)
+
+
+def read_all(folder):
+    return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
+
+
+@pytest.mark.parametrize("largest", [448, 240])
+@pytest.mark.parametrize("by_block", [True, False])
+@pytest.mark.parametrize("source_is_fp8", [False, True])
+def test_convert(tmp_path, monkeypatch, source_is_fp8, by_block, largest):
+    monkeypatch.setattr(checkpoint, "SHARD_BYTES", 300_000)
+    fp8, twin = save_pair(tmp_path, "deepseek_v3", "block")
+    out = tmp_path / "out"
+    convert_checkpoint(str(fp8 if source_is_fp8 else twin), out, by_block, largest, None)
+    written, before = read_all(out), read_all(twin)
+    suffix, tile = ("_scale_inv", (128, 128)) if by_block else ("_scale", (1, 9999))
+    after = {}
+    for key, weight in before.items():
+        if "_proj" in key:
+            assert written[key].dtype == FP8
+            assert written[key].float().abs().max() == largest
+            after[key] = dequantise(written[key], written[key + suffix], tile)
+            assert (after[key] - weight).norm() < 0.035 * weight.norm()  # 3 bits of mantissa
+        else:
+            after[key] = written[key]
+            assert torch.equal(after[key], weight)
+    assert len(list(out.glob("*.safetensors"))) > 1
+    save_file(after, twin / "model.safetensors")
+    assert answer(out) == answer(twin)
+
+
+def test_calibration_matches_what_transformers_sees(tmp_path):
+    source, text = save_tiny(tmp_path / "source"), tmp_path / "text.txt"
+    text.write_text(PASSAGE, encoding="utf-8-sig", newline="\r\n")
+    result = run(
+        "convert",
+        source,
+        tmp_path / "out",
+        "--calibration",
+        text,
+        "--scales=channel",
+        "--fp8-max=240",
+    )
+    assert result.returncode == 0, result.stderr
+
+    model, peaks = (
+        transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32),
+        {},
+    )
+    for name, module in model.named_modules():
+        if name.endswith("_proj"):
+            module.register_forward_pre_hook(
+                lambda _, x, name=name: peaks.update({name: x[0].abs().max().item()})
+            )
+    model(torch.tensor([LLM(source)._frontend.prompt(PASSAGE).tokens]))
+    written = read_all(tmp_path / "out")
+    assert {name: written[f"{name}.input_scale"].item() * 240 for name in peaks} == pytest.approx(
+        peaks, rel=0.01
+    )
+    assert answer(tmp_path / "out")
+
+
+def test_an_interrupted_conversion_leaves_nothing(tiny, tmp_path, monkeypatch):
+    def interrupt(items, title):
+        yield from items[:5]
+        assert not list(tmp_path.rglob("config.json"))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(checkpoint, "track", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        convert_checkpoint(str(tiny), tmp_path / "out", True, 448, None)
+    assert not list(tmp_path.iterdir())
+
+
+def test_convert_overwrites_nothing(tiny, tmp_path):
+    assert_one_message(run("convert", tiny, tiny), "inside the source")
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(TreadleError, match="already exists"):
+        convert_checkpoint(str(tiny), tmp_path, True, 448, None)

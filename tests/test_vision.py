@@ -1,0 +1,226 @@
+"""Qwen2.5-VL against transformers, with image files through the HTTP API."""
+
+import base64
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from io import BytesIO
+
+import numpy as np
+import openai
+import pytest
+import torch
+import transformers
+from helpers import TINY, randomised, save_tokenizer
+from PIL import Image, ImageOps
+from serving import serve
+
+from treadle import LLM, SamplingParams
+
+START, PAD, END = 258, 259, 260
+NO_SPECIALS = dict.fromkeys(range(256, 261), -100)
+TEMPLATE = """{% for m in messages %}[{{ m.role }}]{% if m.content is string %}{{ m.content }}
+{%- else %}{% for part in m.content %}{{ part.text or "<v><pad></v>" }}{% endfor %}{% endif %}
+{%- endfor %}[assistant]"""
+PROCESSOR = {"min_pixels": 4 * 28 * 28, "max_pixels": 90 * 28 * 28}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vision")
+    rope = {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [2, 3, 2]}
+    tower = {"depth": 3, "hidden_size": 40, "num_heads": 2, "intermediate_size": 57}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=TINY | {"rope_parameters": rope},
+        vision_config=tower | {"out_hidden_size": 84, "fullatt_block_indexes": [1]},
+        vision_start_token_id=START,
+        image_token_id=PAD,
+        vision_end_token_id=END,
+    )
+    model = randomised(transformers.Qwen2_5_VLForConditionalGeneration(config))
+    model.to(torch.bfloat16).save_pretrained(folder)
+    transformers.Qwen2VLImageProcessorPil(**PROCESSOR).save_pretrained(folder)
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return save_tokenizer(folder, "<v>", "<pad>", "</v>")
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with serve(folder, allowed_media_domains=["127.0.0.1"], max_num_batched_tokens=37) as running:
+        yield running
+
+
+def picture(width, height, seed=0):
+    coarse = np.random.default_rng(seed).integers(0, 256, (6, 7, 4), np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BILINEAR)
+
+
+def saved(image, kind="PNG", **options):
+    image.save(file := BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def data_url(data):
+    return "data:image/png;base64," + base64.b64encode(data).decode()
+
+
+def ask(*urls):
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    text = {"type": "text", "text": "What is it?"}
+    return [{"role": "user", "content": [*parts[:1], text, *parts[1:]]}]
+
+
+def turned():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return saved(picture(210, 120).convert("RGB"), "JPEG", exif=exif)
+
+
+FILES = {
+    "text alone": [],
+    "alpha": [saved(picture(200, 150))],
+    "grey, enlarged": [saved(picture(30, 17).convert("L"), "JPEG")],
+    "palette": [saved(picture(99, 160).convert("RGB").quantize(16), transparency=3)],
+    "CMYK, shrunk": [saved(picture(900, 500).convert("RGB").convert("CMYK"), "JPEG")],
+    "EXIF and WebP": [turned(), saved(picture(140, 170, 1), "WEBP")],
+}
+
+
+@pytest.mark.parametrize("files", FILES.values(), ids=FILES)
+def test_logprobs_match_transformers(folder, server, files):
+    messages = ask(*map(data_url, files))
+    reply = server.chat(
+        messages, max_tokens=12, logprobs=True, top_logprobs=5, logit_bias=NO_SPECIALS
+    )
+    params = SamplingParams(temperature=0, max_tokens=12, logit_bias=NO_SPECIALS)
+    generated = LLM(folder).chat(messages, params)[0].outputs[0].token_ids
+
+    inputs, counts = {}, []
+    if files:
+        processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
+        images = [ImageOps.exif_transpose(Image.open(BytesIO(data))) for data in files]
+        inputs = processor(images, return_tensors="pt")
+        counts = (inputs["image_grid_thw"].prod(-1) // 4).tolist()
+    marks = [f"<v>{'<pad>' * count}</v>" for count in counts]
+    text = "".join(["[user]", *marks[:1], "What is it?", *marks[1:], "[assistant]"])
+    prompt = transformers.PreTrainedTokenizerFast.from_pretrained(folder).encode(text)
+    assert reply.usage.prompt_tokens == len(prompt)
+
+    tokens = torch.tensor([prompt + generated])
+    is_image = (tokens == PAD) & (torch.arange(tokens.shape[1]) < len(prompt))
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        logits = model(tokens, mm_token_type_ids=is_image.int(), **inputs).logits
+    expected = logits[0, len(prompt) - 1 : -1].log_softmax(-1).topk(5).values.numpy()
+    actual = [
+        [rival.logprob for rival in entry.top_logprobs]
+        for entry in reply.choices[0].logprobs.content
+    ]
+    print(f"mean absolute difference {abs(actual - expected).mean():.5f}")
+    assert abs(actual - expected).mean() < 0.002
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation(server, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    file = saved(picture(84, 56), exif=exif)
+    upright = saved(ImageOps.exif_transpose(Image.open(BytesIO(file))))
+    first, second = (server.chat(ask(data_url(data)), logprobs=True) for data in (file, upright))
+    assert first.choices == second.choices
+
+
+def test_16_bit_grey_is_not_clipped(server):
+    grey = picture(60, 60).convert("L")
+    deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
+    first, second = (
+        server.chat(ask(data_url(saved(image))), logprobs=True) for image in (grey, deep)
+    )
+    assert first.choices == second.choices
+
+
+@pytest.mark.parametrize("quantization", [None, "int4"])
+def test_the_cache_tells_images_apart_and_answers_do_not_depend_on_load(folder, quantization):
+    chats = [
+        ask(*(data_url(saved(picture(170, 140, seed))) for seed in pair))
+        for pair in ((0, 1), (0, 2), (3, 1))
+    ]
+    params = SamplingParams(temperature=0, max_tokens=40, logprobs=1, ignore_eos=True)
+    cold = LLM(folder, quantization=quantization, enable_prefix_caching=False)
+    alone = [cold.chat(chat, params)[0].outputs for chat in chats]
+    assert alone[0] != alone[1] != alone[2]
+
+    llm = LLM(folder, quantization=quantization, max_num_batched_tokens=7)
+    outputs = llm.chat([*chats, chats[0]], params)
+    assert [output.num_cached_tokens for output in outputs] == [0, 48, 0, 80]
+    assert [output.outputs for output in outputs] == [*alone, alone[0]]
+
+    tight = LLM(folder, quantization=quantization, num_gpu_blocks_override=13)
+    assert [output.outputs for output in tight.chat(chats, params)] == alone
+    assert tight._engine.stats().num_preemptions > 0
+
+
+@pytest.fixture(scope="module")
+def site():
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            moves = {"/moved": "/image", "/loop": "/loop", "/file": "file:///image.png"}
+            moves["/away"] = f"http://localhost:{site.server_port}/image"
+            status = 302 if self.path in moves else 200 if self.path == "/image" else 404
+            self.send_response(status)
+            self.send_header("Location", moves.get(self.path, ""))
+            self.end_headers()
+            self.wfile.write(FILES["alpha"][0])
+
+        def log_message(self, *arguments):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as site:
+        threading.Thread(target=site.serve_forever, daemon=True).start()
+        yield f"127.0.0.1:{site.server_port}"
+        site.shutdown()
+
+
+def test_an_allowed_host_is_fetched_from(folder, server, site):
+    expected = server.chat(ask(data_url(FILES["alpha"][0])), logprobs=True).choices
+    assert server.chat(ask(f"http://{site}/moved"), logprobs=True).choices == expected
+    with pytest.raises(ValueError, match=r"does not name '127\.0\.0\.1'"):
+        LLM(folder).chat(ask(f"http://{site}/image"))
+
+
+BAD_URLS = {
+    "does not name 'localhost'": "http://SITE/away",
+    "name 'localhost'": "http://127.0.0.1@localhost:PORT/image",
+    "redirects too often": "http://SITE/loop",
+    "answered 404": "http://SITE/absent",
+    "data, http or https": "http://SITE/file",
+    "or https": "image.png",
+    "base64 is not valid": "data:image/png;base64,@@@@",
+    "not a PNG, JPEG or WebP": data_url(saved(picture(40, 40), "BMP")),
+    "damaged": data_url(FILES["alpha"][0][:-900]),
+    "more than 64,000,000 pixels": data_url(saved(Image.new("1", (9000, 8000)))),
+    "200 times": data_url(saved(picture(900, 4))),
+}
+
+
+@pytest.mark.parametrize("message", BAD_URLS)
+def test_a_bad_image_is_a_400(server, site, message):
+    url = BAD_URLS[message]
+    if not url.startswith("data:"):
+        url = url.replace("SITE", site).replace("PORT", site.split(":")[1])
+    with pytest.raises(openai.BadRequestError, match=message) as caught:
+        server.chat(ask(url))
+    assert caught.value.param == "messages[0].content[0]"
+
+
+def test_images_must_fit_the_prompt(folder):
+    llm, messages = LLM(folder, max_model_len=60), ask(data_url(FILES["CMYK, shrunk"][0]))
+    with pytest.raises(ValueError, match="takes 84 tokens"):
+        llm.chat(messages)
+    assert LLM(folder, max_model_len=70, max_image_tokens=20).chat(messages)
+    with pytest.raises(ValueError, match="1 images, but the prompt has 2"):
+        llm.chat([*messages, {"role": "user", "content": "<pad>"}])
+
+
+def test_a_text_model_refuses_images(tiny):
+    with pytest.raises(ValueError, match="reads only text"):
+        LLM(tiny).chat(ask("data:,"))
