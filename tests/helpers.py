@@ -136,8 +136,12 @@ def edit_json(path, *removed, **changes):
 
 
 def logprob_gap(llm, model, tokens):
-    """The mean absolute difference from transformers in float32, over each position's next token
-    and its five likeliest."""
+    return logprob_gaps(llm, model, tokens)[1]
+
+
+def logprob_gaps(llm, model, tokens):
+    """The mean absolute difference from transformers in float32: over each position's next token,
+    and over that token and the five likeliest."""
     [output] = llm.generate(tokens, SamplingParams(max_tokens=0, prompt_logprobs=5))
     reference = transformers.AutoModelForCausalLM.from_pretrained(
         model, dtype=torch.float32, experts_implementation="eager"
@@ -145,11 +149,11 @@ def logprob_gap(llm, model, tokens):
     with torch.no_grad():
         expected = reference(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
     gaps = [
-        abs(entry.logprob - row[token].item())
+        {token: abs(entry.logprob - row[token].item()) for token, entry in entries.items()}
         for row, entries in zip(expected, output.prompt_logprobs[1:], strict=True)
-        for token, entry in entries.items()
     ]
-    return np.mean(gaps)
+    own = [row[token] for row, token in zip(gaps, tokens[1:], strict=True)]
+    return np.mean(own), np.mean([gap for row in gaps for gap in row.values()])
 
 
 def answer(model, **options):

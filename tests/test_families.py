@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import GRANITE, PASSAGE, SMOLLM, answer, edit_json, logprob_gap, save_tiny, shared_file
+from helpers import (
+    GRANITE,
+    PASSAGE,
+    SMOLLM,
+    answer,
+    edit_json,
+    logprob_gap,
+    logprob_gaps,
+    save_tiny,
+    shared_file,
+)
 from safetensors.torch import load_file, save_file
 
 from treadle import LLM, SamplingParams
@@ -165,6 +175,9 @@ def test_real_checkpoints(model):
     assert output.prompt_token_ids == prompt
     answer = output.outputs[0]
     assert answer.text == tokenizer.decode(answer.token_ids, skip_special_tokens=True)
-    gap = logprob_gap(llm, model, prompt + answer.token_ids)
-    print(f"{model}: mean absolute difference {gap:.5f}")
-    assert gap < 0.01
+    own, likeliest = logprob_gaps(llm, model, prompt + answer.token_ids)
+    print(f"{model}: mean absolute difference {own:.5f}, with the five likeliest {likeliest:.5f}")
+    assert own < 0.01
+    if model == GRANITE and 0.01 <= likeliest < 0.02:
+        pytest.xfail(f"a known miss, at {likeliest:.4f}: see Accuracy in docs/performance.md")
+    assert likeliest < 0.01

@@ -32,7 +32,7 @@ def draw(results: list[Result], path: Path) -> None:
         axes.set(title=title, xlabel="Clients")
         axes.grid(alpha=0.3)
         if worst:
-            axes.set(yscale="log", title=f"{title} (dotted: 99th percentile)")
+            axes.set(yscale="log", title=f"{title} (dotted: p99)")
             axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
             axes.yaxis.set_minor_formatter(NullFormatter())
         else:
