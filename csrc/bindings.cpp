@@ -79,9 +79,13 @@ void bind_storage(nb::module_& module) {
             {tensor.stride(), 1});
       });
 
+  nb::enum_<Cells>(module, "Cells")
+      .value("float16", Cells::kFloat16)
+      .value("int16", Cells::kInt16)
+      .value("int8", Cells::kInt8);
   nb::class_<KvCache>(module, "KvCache")
-      .def(nb::init<int, int, int, int, bool, int, int>())
-      .def_static("slot_bytes", nb::overload_cast<int, int, bool>(&KvCache::slot_bytes));
+      .def(nb::init<int, int, int, int, Cells, int, int>())
+      .def_static("slot_bytes", nb::overload_cast<int, int, Cells>(&KvCache::slot_bytes));
   module.attr("PAGE_SLOTS") = KvCache::kPageSlots;
 }
 

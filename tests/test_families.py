@@ -178,6 +178,4 @@ def test_real_checkpoints(model):
     own, likeliest = logprob_gaps(llm, model, prompt + answer.token_ids)
     print(f"{model}: mean absolute difference {own:.5f}, with the five likeliest {likeliest:.5f}")
     assert own < 0.01
-    if model == GRANITE and 0.01 <= likeliest < 0.02:
-        pytest.xfail(f"a known miss, at {likeliest:.4f}: see Accuracy in docs/performance.md")
     assert likeliest < 0.01

@@ -99,25 +99,28 @@ def test_embedding_reads_the_table_back(isa, normal, name, precision, error):
 
 
 @pytest.mark.parametrize("size", [22, 64, 136])
-def test_int8_cache(isa, normal, size):
+def test_integer_caches(isa, normal, size):
     x = normal(300, 8 * size)
     x[:, 4 * size + 1] += 30 * (size >= 64)  # an outlier in the keys, as Qwen2's biases make
+    x = x.astype(np.float16)  # so that the float16 cache is exact
 
-    def attention(int8_cache):
-        bench = Bench(CpuBackend(3, int8_cache=int8_cache))
+    def attention(cache_dtype):
+        bench = Bench(CpuBackend(3, cache_dtype=cache_dtype))
         shape = CacheShape(1, 2, size)
         bench.backend.allocate_cache(shape, 19, 16)
         widths = 4 * size, 2 * size, 2 * size
         step = bench.on_batch(
             lambda ops, x: ops.attention(*ops.split(x, widths), 0, size**-0.5, None), x
         )
-        return step, bench.backend.token_bytes(shape)
+        whole = step((0, range(300), range(19)))
+        assert_array_equal(step((290, [290], range(19))), whole[290:291])
+        return whole, bench.backend.token_bytes(shape)
 
-    (exact, exact_bytes), (rounded, rounded_bytes) = attention(False), attention(True)
-    whole = rounded((0, range(300), range(19)))
-    assert relative_error(whole, exact((0, range(300), range(19)))) < 0.015
-    assert_array_equal(rounded((290, [290], range(19))), whole[290:291])
-    assert_allclose(rounded_bytes / exact_bytes, 0.5, atol=0.04)
+    exact, exact_bytes = attention("float16")
+    for name, error, share in [("int8", 0.015, 0.5), ("int16", 0.0004, 1)]:
+        rounded, rounded_bytes = attention(name)
+        assert relative_error(rounded, exact) < error
+        assert_allclose(rounded_bytes / exact_bytes, share, atol=0.04)
 
 
 # llama.cpp's mean KL divergence on the same windows: Q8_0's, and two thirds of Q4_0's.

@@ -197,12 +197,15 @@ inline void cache_and_attend(const Step& step, const Tensor& out, const Tensor& 
           "attention: the rows differ");
   out.resize(rows);
   Tensor partials(Partials::stride(cache.value_dim), step.temporaries[0]);
-  if (cache.int8) {
+  if (cache.cells == Cells::kInt8) {
     Tensor rotated(width, step.temporaries[1]), rotated_queries(out.width(), step.temporaries[1]);
     rotate_heads(step, rotated, keys, size);
     write_cache<int8_t>(step, layer, rotated, values);
     rotate_heads(step, rotated_queries, queries, size);
     Attention<int8_t>(step, layer, scale).read(out, rotated_queries, window, partials);
+  } else if (cache.cells == Cells::kInt16) {
+    write_cache<int16_t>(step, layer, keys, values);
+    Attention<int16_t>(step, layer, scale).read(out, queries, window, partials);
   } else {
     write_cache<uint16_t>(step, layer, keys, values);
     Attention<uint16_t>(step, layer, scale, causal).read(out, queries, window, partials);
@@ -232,7 +235,7 @@ inline void patch_attention(const Step& step, const Tensor& out, const Tensor& q
   int blocks = 0;
   for (Chunk& chunk : batch.chunks)
     while (int(chunk.blocks.size()) * kPageSlots < chunk.count) chunk.blocks.push_back(blocks++);
-  KvCache cache(1, heads, keys.width() / heads, 0, false, blocks, kPageSlots);
+  KvCache cache(1, heads, keys.width() / heads, 0, Cells::kFloat16, blocks, kPageSlots);
   cache.check(batch);
   cache_and_attend({step.pool, batch, &cache, step.temporaries, step.scratch, step.work}, out,
                    queries, keys, values, 0, scale, 0, false);

@@ -1,6 +1,9 @@
 // Writing keys and values into the cache. A Cell is one stored number: uint16_t for float16, or
-// int8_t with a scale that comes from its own token and head alone.
+// int16_t or int8_t with a scale that comes from its own token and head alone.
 #pragma once
+
+#include <concepts>
+#include <limits>
 
 #include "formats/codes.h"
 #include "kernels/rowwise.h"
@@ -10,9 +13,13 @@ namespace treadle::TREADLE_ISA {
 inline constexpr int kPageSlots = KvCache::kPageSlots;
 
 template <class Cell>
-inline constexpr bool kScaled = std::is_same_v<Cell, int8_t>;
+inline constexpr bool kScaled = std::is_signed_v<Cell>;
+// The cell that stands for the scale itself. int16 leaves room for the scale's own rounding.
+template <class Cell>
+inline constexpr float kUnit = sizeof(Cell) == 1 ? 127 : 32700;
 
 TREADLE_INLINE Vec load_cells(const uint16_t* cells) { return load_f16(cells); }
+TREADLE_INLINE Vec load_cells(const int16_t* cells) { return load_i16(cells); }
 TREADLE_INLINE Vec load_cells(const int8_t* cells) { return load_i8(cells); }
 
 // The cache stays finite, so that a hidden slot times a zero weight is zero.
@@ -29,18 +36,20 @@ inline void write_cells(uint16_t* cells, int stride, const float* values, int si
   }
 }
 
-inline void write_cells(int8_t* cells, int stride, const float* values, int size, uint16_t* scale) {
+template <std::signed_integral Cell>
+void write_cells(Cell* cells, int stride, const float* values, int size, uint16_t* scale) {
   Vec peaks{};
   for (int d = 0; d < size; d += kLanes)
     peaks = max(peaks, abs(finite(load_some(values + d, size - d))));
   uint16_t scales[kLanes];
-  store_f16(scales, broadcast(max_lanes(peaks) / 127));
+  store_f16(scales, broadcast(max_lanes(peaks)));
   *scale = scales[0];
-  Vec inverse = reciprocal(load_f16(scales));
+  Vec inverse = reciprocal(load_f16(scales)) * kUnit<Cell>;
+  Vec most = broadcast(std::numeric_limits<Cell>::max());
   for (int d = 0; d < size; d += kLanes) {
     Vec x = finite(load_some(values + d, size - d)) * inverse;
-    Ints codes = to_ints(max(min(x, broadcast(127)), broadcast(-127)));
-    for (int i = 0; i < std::min(kLanes, size - d); ++i) cells[(d + i) * stride] = int8_t(codes[i]);
+    Ints codes = to_ints(max(min(x, most), -most));
+    for (int i = 0; i < std::min(kLanes, size - d); ++i) cells[(d + i) * stride] = Cell(codes[i]);
   }
 }
 

@@ -82,8 +82,8 @@ struct SpanPages {
       for (int slot = begin / kLanes * kLanes; slot < end; slot += kLanes) {
         auto* scales =
             reinterpret_cast<const uint16_t*>(pages[slot / kPageSlots] + cache.scales_offset());
-        store(row + slot,
-              load(row + slot) * load_f16(scales + of_values * kPageSlots + slot % kPageSlots));
+        Vec scale = load_f16(scales + of_values * kPageSlots + slot % kPageSlots);
+        store(row + slot, load(row + slot) * (scale * (1 / kUnit<Cell>)));
       }
     }
   }

@@ -8,9 +8,11 @@
 
 namespace treadle {
 
-// Keys and values in float16 or int8, in pages of 16 positions of one head. A page holds its keys
-// as [head_dim][16], so that a vector spans positions, then its values as [16][value_stride]. An
-// int8 page ends with a float16 scale for each key, and then for each value.
+enum class Cells { kFloat16, kInt16, kInt8 };
+
+// Keys and values, in pages of 16 positions of one head. A page holds its keys
+// as [head_dim][16], so that a vector spans positions, then its values as [16][value_stride]. A
+// page of integers ends with a float16 scale for each key, and then for each value.
 // A latent cache has only keys, whose first `latent_dim` numbers are the values too.
 //
 // Memory is ordered [slab][layer][head][page]: attention streams through a head's neighbouring
@@ -20,23 +22,24 @@ class KvCache {
   static constexpr int kPageSlots = 16, kSlabPages = 32;
 
   static int value_stride(int head_dim) { return round_up(head_dim, 32); }
-  static size_t slot_bytes(int head_dim, int latent_dim, bool int8) {
-    size_t cells = size_t(latent_dim ? 0 : head_dim) + value_stride(head_dim);
-    return int8 ? cells + 2 * sizeof(uint16_t) : cells * sizeof(uint16_t);
+  static size_t slot_bytes(int head_dim, int latent_dim, Cells cells) {
+    size_t count = size_t(latent_dim ? 0 : head_dim) + value_stride(head_dim);
+    size_t scales = cells == Cells::kFloat16 ? 0 : 2 * sizeof(uint16_t);
+    return count * (cells == Cells::kInt8 ? 1 : 2) + scales;
   }
-  size_t slot_bytes() const { return slot_bytes(head_dim, latent_dim, int8); }
+  size_t slot_bytes() const { return slot_bytes(head_dim, latent_dim, cells); }
 
-  KvCache(int layers, int heads, int head_dim, int latent_dim, bool int8, int blocks,
+  KvCache(int layers, int heads, int head_dim, int latent_dim, Cells cells, int blocks,
           int block_size)
       : layers(layers),
         heads(heads),
         head_dim(head_dim),
         latent_dim(latent_dim),
         value_dim(latent_dim ? latent_dim : head_dim),
-        int8(int8),
+        cells(cells),
         blocks(blocks),
         block_size(block_size) {
-    require(latent_dim >= 0 && latent_dim <= head_dim && !(latent_dim && int8),
+    require(latent_dim >= 0 && latent_dim <= head_dim && (!latent_dim || cells == Cells::kFloat16),
             "an impossible latent cache");
     require(layers > 0 && heads > 0 && head_dim > 0 && blocks > 0, "an empty KV cache");
     require(block_size > 0 && block_size % kPageSlots == 0, "blocks must hold whole pages");
@@ -52,7 +55,7 @@ class KvCache {
     return memory_.get() + index * kPageSlots * slot_bytes();
   }
 
-  // Within a page, in cells: bytes for int8, and pairs of bytes for float16.
+  // Within a page, in cells.
   int values_offset() const { return head_dim * kPageSlots; }
   int scales_offset() const { return (head_dim + value_stride(head_dim)) * kPageSlots; }
 
@@ -69,7 +72,7 @@ class KvCache {
   }
 
   const int layers, heads, head_dim, latent_dim, value_dim;
-  const bool int8;
+  const Cells cells;
   const int blocks, block_size;
 
  private:

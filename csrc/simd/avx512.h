@@ -25,6 +25,9 @@ inline void store_f16(uint16_t* target, Vec value) {
   store(target, _mm512_maskz_cvtps_ph(kAllLanes, value, _MM_FROUND_TO_NEAREST_INT));
 }
 
+inline Vec load_i16(const int16_t* source) {
+  return to_floats(Ints(_mm512_maskz_cvtepi16_epi32(kAllLanes, load<__m256i>(source))));
+}
 inline Vec load_i8(const int8_t* source) {
   return to_floats(Ints(_mm512_maskz_cvtepi8_epi32(kAllLanes, load<__m128i>(source))));
 }

@@ -33,6 +33,9 @@ inline void store_f16(uint16_t* target, Vec value) {
   for (int lane = 0; lane < kLanes; ++lane) target[lane] = uint16_t(half[lane]);
 }
 
+inline Vec load_i16(const int16_t* source) {
+  return to_floats(Ints{source[0], source[1], source[2], source[3]});
+}
 inline Vec load_i8(const int8_t* source) {
   return to_floats(Ints((Words{} + load<uint32_t>(source)) * Words{1 << 24, 1 << 16, 1 << 8, 1}) >>
                    24);

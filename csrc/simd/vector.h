@@ -2,7 +2,7 @@
 // extensions, and a cast between the types keeps the bits. Each instruction set adds the rest:
 //
 //   kTileRows, kTilePanels   a tile of sums that fits its registers
-//   fma, any, load_f16, store_f16, load_i8
+//   fma, any, load_f16, store_f16, load_i16, load_i8
 //   look_up                  replaces each byte, from 0 to 15, with its entry in a table
 //   dot                      adds each lane's four weight bytes times its four signed activation
 //                            bytes to DotSums. Those are Words, or Halves that take two products

@@ -39,8 +39,7 @@ class Trial {
       linear(format, true);
       experts(format);
     }
-    attention(false);
-    attention(true);
+    for (Cells cells : {Cells::kFloat16, Cells::kInt16, Cells::kInt8}) attention(cells);
     latent_attention();
     rowwise();
     sampling();
@@ -123,9 +122,9 @@ class Trial {
     keep("experts", flat(out), format >= Format::kInt8 ? kRequantised : kRounding);
   }
 
-  void attention(bool int8) {
+  void attention(Cells cells) {
     constexpr int kLength = 300, kSize = 72;
-    KvCache cache(1, 2, kSize, 0, int8, 20, 16);
+    KvCache cache(1, 2, kSize, 0, cells, 20, 16);
     std::vector<int> blocks(20);
     std::iota(blocks.rbegin(), blocks.rend(), 0);
     Floats all = normal(kLength * 10 * kSize);
@@ -149,7 +148,7 @@ class Trial {
   }
 
   void latent_attention() {
-    KvCache cache(1, 1, 46, 36, false, 3, 16);
+    KvCache cache(1, 1, 46, 36, Cells::kFloat16, 3, 16);
     batch_.tokens.resize(40);
     batch_.chunks = {{0, 40, {2, 0, 1}}};
     Tensor queries = tensor(40, 3 * 46), out(3 * 36);

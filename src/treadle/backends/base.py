@@ -47,6 +47,7 @@ class CacheShape:
     heads: int
     head_dim: int
     latent_dim: int = 0  # if set, values are not stored: they are this much of each key
+    precise: bool = False  # a router follows, where a rounding error can change the experts
 
 
 class Cost(NamedTuple):

@@ -15,7 +15,7 @@ from treadle.frontend import Frontend, load
 HELP = {
     "dtype": "Store weights as bfloat16, float16 or float32. auto keeps the checkpoint's.",
     "quantization": "int8 or int4: quantise the weights as they load.",
-    "kv_cache_dtype": "auto is float16; int8 holds about twice the tokens.",
+    "kv_cache_dtype": "auto, float16, int16 or int8, which holds about twice the tokens.",
     "load_format": "auto or safetensors; dummy makes random weights from config.json alone.",
     "max_model_len": "The most tokens of prompt and answer. Default: the model's context.",
     "max_num_seqs": "The most requests that run at once.",

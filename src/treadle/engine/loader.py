@@ -35,7 +35,7 @@ def load_engine(
     backend = CpuBackend(
         options.threads,
         options.quantization or dtype,
-        int8_cache=options.kv_cache_dtype == "int8",
+        cache_dtype=options.kv_cache_dtype,
         profile=options.profile,
     )
     log.info("Device: %s", backend.describe())

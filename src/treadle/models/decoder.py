@@ -7,6 +7,7 @@ from functools import partial
 from treadle.backends.ops import Ops, T
 from treadle.backends.weights import Precision, Split
 from treadle.checkpoint.config import Config
+from treadle.models.experts import Experts
 from treadle.models.layers import AttentionLayer, Layer, Norm
 from treadle.models.rope import build_rope, context_length
 from treadle.models.scope import Scope
@@ -62,7 +63,8 @@ class Decoder:
 
         attention, count = self.blocks[0].attention, len(self.blocks)
         self.rope = build_rope(config, attention.rope_dim)
-        self.cache_shape = replace(attention.cache_shape, layers=count)
+        routed = any(isinstance(block.mlp, Experts) for block in self.blocks)
+        self.cache_shape = replace(attention.cache_shape, layers=count, precise=routed)
         # Layers for drafting further tokens follow the model's own in the checkpoint.
         drafting = range(count, count + min(config.count("num_nextn_predict_layers"), MAX_LAYERS))
         self.spare_prefixes = tuple(f"model.layers.{index}." for index in drafting)

@@ -97,6 +97,9 @@ inline void dot_bfloat16(int sums, int left, int right) {
   emulation::by_halves<__m256i, __m256>(x, [](__m256 half) { return _mm256_cvtps_ph(half, mode); })
 #define _mm512_maskz_cvtph_ps(mask, x) \
   emulation::by_halves<__m512, __m128i>(x, [](__m128i half) { return _mm256_cvtph_ps(half); })
+#define _mm512_maskz_cvtepi16_epi32(mask, x) \
+  emulation::by_halves<__m512i, __m128i>(x,  \
+                                         [](__m128i half) { return _mm256_cvtepi16_epi32(half); })
 #define _mm512_maskz_cvtepi8_epi32(mask, x) \
   emulation::by_halves<__m512i, int64_t>(   \
       x, [](int64_t half) { return _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(half)); })

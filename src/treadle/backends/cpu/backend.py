@@ -28,7 +28,7 @@ class CpuBackend:
         threads: int | None = None,
         dtype: str | None = None,
         *,
-        int8_cache: bool = False,
+        cache_dtype: str = "auto",
         profile: bool = False,
     ) -> None:
         self.instruction_set = _instruction_set()
@@ -36,7 +36,7 @@ class CpuBackend:
         self.placement = machine.place_threads(self.threads)
         self._device = _kernels.Device(self.instruction_set, self.threads, *self.placement)
         self._weights = WeightStore(self._device, dtype)
-        self._int8_cache, self._profile = int8_cache, profile
+        self._cache_dtype, self._profile = cache_dtype, profile
         self._cache: _kernels.KvCache | None = None
         self._recorders: list[Recorder] = []
         self._sampling_seconds = 0.0
@@ -62,14 +62,14 @@ class CpuBackend:
         self._weights.load(weight, source)
 
     def token_bytes(self, shape: CacheShape) -> int:
-        if shape.latent_dim and self._int8_cache:
-            raise LoadError("--kv-cache-dtype int8 does not apply to a model with a latent cache.")
-        slot_bytes = _kernels.KvCache.slot_bytes(shape.head_dim, shape.latent_dim, self._int8_cache)
+        slot_bytes = _kernels.KvCache.slot_bytes(
+            shape.head_dim, shape.latent_dim, self._cells(shape)
+        )
         return shape.layers * shape.heads * slot_bytes
 
     def allocate_cache(self, shape: CacheShape, num_blocks: int, block_size: int) -> None:
         sizes = shape.layers, shape.heads, shape.head_dim, shape.latent_dim
-        self._cache = _kernels.KvCache(*sizes, self._int8_cache, num_blocks, block_size)
+        self._cache = _kernels.KvCache(*sizes, self._cells(shape), num_blocks, block_size)
 
     def compile_trunk(self, trunk: Callable[[Ops[Value]], Value]) -> Callable[[Batch], Floats]:
         recorder = self._new_recorder()
@@ -126,6 +126,16 @@ class CpuBackend:
         assert isinstance(packed, _kernels.Matrix)
         packed.watch_inputs()
         return packed.input_peaks
+
+    def _cells(self, shape: CacheShape) -> _kernels.Cells:
+        name = self._cache_dtype
+        if name == "auto":
+            name = "int16" if shape.precise and not shape.latent_dim else "float16"
+        if shape.latent_dim and name != "float16":
+            raise LoadError(
+                f"--kv-cache-dtype {name} does not apply to a model with a latent cache."
+            )
+        return _kernels.Cells[name]
 
     @staticmethod
     def _run(
