@@ -1,19 +1,25 @@
 """A real server on a loopback port, with its engine in reach."""
 
 import json
+import re
 import socket
+import subprocess
 import threading
 import urllib.error
 import urllib.request
 from contextlib import contextmanager
 
 import openai
-import uvicorn
-from helpers import wait_until
+from helpers import TREADLE, wait_until
+from prometheus_client.parser import text_string_to_metric_families
 
 from treadle.engine.options import EngineOptions
 from treadle.frontend import load
+from treadle.server import listener
 from treadle.server.app import create_app
+from treadle.server.metrics import LABELS
+
+EOS = 256
 
 
 class Server:
@@ -33,14 +39,37 @@ class Server:
         options = {"temperature": 0} | options
         return self.client.completions.create(model="test", prompt=prompt, **options)
 
-    def fetch(self, path, body=None):
+    def fetch(self, path, body=None, **headers):
         """The status and the raw reply."""
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         try:
-            with urllib.request.urlopen(self.url + path, data, timeout=60) as reply:
+            with urllib.request.urlopen(
+                urllib.request.Request(self.url + path, data, headers), timeout=60
+            ) as reply:
                 return reply.status, reply.read()
         except urllib.error.HTTPError as error:
             return error.code, error.read()
+
+    def metrics(self):
+        """Each sample's value, by its name and any labels beyond the model's."""
+        families = text_string_to_metric_families(self.fetch("/metrics")[1].decode())
+        return {
+            " ".join(
+                [sample.name, *(v for k, v in sample.labels.items() if k not in LABELS)]
+            ): sample.value
+            for family in families
+            for sample in family.samples
+        }
+
+    @contextmanager
+    def saying(self, tokens):
+        """Makes the model say these tokens and stop. Only for one choice at a time."""
+        backend, script = self.engine.runner.backend, iter(tokens)
+        backend.sample = lambda logits, draws, size: [next(script, EOS) for _ in draws]
+        try:
+            yield
+        finally:
+            del backend.sample
 
     def num_unread_messages(self):
         return self.app.state.engine.thread._inbox.qsize()
@@ -55,16 +84,56 @@ class Server:
 
 
 @contextmanager
-def serve(model, **options):
-    frontend, engine = load(str(model), EngineOptions(**options))
-    app = create_app(frontend, engine, ["test"])
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+def serve(model, server_options=None, chat_template=None, **options):
+    frontend, engine = load(str(model), EngineOptions(**options), chat_template)
+    app = create_app(frontend, engine, ["test"], server_options)
+    server = listener.Server(app, shutdown_timeout=1)
+    with socket.create_server(("127.0.0.1", 0)) as own:
+        thread = threading.Thread(target=server.run, args=([own],), daemon=True)
         thread.start()
         wait_until(lambda: server.started)
         try:
-            yield Server(app, engine, listener.getsockname()[1])
+            yield Server(app, engine, own.getsockname()[1])
         finally:
             server.should_exit = True
             thread.join(30)
+
+
+@contextmanager
+def launch(*arguments):
+    """The `treadle` command, once it serves. Yields its process, a Server and its log so far."""
+    command = [*TREADLE, *map(str, arguments)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            log = ""
+            while not (serving := re.search(r"Serving .*:(\d+)/v1", log)):
+                log += (line := process.stderr.readline())
+                assert line, log
+            yield process, Server(None, None, int(serving[1])), log
+        finally:
+            process.kill()
+
+
+class Turnstile:
+    """Holds the engine inside each step until the test lets it through."""
+
+    def __init__(self, runner):
+        self._runner, self._run = runner, runner.run
+        self._passes = threading.Semaphore(0)
+        self.prompts = []
+
+    def __enter__(self):
+        self._runner.run = self.run
+        return self
+
+    def __exit__(self, *error):
+        del self._runner.run
+        self.allow(10_000)
+
+    def run(self, plan):
+        self.prompts += [work.sequence.request.prompt for work in plan]
+        assert self._passes.acquire(timeout=60)
+        return self._run(plan)
+
+    def allow(self, steps):
+        self._passes.release(steps)

@@ -1,15 +1,14 @@
 """Bad requests, dropped connections and failing steps."""
 
 import json
-import threading
 
 import openai
 import pytest
 from helpers import wait_until
-from serving import serve
+from serving import Turnstile, serve
 
 from treadle.server import reply
-from treadle.server.app import MAX_BODY_BYTES
+from treadle.server.intake import MAX_BODY_BYTES
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 VALID = {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
@@ -30,6 +29,13 @@ def an_ordinary_request_still_works(server):
     wait_until(lambda: server.engine.stats().num_free_blocks == server.engine.stats().num_blocks)
 
 
+BAD_SCHEMAS = [
+    {"type": "text"},
+    {"$ref": "#/nowhere"},
+    {"$ref": "#"},
+    {"type": "integer", "minimum": 2, "maximum": 1},
+    {"not": {"type": "string"}},
+]
 COMMON = {
     "temperature": [-1, "hot"],
     "top_p": [1.5, -0.1],
@@ -42,10 +48,19 @@ COMMON = {
     "seed": [2**63, 2**64, -(2**63) - 1],
     "max_tokens": [-1, 2047, 10**30],
     "min_tokens": [-1, 3],
-    "stop": [[""], 5],
+    "stop": [[""], 5, "x" * 5000],
     "stop_token_ids": [[301], [-1]],
     "logit_bias": [{"301": 1}, {"x": 1}, {"1": 101}, {"1": "x"}],
-    "response_format": [{"type": "json_object"}],
+    "response_format": [
+        {"type": "yaml"},
+        {"type": "json_schema"},
+        *({"type": "json_schema", "json_schema": {"schema": own}} for own in BAD_SCHEMAS),
+    ],
+    "guided_json": ["{", "3", *BAD_SCHEMAS],
+    "guided_regex": ["(", "(?=a)b"],
+    "guided_choice": [[]],
+    "guided_grammar": ["start: /a/"],
+    "structured_outputs": [{}, {"regex": "a", "choice": ["a"]}, {"grammar": "start: /a/"}],
     "stream_options": [3],
 }
 OWN = {
@@ -69,7 +84,12 @@ OWN = {
         "max_tokens": [0],
         "max_completion_tokens": [0, 2047],
         "top_logprobs": [3, -1],
-        "tool_choice": ["required"],
+        "tool_choice": ["required", "any", {}, {"type": "function", "function": {"name": "f"}}],
+        "tools": [
+            [{}],
+            [{"function": {"name": 3}}],
+            [{"function": {"name": "f", "parameters": 3}}],
+        ],
     },
 }
 
@@ -127,29 +147,10 @@ def test_extreme_but_valid_values_and_invalid_bytes(server):
         assert json.loads(raw)["choices"][0]["logprobs"]["tokens"]
 
 
-class Turnstile:
-    """Holds the engine inside each step until the test lets it through."""
-
-    def __init__(self, runner):
-        self._run = runner.run
-        self._passes = threading.Semaphore(0)
-        self.prompts = []
-
-    def run(self, plan):
-        self.prompts += [work.sequence.request.prompt for work in plan]
-        assert self._passes.acquire(timeout=60)
-        return self._run(plan)
-
-    def allow(self, steps):
-        self._passes.release(steps)
-
-
 @pytest.fixture
-def turnstile(server, monkeypatch):
-    turnstile = Turnstile(server.engine.runner)
-    monkeypatch.setattr(server.engine.runner, "run", turnstile.run)
-    yield turnstile
-    turnstile.allow(10_000)
+def turnstile(server):
+    with Turnstile(server.engine.runner) as turnstile:
+        yield turnstile
 
 
 @pytest.mark.parametrize("stream", [False, True])

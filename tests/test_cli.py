@@ -3,50 +3,40 @@
 import re
 import signal
 import socket
-import subprocess
 import sys
 import time
 from pathlib import Path
 
-import openai
 import pytest
-from helpers import GRANITE, SMOLLM, TREADLE, assert_one_message, edit_json, run
+from helpers import GRANITE, SMOLLM, assert_one_message, edit_json, run, wait_until
+from serving import launch
 
 
 def cpu_ticks(pid):
     return sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:15]))
 
 
+def ticks_in_a_second(pid):
+    before = cpu_ticks(pid)
+    time.sleep(1)
+    return cpu_ticks(pid) - before
+
+
 @pytest.mark.parametrize("model", [SMOLLM, GRANITE])
 def test_serve_answers_then_idles_then_stops(model):
-    command = [*TREADLE, "serve", model, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            log = ""
-            for line in process.stderr:
-                log += line
-                if "Serving" in line:
-                    break
-            assert re.search(
-                r"kernels, \d+ thread.*in bfloat16\n.*KV cache: [\d,]+ tokens", log, re.S
-            )
-            url = re.search(r"http://127.0.0.1:\d+/v1", log)[0]
-            reply = openai.OpenAI(base_url=url, api_key="none").chat.completions.create(
-                model=model,
-                messages=[{"role": "user", "content": "What is the capital of France?"}],
-                temperature=0,
-                max_tokens=20,
-            )
-            assert "Paris" in reply.choices[0].message.content
-            if sys.platform == "linux":
-                time.sleep(0.2)
-                before = cpu_ticks(process.pid)
-                time.sleep(1)
-                assert cpu_ticks(process.pid) - before <= 2  # a spinning thread would take 100
-            process.send_signal(signal.SIGINT)
-            assert "Traceback" not in process.communicate(timeout=30)[1]
-        finally:
-            process.kill()
+    with launch("serve", model, "--port", 0) as (process, server, log):
+        assert re.search(r"kernels, \d+ thread.*in bfloat16\n.*KV cache: [\d,]+ tokens", log, re.S)
+        reply = server.client.chat.completions.create(
+            model=model,
+            messages=[{"role": "user", "content": "What is the capital of France?"}],
+            temperature=0,
+            max_tokens=20,
+        )
+        assert "Paris" in reply.choices[0].message.content
+        if sys.platform == "linux":
+            wait_until(lambda: ticks_in_a_second(process.pid) <= 2, 10)  # spinning would take 100
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.communicate(timeout=30)[1]
 
 
 def test_chat_keeps_the_conversation():

@@ -1,6 +1,6 @@
 """Serve large language models on a CPU: fast, and with the same answer under any load."""
 
-from treadle.engine.sampling import SamplingParams
+from treadle.engine.sampling import SamplingParams, StructuredOutputsParams
 from treadle.errors import LoadError, RequestError, TreadleError
 from treadle.llm import LLM, CompletionOutput, Logprob, RequestOutput
 
@@ -12,5 +12,6 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TreadleError",
 ]

@@ -3,8 +3,10 @@
 import itertools
 import logging
 import secrets
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.checkpoint.config import Config
@@ -12,22 +14,27 @@ from treadle.checkpoint.hub import Repository, has_tokenizer
 from treadle.engine.engine import Engine
 from treadle.engine.images import Image
 from treadle.engine.loader import load_engine
-from treadle.engine.messages import Request
+from treadle.engine.messages import Guide, Request
 from treadle.engine.options import EngineOptions
-from treadle.engine.sampling import SamplingParams, checked_integer
+from treadle.engine.sampling import SamplingParams, StructuredOutputsParams, checked_integer
 from treadle.errors import RequestError
 from treadle.models import build_model
 from treadle.text.chat_template import ChatTemplate
 from treadle.text.choice import Choice
+from treadle.text.markup import END_THINK, THINK, Markup, Turn
 from treadle.text.messages import Message, image_urls, normalise
 from treadle.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from treadle.media.images import ImageReader
+    from treadle.text.guide import GrammarCompiler
 
 log = logging.getLogger(__name__)
 
 PUBLISHED_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+PLAIN_TEXT = Turn()
+PIECE_LENGTH = 1 << 18  # characters that are tokenized at a time, to count them
+CUT_TOKENS = 64  # more than cutting a text in two can add
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,7 @@ class Prompt:
     text: str | None
     field: str  # of the request, for errors
     images: tuple[Image, ...] = ()
+    turn: Turn = PLAIN_TEXT
 
 
 @dataclass(frozen=True)
@@ -49,36 +57,94 @@ class Frontend:
     eos_ids: frozenset[int]
     sampling_defaults: dict[str, Any]  # the model's own, from generation_config.json
     image_reader: "ImageReader | None"
+    markup: Markup
+    template_defaults: dict[str, Any]
     _request_ids: "itertools.count[int]" = field(default_factory=itertools.count)
+    _compilers: list["GrammarCompiler"] = field(default_factory=list)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def prompt(self, prompt: str | Iterable[int], *, add_special_tokens: bool = True) -> Prompt:
         if isinstance(prompt, str):
             return self._encode(prompt, "prompt", add_special_tokens)
-        tokens = [checked_integer("prompt", id, 0, self.vocab_size - 1) for id in prompt]
-        return Prompt(tokens, None, "prompt")
+        return Prompt(self.checked_tokens(prompt, "prompt"), None, "prompt")
 
-    def chat_prompt(self, messages: Sequence[Message], **options: Any) -> Prompt:
-        """Takes the options of ChatTemplate.render."""
+    def checked_tokens(self, tokens: Iterable[int], field: str) -> list[int]:
+        listed = list(tokens)
+        self._check_length(len(listed), field)
+        return [checked_integer(field, id, 0, self.vocab_size - 1) for id in listed]
+
+    def chat_prompt(
+        self,
+        messages: Sequence[Message],
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        variables: Mapping[str, Any] | None = None,
+        parse: bool = False,
+    ) -> Prompt:
+        """With `parse`, reasoning is separated from the answer."""
         if self.template is None:
             raise RequestError(
                 "This model has no chat template, so it cannot take messages. "
                 "Give one with --chat-template, or send a plain prompt.",
                 "messages",
             )
-        normalise(messages)
+        last = normalise(messages)[-1]["content"]
         if (urls := image_urls(messages)) and not self.image_reader:
             where = next(iter(urls))
             raise RequestError(f"{where} is an image, and this model reads only text.", where)
-        # A template writes its own BOS.
-        prompt = self._encode(self.template.render(messages, **options), "messages", False)
+        variables = {**self.template_defaults, **(variables or {})}
+        text = self.template.render(
+            messages,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            variables=variables,
+        )
+        thinking = _thinking(text, last if continue_final_message else None)
+        if thinking and variables.get("enable_thinking") is False and not continue_final_message:
+            text, thinking = f"{text}\n{END_THINK}\n\n", False  # the template has no such switch
+        prompt = self._encode(text, "messages", False)  # a template writes its own BOS
+        if parse:
+            prompt = replace(prompt, turn=Turn(replace(self.markup, calls=None), thinking))
         if not (urls and self.image_reader):
             return prompt
         tokens, images = self.image_reader.insert(prompt.tokens, urls, self.max_model_len)
         return replace(prompt, tokens=tokens, images=images)
 
+    def grammar_compiler(self) -> "GrammarCompiler":
+        """The first call indexes the vocabulary, and holds the GIL for a part of a second."""
+        from treadle.text.guide import GrammarCompiler
+
+        with self._lock:
+            if not self._compilers:
+                markers = self.markup.markers
+                self._compilers.append(GrammarCompiler(self.tokenizer, markers, self.eos_ids))
+        return self._compilers[0]
+
+    def guide(
+        self, turn: Turn, structure: StructuredOutputsParams | None, field: str
+    ) -> Guide | None:
+        """Compiling can take a second, but holds up no other thread."""
+        if not (structure or turn.must_call):
+            return None
+        from treadle.text.grammar import write_grammar
+
+        json = turn.must_call or not (structure and (structure.regex or structure.choice))
+        try:
+            return self.grammar_compiler().compile(write_grammar(turn, structure), json=json)
+        except (ValueError, TypeError) as error:
+            raise RequestError(f"{field} cannot be enforced: {error}.", field) from None
+
     def choices(
-        self, prompt: Prompt, params: SamplingParams, first_index: int = 0, cache_salt: str = ""
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        first_index: int = 0,
+        cache_salt: str = "",
+        guide: Guide | None = None,
     ) -> list[Choice]:
+        """Without a `guide`, compiles one if the request needs it."""
+        guide = guide or self.guide(prompt.turn, params.structured_outputs, "structured_outputs")
         params = replace(params)  # a checked copy, whatever its owner does to it later
         for name in ("logit_bias", "stop_token_ids"):
             for token in getattr(params, name):
@@ -102,8 +168,11 @@ class Frontend:
                 index,
                 cache_salt,
                 prompt.images,
+                guide,
             )
-            choices.append(Choice(first_index + index, request, prompt.text, self.tokenizer))
+            choices.append(
+                Choice(first_index + index, request, prompt.text, self.tokenizer, prompt.turn)
+            )
         return choices
 
     def _encode(self, text: str, field: str, add_special_tokens: bool) -> Prompt:
@@ -111,11 +180,22 @@ class Frontend:
             text.encode()
         except UnicodeError:
             raise RequestError(f"{field} holds half of a surrogate pair.", field) from None
+        if len(text) > PIECE_LENGTH:  # tokenizing far too long a text whole would take gigabytes
+            least = 0
+            for start in range(0, len(text), PIECE_LENGTH):
+                piece = text[start : start + PIECE_LENGTH]
+                least += len(self.tokenizer.encode(piece, add_special_tokens=False)) - CUT_TOKENS
+                self._check_length(least, field)
         tokens = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
         if tokens and max(tokens) >= self.vocab_size:
             unknown = self.tokenizer.token_text(max(tokens))
             raise RequestError(f"{field} holds {unknown!r}, a token that the model lacks.", field)
         return Prompt(tokens, text, field)
+
+    def _check_length(self, least: int, field: str) -> None:
+        if least > self.max_model_len:
+            context = f"This model's maximum context length is {self.max_model_len} tokens"
+            raise RequestError(f"{context}, and {field} has at least {least}.", field)
 
     def _max_tokens(self, prompt: Prompt, params: SamplingParams) -> int:
         length, limit = len(prompt.tokens), self.max_model_len
@@ -133,22 +213,34 @@ class Frontend:
         return room if params.max_tokens is None else params.max_tokens
 
 
+def _thinking(prompt: str, continued: object) -> bool | None:
+    """Looks only at the assistant's own turn: a user's text may hold the tags too."""
+    if isinstance(continued, str) and continued.strip():
+        return continued.lstrip().startswith(THINK) and END_THINK not in continued
+    ending = prompt[-100:].rstrip()
+    return ending.endswith(THINK) if ending.endswith((THINK, END_THINK)) else None
+
+
 def load(
     model: str, options: EngineOptions, chat_template: str | None = None
 ) -> tuple[Frontend, Engine]:
     """Reads the small files first, so that a fault in one shows before the weights load."""
-    repository = Repository(model)
+    repository = Repository(model, options.revision, options.download_dir)
     folder = repository.folder
-    config = Config.read(folder / "config.json")
+    config = Config.read(folder / "config.json").overridden(options.hf_overrides)
     decoder = build_model(config)
     generation = Config.read(folder / "generation_config.json", optional=True)
-    defaults = _sampling_defaults(generation)
+    defaults = _sampling_defaults(generation, options)
     if options.load_format == "dummy" and not has_tokenizer(folder):
         log.info("There is no tokenizer, so each byte is a token")
         tokenizer = Tokenizer.bytewise()
     else:
         tokenizer = Tokenizer.load(folder)
     template = ChatTemplate.load(folder, tokenizer, chat_template)
+    markup = template.markup if template else Markup()
+    markup = markup.overridden(options.reasoning_parser, options.tool_call_parser)
+    if markup.markers:
+        log.info("Markup: %s", markup.describe())
     configs = config, config.section("text_config"), generation
     eos_ids = [id for own in configs for id in own.token_ids("eos_token_id")]
     known_eos = frozenset(id for id in eos_ids + tokenizer.eos_ids if 0 <= id < decoder.vocab_size)
@@ -160,12 +252,25 @@ def load(
 
     engine, max_model_len = load_engine(repository, config, decoder, options, tokenizer.size)
     frontend = Frontend(
-        tokenizer, template, decoder.vocab_size, max_model_len, known_eos, defaults, image_reader
+        tokenizer,
+        template,
+        decoder.vocab_size,
+        max_model_len,
+        known_eos,
+        defaults,
+        image_reader,
+        markup,
+        options.default_chat_template_kwargs or {},
     )
     return frontend, engine
 
 
-def _sampling_defaults(generation: Config) -> dict[str, Any]:
+def _sampling_defaults(generation: Config, options: EngineOptions) -> dict[str, Any]:
+    if options.generation_config == "vllm":
+        generation = Config({}, "--override-generation-config")
+    elif options.generation_config != "auto":
+        generation = Config.read(Path(options.generation_config) / "generation_config.json")
+    generation = generation.overridden(options.override_generation_config)
     defaults = {key: generation.get(key, Any) for key in PUBLISHED_DEFAULTS if generation.has(key)}
     try:
         SamplingParams(**defaults)

@@ -80,6 +80,7 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of several."""
         several = bool(messages) and all(isinstance(item, list | tuple) for item in messages)
@@ -88,7 +89,7 @@ class LLM:
                 conversation,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
-                variables=chat_template_kwargs,
+                variables={**(chat_template_kwargs or {}), **({"tools": tools} if tools else {})},
             )
             for conversation in cast(list[Sequence[Message]], messages if several else [messages])
         ]

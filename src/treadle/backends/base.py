@@ -69,6 +69,7 @@ class Draw:
     repetition_penalty: float = 1.0
     repeated: Collection[int] = ()
     bias: Mapping[int, float] = field(default_factory=dict)
+    allowed: NDArray[np.bool_] | None = None  # for each of the tokenizer's tokens
     temperature: float = 1.0  # 0 takes the best token
     top_k: int = 0  # 0 keeps all
     top_p: float = 1.0

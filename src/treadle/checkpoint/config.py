@@ -28,12 +28,15 @@ class Config:
         """Fills in absent keys. A null stays null: for a window, that means none."""
         return Config({**defaults, **self._values}, self._origin)
 
+    def overridden(self, values: Mapping[str, Any] | None) -> "Config":
+        return Config({**self._values, **(values or {})}, self._origin)
+
     def section(self, key: str) -> "Config":
         return Config(self.get(key, dict[str, Any], {}), f"{self._origin}, in {key}")
 
     def flattened(self, key: str) -> "Config":
         """With a section's keys laid over this one's."""
-        return Config({**self._values, **self.get(key, dict[str, Any], {})}, self._origin)
+        return self.overridden(self.get(key, dict[str, Any], {}))
 
     @property
     def keys(self) -> list[str]:

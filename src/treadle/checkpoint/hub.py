@@ -25,8 +25,8 @@ SMALL_FILES = [
 class Repository:
     """A model's folder. Weights download last, so a model that cannot run is refused early."""
 
-    def __init__(self, model: str) -> None:
-        self.name = model
+    def __init__(self, model: str, revision: str | None = None, cache: str | None = None) -> None:
+        self.name, self._revision, self._cache = model, revision, cache
         self.folder = Path(model).expanduser()
         self._on_hub = not self.folder.is_dir()
         if not self._on_hub:
@@ -39,7 +39,7 @@ class Repository:
         if cached and has_tokenizer(cached) and _has_weights(cached):
             self.folder = cached  # starts without the network
         else:
-            self.folder = self._download(SMALL_FILES)
+            self.folder = self._download(SMALL_FILES, revision)
 
     @property
     def has_weights(self) -> bool:
@@ -58,16 +58,20 @@ class Repository:
         from huggingface_hub import try_to_load_from_cache
 
         try:
-            config = try_to_load_from_cache(self.name, "config.json")
+            config = try_to_load_from_cache(self.name, "config.json", self._cache, self._revision)
         except ValueError:  # an invalid name, which the download reports
             return None
         return Path(config).parent if isinstance(config, str) else None
 
-    def _download(self, names: list[str], revision: str | None = None) -> Path:
+    def _download(self, names: list[str], revision: str | None) -> Path:
         from huggingface_hub import snapshot_download
 
         try:
-            return Path(snapshot_download(self.name, revision=revision, allow_patterns=names))
+            return Path(
+                snapshot_download(
+                    self.name, revision=revision, cache_dir=self._cache, allow_patterns=names
+                )
+            )
         except Exception as error:  # the hub client lets its HTTP library's errors through
             reason = " ".join(str(error).split())
             raise LoadError(

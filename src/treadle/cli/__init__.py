@@ -11,6 +11,7 @@ from treadle.cli.bench import bench
 from treadle.cli.chat import chat
 from treadle.cli.convert import convert
 from treadle.cli.doctor import doctor
+from treadle.cli.launch_line import LaunchCommand
 from treadle.cli.serve import serve
 from treadle.errors import TreadleError
 
@@ -20,7 +21,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(serve)
+app.command(cls=LaunchCommand)(serve)
 app.command()(chat)
 app.command()(convert)
 app.command()(bench)
@@ -33,8 +34,11 @@ def main() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("treadle").setLevel(logging.INFO)
+    words = sys.argv[1:]
+    if words and words[0].startswith("-") and words[0] != "--help":
+        words.insert(0, "serve")  # the other engines' server modules and images take flags alone
     try:
-        app(prog_name="treadle")
+        app(words, prog_name="treadle")
     except TreadleError as error:
         sys.exit(f"Error: {error}")
     except MemoryError:

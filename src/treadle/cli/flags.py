@@ -6,13 +6,22 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, get_type_hints
 
+import msgspec
 import typer
 
 from treadle.engine.engine import Engine
-from treadle.engine.options import EngineOptions
+from treadle.engine.options import EngineOptions, Json
 from treadle.frontend import Frontend, load
 
 HELP = {
+    "revision": "A branch, tag or commit on the hub.",
+    "download_dir": "Where hub files are kept. Default: the Hugging Face cache.",
+    "hf_overrides": "JSON to lay over config.json.",
+    "generation_config": "Sampling defaults: auto is the model's, vllm none. Or a folder.",
+    "override_generation_config": "JSON to lay over those defaults.",
+    "default_chat_template_kwargs": "The chat template's variables, unless a request sets them.",
+    "reasoning_parser": "Overrides what the chat template implies. none turns it off.",
+    "tool_call_parser": "Overrides what the chat template implies. none turns it off.",
     "dtype": "Store weights as bfloat16, float16 or float32. auto keeps the checkpoint's.",
     "quantization": "int8 or int4: quantise the weights as they load.",
     "kv_cache_dtype": "auto, float16, int16 or int8, which holds about twice the tokens.",
@@ -25,7 +34,7 @@ HELP = {
     "num_gpu_blocks_override": "KV blocks. Default: half of the memory that the weights leave.",
     "enable_prefix_caching": "Reuse the KV blocks of prompts that start alike.",
     "max_image_tokens": "Shrink larger images to this many tokens.",
-    "allowed_media_domains": "A host that images may be fetched from. Repeat it, or use commas.",
+    "allowed_media_domains": "Hosts that images may be fetched from.",
     "threads": "Default: the least of physical cores, affinity and the cgroup's quota.",
     "profile": "Whenever the engine falls idle, log where its time went.",
 }
@@ -60,18 +69,28 @@ def takes_model(command: Callable[..., None]) -> Callable[..., None]:
         *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own),
         _parameter("model", _option("The same as MODEL.")),
         _parameter("chat_template", _option("A Jinja file, or its text, to replace the model's.")),
-        *(
-            _parameter(field.name, _option(HELP[field.name]), kinds[field.name], field.default)
-            for field in fields(EngineOptions)
-        ),
+        *(_field(field.name, kinds[field.name], field.default) for field in fields(EngineOptions)),
     ]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
 
 
-def _option(help: str) -> Any:
-    return typer.Option(help=help, rich_help_panel="Model")
+def _field(name: str, kind: Any, default: object) -> inspect.Parameter:
+    if kind == Json | None:
+        return _parameter(name, _option(HELP[name], parser=_json_object, metavar="JSON"), Any)
+    return _parameter(name, _option(HELP[name]), kind, default)
+
+
+def _json_object(text: str) -> Json:
+    try:
+        return msgspec.json.decode(text, type=Json)
+    except msgspec.DecodeError as error:
+        raise typer.BadParameter(f"It must be a JSON object. {error}") from None
+
+
+def _option(help: str, **more: Any) -> Any:
+    return typer.Option(help=help, rich_help_panel="Model", **more)
 
 
 def _parameter(

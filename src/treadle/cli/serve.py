@@ -1,48 +1,111 @@
 import gc
 import logging
-import os
-import socket
+import signal
+import ssl
+import sys
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Option
 
 from treadle.cli.flags import ModelFlags, takes_model
 from treadle.errors import TreadleError
+from treadle.server.options import ServerOptions
 
 log = logging.getLogger(__name__)
+
+DEFAULTS = ServerOptions()
+Names = list[str] | None
 
 
 @takes_model
 def serve(
     model: ModelFlags,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
-    served_model_name: Annotated[
-        list[str] | None,
-        typer.Option(help="The model's name in the API. Repeat it for several. Default: MODEL."),
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int, Option(min=0, max=65535, envvar="TREADLE_PORT", help="0 takes any free port.")
+    ] = 8000,
+    metrics_port: Annotated[
+        int | None, Option(min=0, max=65535, help="Another port, with /metrics and /health only.")
     ] = None,
+    served_model_name: Annotated[
+        Names, Option(help="The model's names in the API. Default: MODEL.")
+    ] = None,
+    api_key: Annotated[
+        Names,
+        Option(envvar=["TREADLE_API_KEY", "VLLM_API_KEY"], help="Requests must bear one of these."),
+    ] = None,
+    allowed_origins: Annotated[Names, Option(help="Turns CORS on, for these origins.")] = None,
+    allowed_methods: Annotated[Names, Option(help="For CORS. Default: all.")] = None,
+    allowed_headers: Annotated[Names, Option(help="For CORS. Default: all.")] = None,
+    allow_credentials: Annotated[bool, Option(help="For CORS.")] = False,
+    ssl_certfile: Annotated[Path | None, Option(help="Serve HTTPS, with this chain.")] = None,
+    ssl_keyfile: Annotated[Path | None, Option(help="Its key, unless the chain holds it.")] = None,
+    root_path: Annotated[str, Option(help="The prefix that a proxy strips from paths.")] = "",
+    max_num_queued_reqs: Annotated[
+        int, Option(min=1, help="The most choices, waiting or running. More get a 429.")
+    ] = DEFAULTS.max_num_queued_reqs,
+    max_num_queued_tokens: Annotated[
+        int, Option(min=1, help="The most tokens in their prompts.")
+    ] = DEFAULTS.max_num_queued_tokens,
+    step_timeout: Annotated[
+        float, Option(min=1, help="Seconds in one step after which the engine counts as stuck.")
+    ] = DEFAULTS.step_timeout,
+    shutdown_timeout: Annotated[
+        int, Option(min=0, help="Seconds that requests get to finish after SIGTERM.")
+    ] = 25,
 ) -> None:
-    """Serve a model over the OpenAI API."""
-    import uvicorn
+    """Serve a model over the OpenAI API.
 
+    Launch lines for vLLM and FastDeploy work too, as does --config FILE.yaml.
+    """
+    # This ends a load. uvicorn has its own handler, and raises the signal again after draining.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     from treadle.server.app import create_app
+    from treadle.server.listener import Server, listen
 
-    with _listen(host, port) as listener:  # first, so that a busy port costs no load
+    if not all(key.strip() for key in api_key or ()):
+        raise typer.BadParameter("A key cannot be empty.", param_hint="--api-key")
+    _check_certificate(ssl_certfile, ssl_keyfile)
+    options = ServerOptions(
+        api_keys=api_key or (),
+        allowed_origins=allowed_origins or (),
+        allowed_methods=allowed_methods or DEFAULTS.allowed_methods,
+        allowed_headers=allowed_headers or DEFAULTS.allowed_headers,
+        allow_credentials=allow_credentials,
+        max_num_queued_reqs=max_num_queued_reqs,
+        max_num_queued_tokens=max_num_queued_tokens,
+        step_timeout=step_timeout,
+    )
+    wanted = [port] if metrics_port is None or metrics_port == port != 0 else [port, metrics_port]
+    with ExitStack() as stack:  # first, so that a busy port costs no load
+        sockets = [stack.enter_context(listen(host, own)) for own in wanted]
+        port, *other = (own.getsockname()[1] for own in sockets)
         frontend, engine = model.load()
         names = served_model_name or [model.name]
-        app = create_app(frontend, engine, names)
-        config = uvicorn.Config(app, log_config=None, access_log=False, ws="none")
+        server = Server(
+            create_app(frontend, engine, names, options),
+            shutdown_timeout,
+            *other,
+            ssl_certfile=ssl_certfile,
+            ssl_keyfile=ssl_keyfile,
+            root_path=root_path,
+        )
         gc.freeze()  # or a full collection would walk everything loaded so far, in mid-stream
-        address = f"[{host}]" if ":" in host else host
-        log.info("Serving %s at http://%s:%d/v1", names[0], address, listener.getsockname()[1])
-        uvicorn.Server(config).run([listener])
+        origin = f"http{'s' * bool(ssl_certfile)}://{f'[{host}]' if ':' in host else host}"
+        if other:
+            log.info("Metrics at %s:%d/metrics", origin, other[0])
+        log.info("Serving %s at %s:%d/v1, with a page at /", names[0], origin, port)
+        server.run(sockets)
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+def _check_certificate(chain: Path | None, key: Path | None) -> None:
+    if key and not chain:
+        raise TreadleError("--ssl-keyfile needs --ssl-certfile.")
     try:
-        return socket.create_server((host, port), family=family, backlog=2048)
-    except (OSError, TypeError) as error:
-        number = getattr(error, "errno", None) or 0
-        reason = os.strerror(number) if number > 0 else "there is no such host"
-        raise TreadleError(f"Cannot listen on {host}, port {port}: {reason}.") from None
+        if chain:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(chain, key)
+    except OSError as error:
+        raise TreadleError(f"Cannot use --ssl-certfile and --ssl-keyfile: {error}.") from None

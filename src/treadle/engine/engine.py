@@ -37,6 +37,8 @@ class Engine:
     def step(self) -> list[Output]:
         start = time.perf_counter()
         plan = self.scheduler.schedule(self._pacer.tokens)
+        for work in plan:
+            work.sequence.started = work.sequence.started or time.monotonic()
         results = self.runner.run(plan)
         sizes = [work.end - work.start for work in plan]
         self._pacer.observe(sum(size for size in sizes if size > 1), time.perf_counter() - start)

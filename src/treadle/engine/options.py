@@ -2,8 +2,11 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 from treadle.errors import LoadError
+
+Json = dict[str, Any]
 
 DTYPES = {
     "auto": None,
@@ -24,6 +27,14 @@ MAX_THREADS = 1024
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
+    revision: str | None = None
+    download_dir: str | None = None
+    hf_overrides: Json | None = None
+    generation_config: str = "auto"
+    override_generation_config: Json | None = None
+    default_chat_template_kwargs: Json | None = None
+    reasoning_parser: str | None = None
+    tool_call_parser: str | None = None
     dtype: str = "auto"
     quantization: str | None = None
     kv_cache_dtype: str = "auto"

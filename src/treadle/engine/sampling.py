@@ -6,12 +6,14 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any
 
 from treadle.errors import RequestError
 
 MAX_CHOICES = 1024
 MAX_LOGPROBS = 100
 MAX_STOP_STRINGS = 256
+MAX_STOP_LENGTH = 4096
 INT32, INT64 = 2**31 - 1, 2**63 - 1
 
 _NUMBERS = {
@@ -29,6 +31,22 @@ _OPTIONAL_INTEGERS = {
     "logprobs": (0, MAX_LOGPROBS),
     "prompt_logprobs": (0, MAX_LOGPROBS),
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """What an answer must be: exactly one of these."""
+
+    json: str | dict[str, Any] | bool | None = None  # a schema
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        given = [self.json, self.json_object or None, self.regex, self.choice]
+        if sum(value is not None for value in given) != 1:
+            problem = "structured_outputs must hold one of json, json_object, regex and choice."
+            raise RequestError(problem, "structured_outputs")
 
 
 @dataclass(kw_only=True)
@@ -54,6 +72,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         for name, limits in _NUMBERS.items():
@@ -72,8 +91,11 @@ class SamplingParams:
         self.stop = [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
         if not all(isinstance(text, str) and text for text in self.stop):
             raise RequestError("Each stop must be a string that is not empty.", "stop")
-        if len(self.stop) > MAX_STOP_STRINGS:
-            raise RequestError(f"stop may hold at most {MAX_STOP_STRINGS} strings.", "stop")
+        if len(self.stop) > MAX_STOP_STRINGS or any(
+            len(text) > MAX_STOP_LENGTH for text in self.stop
+        ):
+            problem = f"at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters"
+            raise RequestError(f"stop may hold {problem}.", "stop")
         self.stop_token_ids = [
             checked_integer("stop_token_ids", token, 0, INT32)
             for token in self.stop_token_ids or ()

@@ -5,8 +5,12 @@ import math
 import struct
 from collections import Counter
 
+import numpy as np
+from numpy.typing import NDArray
+
 from treadle.backends.base import Draw, Score
-from treadle.engine.messages import FinishReason, Output, Request
+from treadle.engine.messages import FinishReason, Guide, Output, Request
+from treadle.errors import RequestError
 
 MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
 
@@ -22,6 +26,8 @@ class Sequence:
         self.num_cached_tokens: int | None = None  # found in the prefix cache at first admission
         self.block_keys: list[bytes] = []
         self.prompt_scores: list[Score] = []
+        self.started = 0.0
+        self._guide: Guide | None = None
         self._counts = Counter[int]()  # of generated tokens
         self._seen = set(request.prompt) if request.params.repetition_penalty != 1 else set()
 
@@ -47,14 +53,17 @@ class Sequence:
             for token, count in self._counts.items():
                 penalty = params.presence_penalty + params.frequency_penalty * count
                 bias[token] = bias.get(token, 0) - penalty
-        if self.num_generated < params.min_tokens:
+        early = self.num_generated < params.min_tokens
+        if early:
             bias |= dict.fromkeys(request.stop_ids, -math.inf)
+        allowed = self._allowed(early)
         if params.temperature < MIN_TEMPERATURE:
-            return Draw(params.repetition_penalty, self._seen, bias, temperature=0)
+            return Draw(params.repetition_penalty, self._seen, bias, allowed, temperature=0)
         return Draw(
             params.repetition_penalty,
             self._seen,
             bias,
+            allowed,
             min(params.temperature, 1 / MIN_TEMPERATURE),
             max(params.top_k, 0),
             params.top_p,
@@ -71,11 +80,27 @@ class Sequence:
         reason: FinishReason | None = None
         if tokens and tokens[-1] in self.request.stop_ids:
             reason = "stop"
-        elif self.num_generated >= self.request.max_tokens:
+        elif self._guide:
+            try:
+                reason = "stop" if any(map(self._guide.advance, tokens)) else None
+            except RequestError as error:
+                return Output(self.request.id, finish_reason="stop", error=error)
+        if not reason and self.num_generated >= self.request.max_tokens:
             reason = "length"
         prompt_scores, self.prompt_scores = self.prompt_scores, []
         cached = self.num_cached_tokens or 0
-        return Output(self.request.id, tokens, scores, prompt_scores, cached, reason)
+        return Output(
+            self.request.id, tokens, scores, prompt_scores, cached, reason, started=self.started
+        )
+
+    def _allowed(self, early: bool) -> NDArray[np.bool_] | None:
+        if not self.request.guide:
+            return None
+        self._guide = self._guide or self.request.guide.copy()
+        allowed, may_end = self._guide.allowed()
+        if may_end and not (early and allowed.any()):
+            allowed[[id for id in self.request.stop_ids if id < len(allowed)]] = True
+        return allowed
 
 
 def _uniform(seed: int, choice: int, position: int) -> float:

@@ -3,11 +3,13 @@
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 from treadle.engine.engine import Engine
 from treadle.engine.messages import Output, Request
+from treadle.errors import TreadleError
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +29,7 @@ class EngineThread:
         self._engine = engine
         self._deliver = deliver
         self._inbox = queue.SimpleQueue[Add | Abort | None]()
+        self._step_began: float | None = None
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -34,12 +37,18 @@ class EngineThread:
     def alive(self) -> bool:
         return self._thread.is_alive()
 
+    @property
+    def step_seconds(self) -> float:
+        """How long the current step has taken so far."""
+        began = self._step_began
+        return 0.0 if began is None else time.monotonic() - began
+
     def send(self, message: Add | Abort) -> None:
         self._inbox.put(message)
 
-    def stop(self) -> None:
+    def stop(self, seconds: float) -> None:
         self._inbox.put(None)
-        self._thread.join()
+        self._thread.join(seconds)
 
     def _run(self) -> None:
         while True:
@@ -58,6 +67,7 @@ class EngineThread:
                     return
 
     def _step(self) -> list[Output]:
+        self._step_began = time.monotonic()
         try:
             return self._engine.step()
         except Exception as error:  # such as MemoryError: fail this batch and serve the next
@@ -66,4 +76,8 @@ class EngineThread:
             failed = list(scheduler.running or scheduler.waiting)
             for request_id in failed:
                 self._engine.abort(request_id)
-            return [Output(id, error=f"The engine failed: {error!r}") for id in failed]
+            return [
+                Output(id, error=TreadleError(f"The engine failed: {error!r}")) for id in failed
+            ]
+        finally:
+            self._step_began = None

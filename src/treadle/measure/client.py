@@ -46,6 +46,13 @@ class Client:
         with self._open("/models") as reply:
             return str(json.load(reply)["data"][0]["id"])
 
+    def answer(self, route: str, body: dict[str, Any]) -> tuple[str, str]:
+        """The first choice's text, and why it ended."""
+        with self._open(route, body) as reply:
+            choice = json.load(reply)["choices"][0]
+            text = choice["message"]["content"] if "message" in choice else choice["text"]
+            return str(text or ""), str(choice.get("finish_reason"))
+
     def stream(self, route: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         with self._open(route, body | {"stream": True}) as reply:
             for line in reply:

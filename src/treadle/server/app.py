@@ -1,70 +1,74 @@
 """The routes."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from importlib import metadata, resources
 
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import HTMLResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from treadle.engine.engine import Engine
-from treadle.errors import RequestError
+from treadle.errors import RequestError, TreadleError
 from treadle.frontend import Frontend
-from treadle.server.chat import ChatCall
+from treadle.server import openapi, tokens
+from treadle.server.access import guard
+from treadle.server.chat import ChatBody, ChatCall
 from treadle.server.client import EngineClient
-from treadle.server.completions import CompletionCall
-from treadle.server.protocol import Call, Json, decode_body, error_json
-from treadle.server.reply import Reply, json_response
+from treadle.server.completions import CompletionBody, CompletionCall
+from treadle.server.intake import Intake
+from treadle.server.options import ServerOptions
+from treadle.server.wire import Json, StatusError, error_response, json_response
 
-MAX_BODY_BYTES = 32 << 20
+STOP_SECONDS = 10.0  # for the engine to end its last step
+METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
+    "connect-src 'self'; frame-ancestors 'none'"
+)
 
 
-class UnknownModel(RequestError):
-    pass
-
-
-def create_app(frontend: Frontend, engine: Engine, names: Sequence[str]) -> FastAPI:
+def create_app(
+    frontend: Frontend, engine: Engine, names: Sequence[str], options: ServerOptions | None = None
+) -> FastAPI:
     """Requests may use any of `names`. Replies carry the first."""
+    options = options or ServerOptions()
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        app.state.engine = EngineClient(engine)
+        app.state.engine = EngineClient(engine, names[0], options.step_timeout)
         yield
-        app.state.engine.thread.stop()
+        app.state.engine.thread.stop(STOP_SECONDS)
 
     app = FastAPI(title="Treadle", lifespan=lifespan, openapi_url=None)
-    for kind in (RequestError, HTTPException, ClientDisconnect, Exception):
+    for kind in (TreadleError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
+    guard(app, options)
+    app.state.intake = intake = Intake(frontend, names, options)
     started = int(time.time())
-
-    def check_name(name: str | None) -> None:
-        if name and name not in names:
-            raise UnknownModel(f"This server's model is {names[0]!r}, not {name[:200]!r}.", "model")
 
     def card(name: str) -> Json:
         length = frontend.max_model_len
         fixed = {"object": "model", "created": started, "owned_by": "treadle"}
         return {"id": name, **fixed, "max_model_len": length}
 
-    def prepare(dialect: type[Call], raw: bytes) -> Call:
-        body = decode_body(raw, dialect.body_type)
-        check_name(body.model)
-        return dialect(body, frontend, names[0])
-
-    async def answer(dialect: type[Call], request: Request) -> Response:
-        # Off the event loop: a long prompt takes a while to tokenize.
-        call = await asyncio.to_thread(prepare, dialect, await _read_body(request))
-        return Reply(call, app.state.engine)
-
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await answer(ChatCall, request)
+        return await intake.generate(request, ChatCall, app.state.engine)
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        return await answer(CompletionCall, request)
+        return await intake.generate(request, CompletionCall, app.state.engine)
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return await intake.compute(request, tokens.TokenizeBody, tokens.tokenize)
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        return await intake.compute(request, tokens.DetokenizeBody, tokens.detokenize)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -72,36 +76,50 @@ def create_app(frontend: Frontend, engine: Engine, names: Sequence[str]) -> Fast
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        check_name(name)
+        intake.check_name(name)
         return json_response(card(name or names[0]))
 
     @app.get("/health")
     async def health() -> Response:
-        if not app.state.engine.thread.alive:
-            raise HTTPException(503, "The engine has stopped.")
+        if fault := app.state.engine.fault():
+            raise fault
         return Response()
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(app.state.engine.metrics.text(), media_type=METRICS_TYPE)
+
+    @app.get("/version")
+    async def version() -> Response:
+        return json_response({"version": metadata.version("treadle")})
+
+    @app.get("/openapi.json")
+    async def specification() -> Response:
+        bodies = {
+            "/v1/chat/completions": ChatBody,
+            "/v1/completions": CompletionBody,
+            "/tokenize": tokens.TokenizeBody,
+            "/detokenize": tokens.DetokenizeBody,
+        }
+        plain = "/v1/models", "/v1/models/{name}", "/health", "/metrics", "/version"
+        return json_response(openapi.describe(metadata.version("treadle"), bodies, plain))
+
+    @app.get("/")
+    async def page() -> Response:
+        html = resources.files(__package__).joinpath("page.html").read_bytes()
+        return HTMLResponse(html, headers={"Content-Security-Policy": PAGE_POLICY})
 
     return app
 
 
-async def _read_body(request: Request) -> bytes:
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"The body may be at most {MAX_BODY_BYTES >> 20} MiB.")
-    return bytes(body)
-
-
 async def _error_response(request: Request, error: Exception) -> Response:
-    message, status, field, code = "Internal error: see the server's log.", 500, None, None
     match error:
-        case UnknownModel():
-            message, status, field, code = str(error), 404, error.field, "model_not_found"
-        case RequestError():
-            message, status, field = str(error), 400, error.field
+        case TreadleError():
+            return error_response(error)
         case HTTPException():
-            message, status = error.detail, error.status_code
+            response = error_response(StatusError(error.status_code, error.detail))
+            response.headers.update(error.headers or {})
+            return response
         case ClientDisconnect():
-            message, status = "The body was cut off.", 400
-    return json_response(error_json(message, status, field, code), status)
+            return error_response(RequestError("The body was cut off."))
+    return error_response(TreadleError("Internal error: see the server's log."))

@@ -1,14 +1,19 @@
 """/v1/chat/completions"""
 
+from dataclasses import replace
+
 from treadle.engine.sampling import INT32, MAX_LOGPROBS, checked_integer
 from treadle.errors import RequestError
 from treadle.frontend import Frontend
-from treadle.server.protocol import Body, Call, Json, finite
+from treadle.server.protocol import Call, finite
+from treadle.server.tools import ToolsBody
+from treadle.server.wire import Json
 from treadle.text.choice import Choice, Delta
 from treadle.text.messages import normalise
+from treadle.text.tool_calls import ToolCall
 
 
-class ChatBody(Body, kw_only=True):
+class ChatBody(ToolsBody, kw_only=True):
     messages: list[Json]
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
@@ -17,8 +22,7 @@ class ChatBody(Body, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: Json | None = None
-    tools: list[Json] | None = None
-    tool_choice: str | Json | None = None
+    reasoning_effort: str | None = None
 
 
 class ChatCall(Call):
@@ -29,18 +33,18 @@ class ChatCall(Call):
 
     def __init__(self, body: ChatBody, frontend: Frontend, model: str) -> None:
         super().__init__(body, frontend, model)
-        if body.tool_choice not in (None, "none", "auto"):
-            raise RequestError("Only the tool_choice none or auto is supported.", "tool_choice")
         if body.continue_final_message and body.add_generation_prompt:
             problem = "continue_final_message and add_generation_prompt cannot both be true."
             raise RequestError(problem, "continue_final_message")
-        tools = {"tools": body.tools} if body.tools and body.tool_choice != "none" else {}
+        variables: Json = {"enable_thinking": False} if body.reasoning_effort == "none" else {}
         prompt = frontend.chat_prompt(
             body.messages,
             add_generation_prompt=body.add_generation_prompt is not False,
             continue_final_message=bool(body.continue_final_message),
-            variables=(body.chat_template_kwargs or {}) | tools,
+            variables=variables | (body.chat_template_kwargs or {}) | body.template_tools(),
+            parse=True,
         )
+        prompt = replace(prompt, turn=body.with_tools(prompt.turn, frontend.markup.calls))
         cap = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
         if (max_tokens := getattr(body, cap)) is not None:
             checked_integer(cap, max_tokens, 1, INT32)
@@ -56,18 +60,25 @@ class ChatCall(Call):
         self._echo: str = last["content"] if echoed else ""
 
     def write_answer(self, choice: Choice) -> Json:
-        message = {"role": "assistant", "content": self._echo + choice.answer.text, "refusal": None}
-        return {"message": message, "logprobs": self._logprobs(choice, choice.answer)}
+        answer = choice.answer
+        content = self._echo + answer.text or (None if answer.calls else "")
+        message: Json = {
+            "role": "assistant",
+            "content": content,
+            "refusal": None,
+            **_parsed(answer),
+        }
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        return {"message": message, "logprobs": self._logprobs(choice, answer)}
 
     def write_delta(self, choice: Choice, delta: Delta, first: bool) -> Json | None:
-        logprobs = self._logprobs(choice, delta)
+        message, logprobs = _parsed(delta), self._logprobs(choice, delta)
         if first:
-            message = {"role": "assistant", "content": self._echo + delta.text}
-        elif delta.text or logprobs or delta.finish_reason:
-            message = {"content": delta.text}
-        else:
-            return None
-        return {"delta": message, "logprobs": logprobs}
+            message |= {"role": "assistant", "content": self._echo + delta.text}
+        elif delta.text or (not message and (logprobs or delta.finish_reason)):
+            message["content"] = delta.text
+        return {"delta": message, "logprobs": logprobs} if message else None
 
     def _logprobs(self, choice: Choice, delta: Delta) -> Json | None:
         if choice.request.params.logprobs is None:
@@ -84,6 +95,18 @@ class ChatCall(Call):
         tokenizer = self.frontend.tokenizer
         raw = list(tokenizer.token_bytes(token))
         return {"token": tokenizer.token_text(token), "logprob": finite(logprob), "bytes": raw}
+
+
+def _parsed(delta: Delta) -> Json:
+    fields = {"reasoning_content": delta.reasoning, "tool_calls": list(map(_call, delta.calls))}
+    return {name: value for name, value in fields.items() if value}
+
+
+def _call(call: ToolCall) -> Json:
+    if call.name is None:
+        return {"index": call.index, "function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"index": call.index, "id": call.id, "type": "function", "function": function}
 
 
 def _num_logprobs(body: ChatBody) -> int | None:

@@ -2,49 +2,96 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 
 from treadle.engine.engine import Engine
-from treadle.engine.messages import Output
+from treadle.engine.messages import Output, Stats
 from treadle.engine.thread import Abort, Add, EngineThread
 from treadle.errors import TreadleError
+from treadle.server.metrics import Metrics, Timing
+from treadle.server.wire import StatusError
 from treadle.text.choice import Choice, Delta
+
+MAX_UNREAD = 8192  # outputs that one call's client may fall behind by
+WATCH_SECONDS = 1.0
 
 
 class EngineClient:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, model: str, step_timeout: float) -> None:
+        self._engine, self._step_timeout = engine, step_timeout
         self._queues: dict[int, asyncio.Queue[Output]] = {}
+        self._loop = loop = asyncio.get_running_loop()
+        self._watching = False
+        self.metrics = Metrics(model, self.stats)
         # One wake-up a step, however many requests it served.
-        post = asyncio.get_running_loop().call_soon_threadsafe
+        post = loop.call_soon_threadsafe
         self.thread = EngineThread(engine, lambda outputs: post(self._dispatch, outputs))
+
+    def fault(self) -> StatusError | None:
+        if not self.thread.alive:
+            return StatusError(503, "The engine has stopped.")
+        if (seconds := self.thread.step_seconds) > self._step_timeout:
+            return StatusError(503, f"The engine has been stuck in one step for {seconds:.0f} s.")
+        return None
+
+    def stats(self) -> Stats:
+        """Requests that arrive during a step are waiting, though the engine has yet to see them."""
+        stats = self._engine.stats()
+        return replace(stats, num_waiting=max(len(self._queues) - stats.num_running, 0))
 
     async def generate(self, choices: list[Choice]) -> AsyncGenerator[tuple[Choice, Delta]]:
         """Yields the choices' pieces as they come. Closing or cancelling it aborts the rest."""
-        if not self.thread.alive:
-            raise TreadleError("The engine has stopped.")
         queue = asyncio.Queue[Output]()
-        pending = {choice.request.id: choice for choice in choices}
+        pending = {choice.request.id: (choice, Timing()) for choice in choices}
         self._queues |= dict.fromkeys(pending, queue)
         self.thread.send(Add([choice.request for choice in choices]))
+        if not self._watching:
+            self._watch()
+        ending = "abort"
         try:
             while pending:
                 output = await queue.get()
-                if (choice := pending.get(output.request_id)) is None:
+                if output.request_id not in pending:
                     continue  # the engine ran on past a stop string
+                choice, timing = pending[output.request_id]
                 delta = choice.advance(output)
+                self.metrics.count_output(choice, output, timing)
                 if delta.finish_reason:
                     del pending[output.request_id]
                     self._forget([output.request_id])
                 yield choice, delta
+        except TreadleError:
+            ending = "error"
+            raise
         finally:
+            self.metrics.count_ending(ending, len(pending))
             self._forget(list(pending))
 
-    def _forget(self, request_ids: list[int]) -> None:
+    def fail_all(self, error: TreadleError) -> None:
+        self._fail(list(self._queues), error)
+
+    def _fail(self, request_ids: list[int], error: TreadleError) -> None:
         for request_id in request_ids:
-            del self._queues[request_id]
-        if request_ids:
-            self.thread.send(Abort(request_ids))
+            self._queues[request_id].put_nowait(Output(request_id, error=error))
+        self._forget(request_ids)
+
+    def _watch(self) -> None:
+        """For as long as there are requests, so that none waits for an engine that is gone."""
+        if fault := self.fault():
+            self.fail_all(fault)
+        self._watching = bool(self._queues)
+        if self._watching:
+            self._loop.call_later(WATCH_SECONDS, self._watch)
+
+    def _forget(self, request_ids: list[int]) -> None:
+        if known := [id for id in request_ids if self._queues.pop(id, None)]:
+            self.thread.send(Abort(known))
 
     def _dispatch(self, outputs: list[Output]) -> None:
         for output in outputs:
-            if queue := self._queues.get(output.request_id):
+            if not (queue := self._queues.get(output.request_id)):
+                continue
+            if queue.qsize() < MAX_UNREAD:
                 queue.put_nowait(output)
+            else:
+                self._fail([output.request_id], StatusError(408, "The client stopped reading."))

@@ -1,36 +1,45 @@
-"""What the API's dialects share: the body's common fields, errors, and the form of a reply."""
+"""What the API's dialects share: the body's common fields, and the form of a reply."""
 
 import math
-import re
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import fields
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from treadle.engine.sampling import MAX_CHOICES, SamplingParams
+from treadle.engine.sampling import MAX_CHOICES, SamplingParams, StructuredOutputsParams
 from treadle.errors import RequestError
 from treadle.frontend import Frontend, Prompt
+from treadle.server.wire import ForModel, Json
 from treadle.text.choice import Choice, Delta
 
-Json = dict[str, Any]
-
 LEAST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
-# Tolerating these as unknown fields would give an answer that looks as if they had been obeyed.
-UNSUPPORTED = ("suffix", "guided_json", "guided_regex", "guided_choice", "structured_outputs")
 
 
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
 
 
-class Body(msgspec.Struct, kw_only=True):
-    """Null means the same as absent, and unknown fields are ignored."""
+class NamedSchema(msgspec.Struct):
+    schema: Json | None = None
 
-    model: str | None = None
+
+class ResponseFormat(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(msgspec.Struct):
+    json: Json | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+
+
+class Body(ForModel, kw_only=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     echo: bool | None = None
@@ -53,39 +62,41 @@ class Body(msgspec.Struct, kw_only=True):
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
 
-    response_format: Json | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: Any = None
     suffix: Any = None
-    guided_json: Any = None
-    guided_regex: Any = None
-    guided_choice: Any = None
-    structured_outputs: Any = None
 
+    def structure(self) -> tuple[str, StructuredOutputsParams | None]:
+        """What the answer must be, and the field that says so."""
+        given: dict[str, Json] = {
+            f"guided_{kind}": {kind: value}
+            for kind in ("json", "regex", "choice")
+            if (value := getattr(self, f"guided_{kind}")) is not None
+        }
+        if self.structured_outputs:
+            given["structured_outputs"] = msgspec.structs.asdict(self.structured_outputs)
+        match self.response_format:
+            case ResponseFormat("json_object"):
+                given["response_format"] = {"json_object": True}
+            case ResponseFormat("json_schema", NamedSchema(schema)):
+                given["response_format"] = {"json": schema or {}}
+            case ResponseFormat("json_schema"):
+                raise RequestError("response_format lacks its json_schema.", "response_format")
+        if len(given) > 1:
+            raise RequestError(f"Give only one of {' and '.join(given)}.", next(iter(given)))
+        for field, own in given.items():
+            if own.get("choice") == []:
+                raise RequestError(f"{field} has nothing to choose from.", field)
+            return field, StructuredOutputsParams(**own)
+        return "", None
 
-B = TypeVar("B", bound=Body)
-
-
-def decode_body(raw: bytes, kind: type[B]) -> B:
-    try:
-        body = msgspec.json.decode(raw, type=kind)
-    except msgspec.ValidationError as error:
-        named = re.search(r"`\$\.([^`]+)`|required field `(\w+)`", str(error))
-        field = (named[1] or named[2]).removesuffix("[...]") if named else None
-        raise RequestError(f"Invalid {field or 'request'}: {error}.", field) from None
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise RequestError(f"The body is not valid JSON: {error}.") from None
-    for name in UNSUPPORTED:
-        if getattr(body, name):
-            raise RequestError(f"{name} is not supported.", name)
-    if body.response_format and body.response_format.get("type") != "text":
-        raise RequestError("Only the response_format text is supported.", "response_format")
-    return body
-
-
-def error_json(
-    message: str, status: int, field: str | None = None, code: str | None = None
-) -> Json:
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    return {"error": {"message": message, "type": kind, "param": field, "code": code}}
+    @property
+    def is_constrained(self) -> bool:
+        return self.structure()[1] is not None
 
 
 def finite(logprob: float) -> float:
@@ -101,6 +112,10 @@ class Call(ABC):
     chunk_object: ClassVar[str]
 
     def __init__(self, body: Body, frontend: Frontend, model: str) -> None:
+        # Tolerating these as unknown fields would give an answer that looks as if it obeyed them.
+        for name in ("suffix", "guided_grammar"):
+            if getattr(body, name):
+                raise RequestError(f"{name} is not supported.", name)
         self.body = body
         self.frontend = frontend
         self.choices: list[Choice] = []
@@ -120,7 +135,7 @@ class Call(ABC):
         """A streamed piece's own fields, or None if there is nothing to send yet."""
 
     def sampling_params(self, num_prompts: int, **own: Any) -> SamplingParams:
-        names = (field.name for field in fields(SamplingParams))
+        names = (own.name for own in fields(SamplingParams) if own.name != "structured_outputs")
         given = {name: v for name in names if (v := getattr(self.body, name, None)) is not None}
         if given.get("stop") == "":
             del given["stop"]
@@ -131,8 +146,12 @@ class Call(ABC):
         return params
 
     def add_choices(self, prompt: Prompt, params: SamplingParams) -> None:
+        if not self.choices:
+            field, structure = self.body.structure()
+            field = "tools" if prompt.turn.must_call else field
+            self._guide = self.frontend.guide(prompt.turn, structure, field)
         salt = self.body.cache_salt or ""
-        self.choices += self.frontend.choices(prompt, params, len(self.choices), salt)
+        self.choices += self.frontend.choices(prompt, params, len(self.choices), salt, self._guide)
 
     def reply(self) -> Json:
         choices = [_ended(c, c.answer, self.write_answer(c)) for c in self.choices]
@@ -165,5 +184,9 @@ class Call(ABC):
 
 
 def _ended(choice: Choice, delta: Delta, own: Json) -> Json:
-    ending = {"finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason}
+    called = delta.finish_reason == "stop" and choice.answer.calls
+    ending = {
+        "finish_reason": "tool_calls" if called else delta.finish_reason,
+        "stop_reason": delta.stop_reason,
+    }
     return {"index": choice.index, **own, **ending}

@@ -1,7 +1,8 @@
 """Sends a call's answer, whole or as server-sent events, for as long as the client stays."""
 
 import asyncio
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing, suppress
+from functools import partial
 
 import msgspec
 from starlette.responses import Response
@@ -9,9 +10,12 @@ from starlette.types import Receive, Scope, Send
 
 from treadle.errors import TreadleError
 from treadle.server.client import EngineClient
-from treadle.server.protocol import Call, Json, error_json
+from treadle.server.protocol import Call
+from treadle.server.wire import Json, error_json, error_response, json_response
 
 PING_SECONDS = 5.0  # keeps proxies from closing a stream that waits in the queue or on its prompt
+WRITE_SECONDS = 60.0  # a client that reads nothing for this long is dropped
+WRITE_BYTES = 1 << 16
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -19,58 +23,71 @@ STREAM_HEADERS = [
 ]
 
 
-def json_response(content: Json, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(content), status, media_type="application/json")
-
-
 class Reply(Response):
-    def __init__(self, call: Call, engine: EngineClient) -> None:
+    """Gives back what is `held` of the server's capacity when the last byte has left."""
+
+    def __init__(self, call: Call, engine: EngineClient, held: ExitStack) -> None:
         super().__init__()
-        self._call = call
-        self._engine = engine
+        self._call, self._engine, self._held = call, engine, held
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answering = (
-            self._stream(send) if self._call.body.stream else self._whole(scope, receive, send)
-        )
-        async with asyncio.TaskGroup() as tasks:
-            answer = tasks.create_task(answering)
-            watch = tasks.create_task(_disconnection(receive))
-            answer.add_done_callback(lambda _: watch.cancel())
-            watch.add_done_callback(lambda _: answer.cancel())
+        with self._held:
+            async with asyncio.TaskGroup() as tasks:
+                answer = tasks.create_task(self._answer(send))
+                watch = tasks.create_task(_disconnection(receive))
+                answer.add_done_callback(lambda _: watch.cancel())
+                watch.add_done_callback(lambda _: answer.cancel())
 
-    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, send: Send) -> None:
+        with suppress(TimeoutError):
+            await (self._stream if self._call.body.stream else self._whole)(send)
+
+    async def _whole(self, send: Send) -> None:
         try:
             async for _ in self._engine.generate(self._call.choices):
                 pass
             # Scores for long prompts take a while to write out.
             response = await asyncio.to_thread(lambda: json_response(self._call.reply()))
         except TreadleError as error:
-            response = json_response(error_json(str(error), 500), 500)
-        await response(scope, receive, send)
+            response = error_response(error)
+        head = {"status": response.status_code, "headers": response.raw_headers}
+        await send({"type": "http.response.start", **head})
+        await _write(send, bytes(response.body), more=False)
 
     async def _stream(self, send: Send) -> None:
-        async def write(data: bytes, *, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": data, "more_body": more})
+        write = partial(_write, send)
 
         async def ping() -> None:
-            while True:
-                await asyncio.sleep(PING_SECONDS)
-                await write(b": ping\n\n")
+            with suppress(TimeoutError):
+                while True:
+                    await asyncio.sleep(PING_SECONDS)
+                    async with turn:
+                        await write(b": ping\n\n")
 
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        turn = asyncio.Lock()  # a long event takes several writes
         pinging = asyncio.create_task(ping())
         try:
             async with aclosing(self._engine.generate(self._call.choices)) as pieces:
                 async for choice, delta in pieces:
                     if chunk := self._call.chunk(choice, delta):
-                        await write(_event(chunk))
+                        async with turn:
+                            await write(_event(chunk))
             closing = list(self._call.closing_chunks())
         except TreadleError as error:
-            closing = [error_json(str(error), 500)]
+            closing = [error_json(error)[0]]
         finally:
             pinging.cancel()
         await write(b"".join(map(_event, closing)) + b"data: [DONE]\n\n", more=False)
+
+
+async def _write(send: Send, data: bytes, *, more: bool = True) -> None:
+    """In pieces, each of which waits for the socket, so that its buffer stays small."""
+    for start in range(0, len(data), WRITE_BYTES):
+        end = start + WRITE_BYTES
+        piece = {"body": data[start:end], "more_body": more or end < len(data)}
+        async with asyncio.timeout(WRITE_SECONDS):
+            await send({"type": "http.response.body", **piece})
 
 
 def _event(content: Json) -> bytes:

@@ -15,12 +15,15 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from treadle.checkpoint.files import read_json, read_text
 from treadle.errors import LoadError, RequestError
-from treadle.text.messages import Message, normalise
+from treadle.text.markup import Markup
+from treadle.text.messages import Message, fit_calls, normalise
 from treadle.text.tokenizer import Tokenizer
 
 
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        self.markup = Markup.detect(source)
+        self._writes_calls = "tool_calls" in source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,
@@ -63,6 +66,9 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         conversation = normalise(messages)
+        if self.markup.calls:
+            for message in conversation:
+                fit_calls(message, self.markup.calls, self._writes_calls)
         # A continued message ends where this mark appears, whatever the template writes after it.
         mark = secrets.token_hex(16)
         if continue_final_message:

@@ -1,13 +1,15 @@
 """Follows one request's outputs from the engine, and makes them text."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from treadle.backends.base import Score
 from treadle.engine.messages import FinishReason, Output, Request
-from treadle.errors import TreadleError
 from treadle.text.detokenizer import Detokenizer, StopStrings
+from treadle.text.markup import Turn
+from treadle.text.reasoning import ReasoningParser
 from treadle.text.tokenizer import Tokenizer
+from treadle.text.tool_calls import ToolCall, ToolCallParser
 
 
 class Token(NamedTuple):
@@ -25,11 +27,30 @@ class Delta:
     tokens: list[Token] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
+    reasoning: str = ""
+    calls: list[ToolCall] = field(default_factory=list)
+
+    def extend(self, later: "Delta") -> None:
+        self.text += later.text
+        self.reasoning += later.reasoning
+        self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
+        for piece in later.calls:
+            if piece.index == len(self.calls):
+                self.calls.append(replace(piece))
+            else:
+                self.calls[piece.index].arguments += piece.arguments
 
 
 class Choice:
+    """Text passes the reasoning parser, then the stop strings, then the tool-call parser."""
+
     def __init__(
-        self, index: int, request: Request, prompt_text: str | None, tokenizer: Tokenizer
+        self,
+        index: int,
+        request: Request,
+        prompt_text: str | None,
+        tokenizer: Tokenizer,
+        turn: Turn,
     ) -> None:
         self.index = index  # among all the choices of a call: prompt by prompt, n for each
         self.request = request
@@ -40,14 +61,17 @@ class Choice:
 
         params = request.params
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=params.skip_special_tokens)
+        self._detokenizer = Detokenizer(
+            tokenizer, skip_special_tokens=params.skip_special_tokens, kept=turn.markup.markers
+        )
+        self._reasoning, self._calls = ReasoningParser(turn), ToolCallParser(turn)
         self._stops = StopStrings(params.stop or (), include_stop=params.include_stop_str_in_output)
         self._offset = 0
 
     def advance(self, output: Output) -> Delta:
         """A stop string can end the choice before the engine does. The caller then aborts it."""
         if output.error:
-            raise TreadleError(output.error)
+            raise output.error
         self.prompt_scores += output.prompt_scores
         self.num_cached_tokens = output.num_cached_tokens
         delta = Delta(finish_reason=output.finish_reason)
@@ -56,10 +80,11 @@ class Choice:
             if delta.stop_reason is not None:
                 delta.finish_reason = "stop"
                 break
-        if delta.finish_reason:
+        if delta.finish_reason and not isinstance(delta.stop_reason, str):
+            self._parse(delta, "", last=True)
             delta.text += self._stops.flush()
-        self.answer.text += delta.text
-        self.answer.finish_reason, self.answer.stop_reason = delta.finish_reason, delta.stop_reason
+        delta.text, delta.calls = self._calls.add(delta.text, last=bool(delta.finish_reason))
+        self.answer.extend(delta)
         return delta
 
     def echo(self) -> Delta:
@@ -88,8 +113,15 @@ class Choice:
 
         piece = self._detokenizer.add(token) if visible else ""
         self._offset += len(piece)
-        may_stop = len(self.answer.tokens) >= params.min_tokens
-        text, delta.stop_reason = self._stops.add(piece, may_stop=may_stop)
-        delta.text += text
+        self._parse(delta, piece, last=False)
         if delta.stop_reason is None and token in (params.stop_token_ids or ()):
             delta.stop_reason = token
+
+    def _parse(self, delta: Delta, piece: str, last: bool) -> None:
+        reasoning, answer = self._reasoning.add(piece, last=last)
+        may_stop = len(self.answer.tokens) >= self.request.params.min_tokens
+        text, stop = self._stops.add(answer, may_stop=may_stop)
+        delta.reasoning += reasoning
+        delta.text += text
+        if stop is not None:
+            delta.finish_reason, delta.stop_reason = "stop", stop

@@ -9,13 +9,16 @@ from treadle.text.tokenizer import Tokenizer
 class Detokenizer:
     """Holds back the bytes of an unfinished character. If it never ends, they are dropped."""
 
-    def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, *, skip_special_tokens: bool, kept: Sequence[str] = ()
+    ) -> None:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special_tokens else set()
+        self._kept = tokenizer.ids_of(kept)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def skips(self, token: int) -> bool:
-        return token in self._skipped
+        return token in self._skipped and token not in self._kept
 
     def add(self, token: int) -> str:
         return "" if self.skips(token) else self._decoder.decode(self._tokenizer.token_bytes(token))

@@ -1,11 +1,14 @@
 """Brings OpenAI's chat messages into the form that templates expect."""
 
 import contextlib
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from treadle.errors import RequestError
+from treadle.text.markup import DEEPSEEK, MISTRAL, CallMarkup
+from treadle.text.tool_calls import ID_LENGTH
 
 Message = Mapping[str, Any]
 
@@ -24,6 +27,8 @@ def _normalise(message: Message, field: str) -> dict[str, Any]:
         plain["role"] = "system"
     no_content = "" if plain["role"] == "assistant" else None
     plain["content"] = _content(plain.get("content", no_content), f"{field}.content")
+    if "reasoning" in plain:
+        plain.setdefault("reasoning_content", plain["reasoning"])
     if calls := plain.pop("tool_calls", None):
         plain["tool_calls"] = _tool_calls(calls, f"{field}.tool_calls")
     return plain
@@ -82,5 +87,23 @@ def _tool_calls(calls: object, field: str) -> list[dict[str, Any]]:
         if isinstance(arguments, str):
             with contextlib.suppress(ValueError, RecursionError):
                 arguments = json.loads(arguments)
-        parsed.append({**call, "function": {**call["function"], "arguments": arguments}})
+        parsed.append(
+            {"type": "function", **call, "function": {**call["function"], "arguments": arguments}}
+        )
     return parsed
+
+
+def fit_calls(message: dict[str, Any], markup: CallMarkup, template_writes_calls: bool) -> None:
+    """Changes a normalised message's earlier calls, or its answer to one, to suit the template."""
+    calls = message.get("tool_calls", [])
+    functions = [call["function"] for call in calls]
+    if markup is MISTRAL:
+        for holder, key in [(message, "tool_call_id"), *((call, "id") for call in calls)]:
+            if key in holder and len(id := str(holder[key])) != ID_LENGTH:
+                holder[key] = hashlib.sha256(ascii(id).encode()).hexdigest()[:ID_LENGTH]
+    if markup is DEEPSEEK or not template_writes_calls:
+        for function in functions:
+            if not isinstance(function["arguments"], str):
+                function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+    if calls and not template_writes_calls and isinstance(message["content"], str):
+        message["content"] += markup.write((str(f.get("name")), f["arguments"]) for f in functions)

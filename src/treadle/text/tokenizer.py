@@ -1,6 +1,7 @@
 """Text to tokens, and each token back to its exact bytes."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -61,6 +62,10 @@ class Tokenizer:
     def eos_ids(self) -> list[int]:
         eos = self._vocabulary.find(self.named_tokens.get("eos_token", ""))
         return [] if eos is None else [eos]
+
+    def ids_of(self, pieces: Iterable[str]) -> set[int]:
+        """Of those that are single tokens."""
+        return {id for id in map(self._vocabulary.find, pieces) if id is not None}
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return self._vocabulary.encode(text, add_special_tokens)

@@ -97,7 +97,7 @@ class CpuBackend:
         return run
 
     def sample(self, logits: Floats, draws: Sequence[Draw], vocab_size: int) -> list[int]:
-        if any(draw.bias or draw.repeated for draw in draws):
+        if any(draw.bias or draw.repeated or draw.allowed is not None for draw in draws):
             logits = logits.copy()
             for row, draw in zip(logits, draws, strict=True):
                 _adjust(row, draw)
@@ -159,6 +159,9 @@ def _adjust(logits: Floats, draw: Draw) -> None:
         logits[tokens] = np.where(seen > 0, seen / penalty, seen * penalty)
     if draw.bias:
         logits[np.fromiter(draw.bias, np.intp)] += np.fromiter(draw.bias.values(), np.float32)
+    if draw.allowed is not None:
+        known = logits[: len(draw.allowed)]
+        np.putmask(known, ~draw.allowed[: len(known)], -np.inf)
 
 
 def _instruction_set() -> str:

@@ -1,0 +1,51 @@
+"""/tokenize and /detokenize"""
+
+from treadle.errors import RequestError
+from treadle.frontend import Frontend
+from treadle.server.wire import ForModel, Json
+
+
+class TokenizeBody(ForModel, kw_only=True):
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    messages: list[Json] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: Json | None = None
+    tools: list[Json] | None = None
+    return_token_strs: bool | None = None
+
+
+class DetokenizeBody(ForModel, kw_only=True):
+    tokens: list[int]
+
+
+def tokenize(body: TokenizeBody, frontend: Frontend) -> Json:
+    if (body.prompt is None) == (body.messages is None):
+        raise RequestError("Give either prompt or messages.", "prompt")
+    if body.messages is None:
+        special = body.add_special_tokens is not False
+        prompt = frontend.prompt(body.prompt or "", add_special_tokens=special)
+    else:
+        prompt = frontend.chat_prompt(
+            body.messages,
+            add_generation_prompt=body.add_generation_prompt is not False,
+            continue_final_message=bool(body.continue_final_message),
+            variables=(body.chat_template_kwargs or {}) | {"tools": body.tools or None},
+        )
+    names = (
+        list(map(frontend.tokenizer.token_text, prompt.tokens)) if body.return_token_strs else None
+    )
+    return {
+        "count": len(prompt.tokens),
+        "max_model_len": frontend.max_model_len,
+        "tokens": prompt.tokens,
+        "token_strs": names,
+    }
+
+
+def detokenize(body: DetokenizeBody, frontend: Frontend) -> Json:
+    raw = b"".join(
+        map(frontend.tokenizer.token_bytes, frontend.checked_tokens(body.tokens, "tokens"))
+    )
+    return {"prompt": raw.decode(errors="replace")}

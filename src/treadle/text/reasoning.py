@@ -1,0 +1,47 @@
+"""Separates a model's reasoning from its answer, as the text arrives."""
+
+from treadle.text.markup import END_RESPONSE, END_THINK, RESPONSE, THINK, Turn
+from treadle.text.scanner import Reading, Scanner
+
+
+class ReasoningParser:
+    def __init__(self, turn: Turn) -> None:
+        self._turn = turn
+        self._scanner = Scanner()
+        self._reasoning: list[str] = []
+        self._answer: list[str] = []
+        self._steps = self._read()
+
+    def add(self, text: str, *, last: bool = False) -> tuple[str, str]:
+        """Returns the reasoning and the answer that are now certain."""
+        if not self._turn.markup.reasons:
+            return "", text
+        self._scanner.add(text, last)
+        next(self._steps, None)
+        certain = "".join(self._reasoning), "".join(self._answer)
+        self._reasoning.clear()
+        self._answer.clear()
+        return certain
+
+    def _read(self) -> Reading[None]:
+        scanner, thinking = self._scanner, self._turn.thinking
+        # A model may repeat the tag that its prompt ends with.
+        if thinking is not False and ((yield from scanner.take_spaced(THINK)) or thinking):
+            yield from scanner.skip("\n")
+            yield from scanner.copy_until([END_THINK], self._reasoning.append)
+            yield from scanner.take_spaced(END_THINK)
+            yield from scanner.skip("\n")
+        if self._turn.markup.wraps_answer and (yield from scanner.take_spaced(RESPONSE)):
+            yield from scanner.skip("\n")
+            yield from scanner.copy_until([END_RESPONSE], self._answer.append)
+            yield from scanner.take_spaced(END_RESPONSE)
+            if not (yield from self._more_than_space()):
+                return
+        yield from scanner.copy_until([], self._answer.append)
+
+    def _more_than_space(self) -> Reading[bool]:
+        start = self._scanner.position
+        yield from self._scanner.skip()
+        more = yield from self._scanner.peek()
+        self._scanner.position = start
+        return bool(more)

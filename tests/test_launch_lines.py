@@ -1,0 +1,109 @@
+"""Command lines that were written for other engines."""
+
+import json
+import re
+import shlex
+
+import pytest
+import typer
+from helpers import edit_json
+from serving import Server, launch
+
+from treadle import LLM, TreadleError
+from treadle.cli import app, foreign
+
+SERVE = typer.main.get_command(app).commands["serve"]
+FASTDEPLOY = """
+    --port 0 --engine-worker-queue-port 8302 --metrics-port 0 --cache-queue-port 8303
+    --max-model-len 16384 --max-num-seqs 128 --tensor-parallel-size 1 --load-choices default_v1
+    --num-gpu-blocks-override 5000 --block-size 64 --kv-cache-ratio 0.5 --no-enable-prefix-caching
+    --graph-optimization-config '{"use_cudagraph":false}'
+"""
+
+
+def settings(line):
+    """Those that differ from the defaults."""
+    given, default = (SERVE.make_context("serve", shlex.split(own)).params for own in (line, ""))
+    return {name: value for name, value in given.items() if value != default[name]}
+
+
+def test_fastdeploys_line_for_gaudi(tiny_copy):
+    edit_json(tiny_copy / "config.json", max_position_embeddings=131072)
+    with launch("--model", tiny_copy, *shlex.split(FASTDEPLOY)) as (_, server, log):
+        body = {"messages": [{"role": "user", "content": "Hi"}], "do_sample": True, "max_tokens": 3}
+        assert server.fetch("/v1/chat/completions", body)[0] == 200
+        metrics = Server(None, None, int(re.search(r":(\d+)/metrics", log)[1]))
+        assert metrics.metrics()["vllm:prompt_tokens_total"] > 0
+        assert metrics.fetch("/v1/chat/completions", body)[0] == 404
+    assert "320,000 tokens" in log
+    for flag in ("--engine-worker-queue-port", "--cache-queue-port", "--kv-cache-ratio"):
+        assert log.count(f"{flag} has no meaning") == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("M --served-model-name a b --port=1", {"served_model_name": ["a", "b"], "port": 1}),
+        ("--served-model-name a M", {"served_model_name": ["a"]}),
+        ("M --served-model-name a --served-model-name b", {"served_model_name": ["a", "b"]}),
+        ("--trust-remote-code M --swap-space 4 -O3 --seed -1 -cc.mode=3", {}),
+        ("M --cudagraph-capture-sizes 1 2 4 --no-enable-chunked-prefill --use-warmup 1", {}),
+        (
+            "M --max_model_len 32K --max-num-batched-tokens 2k",
+            {"max_model_len": 32768, "max_num_batched_tokens": 2000},
+        ),
+        ("M --max-model-len -1 --block-size 8 -q fp8", {}),
+        ("M -q wint4 --kv-cache-dtype fp8", {"quantization": "int4", "kv_cache_dtype": "int8"}),
+        ("M --enable-prefix-caching False", {"enable_prefix_caching": False}),
+        ('M --allowed-origins \'["a", "b"]\'', {"allowed_origins": ["a", "b"]}),
+        ("M --api-key -secret", {"api_key": ["-secret"]}),
+        ("M --enable-auto-tool-choice --tool-call-parser hermes", {"tool_call_parser": "hermes"}),
+    ],
+)
+def test_vllms_spellings(line, expected):
+    assert settings(line) == {"name": "M", **expected}
+
+
+def test_a_config_file_yields_to_the_line(tmp_path):
+    path = tmp_path / "config.yaml"
+    path.write_bytes(
+        b"\xef\xbb\xbfmodel: M\r\nport: 1\r\nmax_num_seqs: 2\r\ntrust-remote-code: true\r\n"
+        b"served-model-name: [a, b]\r\nenable-prefix-caching: false\r\nhf-overrides: {a: 1}\r\n"
+    )
+    assert settings(f"--config {path} --port 3") == {
+        "model": "M",
+        "port": 3,
+        "max_num_seqs": 2,
+        "served_model_name": ["a", "b"],
+        "enable_prefix_caching": False,
+        "hf_overrides": {"a": 1},
+    }
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("M --max-modl-len 1", "Did you mean --max-model-len?"),
+        ("M --kv-cache-ration 1", "Did you mean --kv-cache-ratio?"),
+        ("M --lora-modules a=b", "change the answers"),
+        ("M --port", "needs a value"),
+    ],
+)
+def test_what_is_refused(line, message):
+    with pytest.raises(TreadleError, match=re.escape(message)):
+        settings(line)
+
+
+def test_no_flag_is_both_ours_and_ignored():
+    ours = {name for option in SERVE.params for name in option.opts}
+    assert not ours & (foreign.IGNORED | set(foreign.REFUSED))
+
+
+def test_overrides_of_the_checkpoints_configs(tiny_copy):
+    (tiny_copy / "generation_config.json").write_text(json.dumps({"temperature": 0.5, "top_k": 3}))
+    for options, expected in [
+        ({"override_generation_config": {"top_k": 9}}, {"temperature": 0.5, "top_k": 9}),
+        ({"generation_config": "vllm"}, {}),
+    ]:
+        frontend = LLM(tiny_copy, hf_overrides={"max_position_embeddings": 99}, **options)._frontend
+        assert (frontend.sampling_defaults, frontend.max_model_len) == (expected, 99)

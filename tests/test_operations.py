@@ -1,0 +1,191 @@
+"""What an operator relies on: metrics, health, keys, limits and a clean stop."""
+
+import json
+import shutil
+import signal
+import socket
+import ssl
+import subprocess
+import urllib.request
+from contextlib import closing
+from http.client import HTTPConnection
+
+import openai
+import pytest
+from helpers import wait_until
+from serving import Turnstile, launch, serve
+
+from treadle.frontend import PIECE_LENGTH
+from treadle.server import client, intake, reply, wire
+from treadle.server.options import ServerOptions
+from treadle.text.tokenizer import Tokenizer
+
+COMPLETIONS = "/v1/completions"
+LONG = {"prompt": "Hi", "max_tokens": 2000, "ignore_eos": True}
+
+
+@pytest.fixture
+def server(tiny):
+    options = ServerOptions(max_num_queued_reqs=8, max_num_queued_tokens=2000)
+    with serve(tiny, options, max_num_seqs=4) as server:
+        yield server
+
+
+def test_metrics_count_what_happened(server):
+    for _ in range(2):
+        server.complete([7] * 40, max_tokens=5, extra_body={"ignore_eos": True})
+    with Turnstile(server.engine.runner) as turnstile, server.open_completion(**LONG, n=6):
+        wait_until(lambda: turnstile.prompts)
+        busy = server.metrics()
+    wait_until(lambda: server.metrics()["vllm:request_success_total abort"] == 6)
+    assert (busy["vllm:num_requests_running"], busy["vllm:num_requests_waiting"]) == (4, 2)
+    assert busy["vllm:kv_cache_usage_perc"] == pytest.approx(4 / server.engine.stats().num_blocks)
+    expected = {
+        "prompt_tokens_total": 80,
+        "generation_tokens_total": 10,
+        "prefix_cache_queries_total": 80,
+        "prefix_cache_hits_total": 32,
+        "request_success_total length": 2,
+        "time_to_first_token_seconds_count": 2,
+        "inter_token_latency_seconds_count": 8,
+        "request_generation_tokens_bucket 5.0": 2,
+        "num_preemptions_total": 0,
+    }
+    assert {name: busy[f"vllm:{name}"] for name in expected} == expected
+    parts = [busy[f"vllm:request_{own}_time_seconds_sum"] for own in ("queue", "prefill", "decode")]
+    assert min(parts) > 0
+    assert sum(parts) == pytest.approx(busy["vllm:e2e_request_latency_seconds_sum"])
+
+
+def test_tokenize_detokenize_and_version(server):
+    def fetch(path, body=None):
+        return json.loads(server.fetch(path, body)[1])
+
+    tokens = fetch("/tokenize", {"prompt": "A 雪</s>", "return_token_strs": True})
+    assert (tokens["count"], tokens["max_model_len"], tokens["token_strs"][-1]) == (6, 2048, "</s>")
+    assert fetch("/detokenize", {"tokens": tokens["tokens"]}) == {"prompt": "A 雪</s>"}
+    messages = [{"role": "user", "content": "Hi"}]
+    assert (
+        fetch("/tokenize", {"messages": messages})["count"] == server.chat("Hi").usage.prompt_tokens
+    )
+    assert fetch("/detokenize", {"tokens": [301]})["error"]["param"] == "tokens"
+    assert fetch("/tokenize", {})["error"]["param"] == "prompt"
+    assert fetch("/version")["version"][0].isdigit()
+
+
+def test_keys_and_origins(tiny, server):
+    def preflight(server, origin):
+        headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+        with closing(HTTPConnection("127.0.0.1", server.port)) as link:
+            link.request("OPTIONS", COMPLETIONS, headers=headers)
+            return link.getresponse().headers
+
+    assert "access-control-allow-origin" not in preflight(server, "http://app.test")
+    options = ServerOptions(api_keys=["one", "two"], allowed_origins=["http://app.test"])
+    with serve(tiny, options) as guarded:
+        with pytest.raises(openai.AuthenticationError):
+            guarded.complete("Hi")
+        for path in (COMPLETIONS, "/tokenize", "/v1/models/test"):
+            body = None if "models" in path else {"prompt": "Hi"}
+            for header, status in [("Bearer two", 200), ("two", 401), ("Bearer é", 401), ("", 401)]:
+                assert guarded.fetch(path, body, Authorization=header)[0] == status
+        assert [guarded.fetch(path)[0] for path in ("/", "/health", "/metrics")] == [200] * 3
+        assert (
+            preflight(guarded, "http://app.test")["access-control-allow-origin"]
+            == "http://app.test"
+        )
+
+
+def test_a_stuck_engine_fails_health_and_its_requests_until_it_moves(tiny):
+    with serve(tiny, ServerOptions(step_timeout=0.2)) as server:
+        with Turnstile(server.engine.runner):
+            assert server.fetch(COMPLETIONS, LONG)[0] == 503
+            assert b"stuck" in server.fetch("/health")[1]
+        wait_until(lambda: server.fetch("/health")[0] == 200)
+        assert server.complete("Hi").choices
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_dead_engine_fails_health_and_its_requests(server):
+    server.engine.add = None
+    assert server.fetch(COMPLETIONS, LONG)[0] == 503
+    assert server.fetch("/health")[0] == 503
+
+
+def test_a_full_queue_refuses_at_once_and_recovers(server):
+    assert server.fetch(COMPLETIONS, {"prompt": "Hi", "n": 9})[0] == 413
+    with (
+        Turnstile(server.engine.runner) as turnstile,
+        server.open_completion(prompt=[1] * 300, n=6),
+    ):
+        wait_until(lambda: turnstile.prompts)
+        for prompt, n, unit in [("Hi", 3, "choices"), ([1] * 300, 1, "tokens")]:
+            with pytest.raises(openai.RateLimitError, match=unit):
+                server.complete(prompt, n=n)
+    wait_until(lambda: not server.app.state.intake.choices.used)
+    assert len(server.complete([1] * 250, n=8).choices) == 8
+
+
+def test_limits_on_a_body(server, monkeypatch):
+    def nested(depth):
+        return b'{"prompt": "\\"[[[[\\\\", "x": ' + b"[" * (depth - 1) + b"]" * (depth - 1) + b"}"
+
+    assert server.fetch(COMPLETIONS, nested(wire.MAX_DEPTH))[0] == 200
+    assert b"nest" in server.fetch(COMPLETIONS, nested(wire.MAX_DEPTH + 1))[1]
+    assert server.fetch(COMPLETIONS, {"prompt": "[" * 1000})[0] == 200
+    assert server.fetch(COMPLETIONS, {"prompt": "Hi", "x": [[]] * wire.MAX_MARKS})[0] == 413
+
+    lengths, encode = [], Tokenizer.encode
+    monkeypatch.setattr(
+        Tokenizer,
+        "encode",
+        lambda own, text, **kind: lengths.append(len(text)) or encode(own, text, **kind),
+    )
+    assert server.fetch(COMPLETIONS, {"prompt": "word " * 5_000_000})[0] == 400
+    assert lengths == [PIECE_LENGTH]
+
+    monkeypatch.setattr(intake, "READ_SECONDS", 0.05)
+    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as slow:
+        slow.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
+        assert b" 408 " in slow.recv(100)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_stops_reading_is_dropped(server, monkeypatch, stream):
+    monkeypatch.setattr(client, "MAX_UNREAD", 64)
+    monkeypatch.setattr(reply, "WRITE_SECONDS", 1)
+    with server.open_completion(**LONG, n=4, logprobs=100, stream=stream):
+        wait_until(lambda: server.engine.has_work)
+        wait_until(lambda: not server.app.state.intake.choices.used and not server.engine.has_work)
+    assert (server.engine.stats().num_computed_tokens < 4 * 2000) == stream
+
+
+@pytest.mark.parametrize(("seconds", "ending"), [(60, b'"length"'), (0, b"shutting down")])
+def test_sigterm_drains_and_exits_cleanly(tiny, seconds, ending):
+    with launch("serve", tiny, "--port", 0, "--shutdown-timeout", seconds) as (process, server, _):
+        body = json.dumps(LONG | {"stream": True, "n": 8}).encode()
+        with urllib.request.urlopen(server.url + COMPLETIONS, body, timeout=60) as stream:
+            stream.readline()
+            process.send_signal(signal.SIGTERM)
+            *_, last, done = stream.read().split(b"data: ")
+        assert ending in last
+        assert done == b"[DONE]\n\n"
+        assert "Traceback" not in process.communicate(timeout=60)[1]
+        assert process.returncode == 0
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
+def test_https(tiny, tmp_path):
+    chain, key = tmp_path / "chain.pem", tmp_path / "key.pem"
+    make = (
+        "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=x -addext subjectAltName=IP:127.0.0.1"
+    )
+    subprocess.run([*make.split(), "-keyout", key, "-out", chain], check=True, capture_output=True)
+    flags = "--ssl-certfile", chain, "--ssl-keyfile", key, "--root-path", "/llm", "--api-key", "k"
+    with launch("serve", tiny, "--port", 0, *flags) as (_, server, _):
+        url, context = (
+            f"https://127.0.0.1:{server.port}/health",
+            ssl.create_default_context(cafile=chain),
+        )
+        with urllib.request.urlopen(url, context=context, timeout=60) as health:
+            assert health.status == 200
