@@ -86,7 +86,7 @@ def both_ways(server, content="Hi", **options):
     return list(map(parts, whole.choices))
 
 
-@pytest.mark.parametrize("stop", [None, ["</s>!", "<tool>", "\n\nUser", "Hm"]])
+@pytest.mark.parametrize("stop", [None, ["</s>!", "<tool>", "\n\nUser", "Hm", "time"]])
 def test_reasoning_text_and_calls_whatever_stop_strings_are_set(qwen, model, stop):
     said = tokens(
         model,
@@ -210,6 +210,17 @@ def test_a_schema_that_cannot_be_enforced_matters_only_if_it_must_be(qwen):
     assert qwen.chat("Hi", tools=tools).choices
     with pytest.raises(openai.BadRequestError, match=r"tools cannot be enforced.*not"):
         qwen.chat("Hi", tools=tools, tool_choice="required")
+    with pytest.raises(openai.BadRequestError, match="tools cannot be enforced"):
+        qwen.chat("Hi", tools=tools, response_format=schema_format(WEATHER))
+
+
+@pytest.mark.parametrize("length", [3000, 15000, 50000])
+@pytest.mark.parametrize("link", [dict, lambda next: {"anyOf": [next, {"type": "null"}]}])
+def test_no_chain_of_references_overflows_the_stack(qwen, link, length):
+    links = {str(n): link({"$ref": f"#/d/{n + 1}"}) for n in range(length)}
+    schema = {"$ref": "#/d/0", "d": {**links, str(length): UNIT}}
+    body = {"prompt": "Hi", "max_tokens": 2, "guided_json": schema}
+    assert qwen.fetch("/v1/completions", body)[0] in (200, 400)
 
 
 def test_compiling_holds_up_no_other_request(qwen, monkeypatch):

@@ -69,6 +69,7 @@ OWN = {
         "logprobs": [-1, 101],
         "best_of": [2],
         "suffix": ["x"],
+        "functions": [[{"name": "f"}]],
     },
     CHAT: {
         "messages": [

@@ -32,6 +32,9 @@ LINES = [json.dumps({"question": f"Q{n}?", "answer": f"So.\n#### {n:,}"}) for n 
         ("#### 72\nNext, 3 more", "72"),
         ("#### Step 1\nSo 4", "4"),
         (r"\boxed{\$70{,}000} after 2 years", "70000"),
+        ("#### 1. **Add them**\nSo 4", "4"),
+        ("#### **72**\nNext, 3 more", "72"),
+        (r"\boxed{3}, and in all \boxed{70,\!000}", "70000"),
         ("No idea", None),
     ],
 )

@@ -69,6 +69,7 @@ def test_tokenize_detokenize_and_version(server):
         fetch("/tokenize", {"messages": messages})["count"] == server.chat("Hi").usage.prompt_tokens
     )
     assert fetch("/detokenize", {"tokens": [301]})["error"]["param"] == "tokens"
+    assert fetch("/tokenize", {"prompt": "a" * 5000})["count"] == 5000
     assert fetch("/tokenize", {})["error"]["param"] == "prompt"
     assert fetch("/version")["version"][0].isdigit()
 

@@ -59,6 +59,7 @@ class Frontend:
     image_reader: "ImageReader | None"
     markup: Markup
     template_defaults: dict[str, Any]
+    limit_name: str = "This model's maximum context length"
     _request_ids: "itertools.count[int]" = field(default_factory=itertools.count)
     _compilers: list["GrammarCompiler"] = field(default_factory=list)
     _lock: threading.Lock = field(default_factory=threading.Lock)
@@ -133,6 +134,9 @@ class Frontend:
         try:
             return self.grammar_compiler().compile(write_grammar(turn, structure), json=json)
         except (ValueError, TypeError) as error:
+            if turn.tools and not turn.must_call:  # whose fault is it?
+                self.guide(replace(turn, tools=()), structure, field)
+                field = "tools"
             raise RequestError(f"{field} cannot be enforced: {error}.", field) from None
 
     def choices(
@@ -194,7 +198,7 @@ class Frontend:
 
     def _check_length(self, least: int, field: str) -> None:
         if least > self.max_model_len:
-            context = f"This model's maximum context length is {self.max_model_len} tokens"
+            context = f"{self.limit_name} is {self.max_model_len} tokens"
             raise RequestError(f"{context}, and {field} has at least {least}.", field)
 
     def _max_tokens(self, prompt: Prompt, params: SamplingParams) -> int:
@@ -202,7 +206,7 @@ class Frontend:
         if not length:
             raise RequestError(f"{prompt.field} has no tokens.", prompt.field)
         room = limit - length
-        context = f"This model's maximum context length is {limit} tokens"
+        context = f"{self.limit_name} is {limit} tokens"
         if room < (0 if params.max_tokens == 0 else 1):
             problem = f"{context}, and {prompt.field} has {length}, which leaves none to generate."
             raise RequestError(problem, prompt.field)

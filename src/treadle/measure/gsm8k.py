@@ -47,9 +47,11 @@ class Attempt:
 
 
 def final_number(text: str) -> Decimal | None:
-    """The first number after #### or in a box; failing that, the last of all."""
-    text = text.replace("\u2212", "-").replace("{,}", ",")
-    marked = re.search(r"#### *(?=[-$\d.])|\\boxed\{", text)
+    """The number in the last box, or else after the first ####; failing that, the last of all."""
+    text = re.sub(r"\\[!,]|\*\*", "", text).replace("\u2212", "-").replace("{,}", ",")
+    boxes = list(re.finditer(r"\\boxed\{", text))
+    # "#### 1. Add them" is a heading in Markdown.
+    marked = boxes[-1] if boxes else re.search(r"#### *(?=[-$\d.])(?!\d+[.):] +\w)", text)
     numbers = NUMBER.findall(text[marked.end() :])[:1] if marked else []
     for sign, digits in numbers or NUMBER.findall(text)[-1:]:
         return Decimal(sign + digits.replace(",", ""))

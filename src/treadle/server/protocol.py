@@ -69,6 +69,7 @@ class Body(ForModel, kw_only=True):
     guided_choice: list[str] | None = None
     guided_grammar: Any = None
     suffix: Any = None
+    functions: Any = None
 
     def structure(self) -> tuple[str, StructuredOutputsParams | None]:
         """What the answer must be, and the field that says so."""
@@ -113,7 +114,7 @@ class Call(ABC):
 
     def __init__(self, body: Body, frontend: Frontend, model: str) -> None:
         # Tolerating these as unknown fields would give an answer that looks as if it obeyed them.
-        for name in ("suffix", "guided_grammar"):
+        for name in ("suffix", "guided_grammar", "functions"):
             if getattr(body, name):
                 raise RequestError(f"{name} is not supported.", name)
         self.body = body

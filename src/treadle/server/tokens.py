@@ -1,8 +1,12 @@
 """/tokenize and /detokenize"""
 
+from dataclasses import replace
+
 from treadle.errors import RequestError
 from treadle.frontend import Frontend
 from treadle.server.wire import ForModel, Json
+
+MAX_TOKENS = 1 << 20
 
 
 class TokenizeBody(ForModel, kw_only=True):
@@ -23,6 +27,7 @@ class DetokenizeBody(ForModel, kw_only=True):
 def tokenize(body: TokenizeBody, frontend: Frontend) -> Json:
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("Give either prompt or messages.", "prompt")
+    context, frontend = frontend.max_model_len, _unbounded(frontend)
     if body.messages is None:
         special = body.add_special_tokens is not False
         prompt = frontend.prompt(body.prompt or "", add_special_tokens=special)
@@ -38,14 +43,19 @@ def tokenize(body: TokenizeBody, frontend: Frontend) -> Json:
     )
     return {
         "count": len(prompt.tokens),
-        "max_model_len": frontend.max_model_len,
+        "max_model_len": context,
         "tokens": prompt.tokens,
         "token_strs": names,
     }
 
 
 def detokenize(body: DetokenizeBody, frontend: Frontend) -> Json:
-    raw = b"".join(
-        map(frontend.tokenizer.token_bytes, frontend.checked_tokens(body.tokens, "tokens"))
-    )
+    tokens = _unbounded(frontend).checked_tokens(body.tokens, "tokens")
+    raw = b"".join(map(frontend.tokenizer.token_bytes, tokens))
     return {"prompt": raw.decode(errors="replace")}
+
+
+def _unbounded(frontend: Frontend) -> Frontend:
+    """Clients count tokens to learn whether a text fits the context, so it need not."""
+    most = max(MAX_TOKENS, frontend.max_model_len)
+    return replace(frontend, max_model_len=most, limit_name="This route's limit")

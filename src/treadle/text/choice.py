@@ -35,14 +35,14 @@ class Delta:
         self.reasoning += later.reasoning
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
         for piece in later.calls:
-            if piece.index == len(self.calls):
-                self.calls.append(replace(piece))
+            if self.calls and self.calls[-1].index == piece.index:
+                self.calls[-1].arguments += piece.arguments
             else:
-                self.calls[piece.index].arguments += piece.arguments
+                self.calls.append(replace(piece))
 
 
 class Choice:
-    """Text passes the reasoning parser, then the stop strings, then the tool-call parser."""
+    """Text passes the reasoning parser, then the tool-call parser, then the stop strings."""
 
     def __init__(
         self,
@@ -83,7 +83,6 @@ class Choice:
         if delta.finish_reason and not isinstance(delta.stop_reason, str):
             self._parse(delta, "", last=True)
             delta.text += self._stops.flush()
-        delta.text, delta.calls = self._calls.add(delta.text, last=bool(delta.finish_reason))
         self.answer.extend(delta)
         return delta
 
@@ -119,9 +118,8 @@ class Choice:
 
     def _parse(self, delta: Delta, piece: str, last: bool) -> None:
         reasoning, answer = self._reasoning.add(piece, last=last)
+        answer, calls = self._calls.add(answer, last=last)
         may_stop = len(self.answer.tokens) >= self.request.params.min_tokens
         text, stop = self._stops.add(answer, may_stop=may_stop)
-        delta.reasoning += reasoning
-        delta.text += text
-        if stop is not None:
-            delta.finish_reason, delta.stop_reason = "stop", stop
+        ending = (delta.finish_reason, delta.stop_reason) if stop is None else ("stop", stop)
+        delta.extend(Delta(text, [], *ending, reasoning, calls))

@@ -16,6 +16,7 @@ JSON_STYLE = {
     "whitespace_pattern": None,
     "item_separator": ", ",
     "key_separator": ": ",
+    "coerce_one_of": True,  # where its branches may overlap, oneOf is read as anyOf
 }
 
 

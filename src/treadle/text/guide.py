@@ -1,7 +1,9 @@
 """Compiles grammars, and follows an answer through one, token by token."""
 
 import copy
+import threading
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 
 import llguidance
 import numpy as np
@@ -11,6 +13,10 @@ from treadle.errors import RequestError
 from treadle.text.tokenizer import Tokenizer
 
 MAX_DIGITS = 32  # in a row, in a JSON number
+MAX_GRAMMAR_LENGTH = 1 << 19  # characters
+# llguidance recurses through each $ref of a chain, which within that length can be 20,000 long.
+STACK_BYTES = 1 << 29  # of address space
+_STACK_SIZE_LOCK = threading.Lock()
 SPECIAL = b"\xff"  # to llguidance, starts a token that no text matches
 
 
@@ -44,12 +50,24 @@ class GrammarCompiler:
 
     def compile(self, grammar: str, *, json: bool) -> "GrammarGuide":
         """Releases the GIL while it works."""
+        if len(grammar) > MAX_GRAMMAR_LENGTH:
+            raise RequestError(f"it is longer than {MAX_GRAMMAR_LENGTH:,} characters")
+        with ThreadPoolExecutor(1) as pool:
+            with _STACK_SIZE_LOCK:  # the size is a setting of the whole process
+                usual = threading.stack_size(STACK_BYTES)
+                try:
+                    matcher = pool.submit(self._matcher, grammar)
+                finally:
+                    threading.stack_size(usual)
+            return GrammarGuide(self, matcher.result(), json)
+
+    def _matcher(self, grammar: str) -> llguidance.LLMatcher:
         limits = llguidance.LLParserLimits(verbose_errors=False)
         matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # some faults show only here
         if matcher.is_error():
             raise RequestError(_reason(matcher))
-        return GrammarGuide(self, matcher, json)
+        return matcher
 
 
 class GrammarGuide:

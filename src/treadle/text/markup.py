@@ -23,7 +23,7 @@ class CallMarkup:
     tail: str = "}"
     arguments_key: str = "arguments"
     bare: bool = False  # an answer that is a call needs no marker
-    other_openers: tuple[str, ...] = ()
+    other_tags: tuple[str, ...] = ()  # an opening and a closing one that are read too
     name_between: tuple[str, str] | None = None  # or else the name is in the JSON
 
     def head(self, name: str) -> str:
@@ -49,9 +49,7 @@ HERMES = CallMarkup(
 )
 MISTRAL = CallMarkup(("[TOOL_CALLS]",), "[TOOL_CALLS] [", closing="]")
 # Granite 3.1 is told to write the first marker, and often writes the other.
-GRANITE = CallMarkup(
-    ("<|tool_call|>",), "<|tool_call|>[", closing="]", other_openers=("<tool_call>",)
-)
+GRANITE = CallMarkup(("<|tool_call|>",), "<|tool_call|>[", closing="]", other_tags=HERMES.markers)
 LLAMA = CallMarkup(("<|python_tag|>",), separator="; ", arguments_key="parameters", bare=True)
 DEEPSEEK = CallMarkup(
     tuple(map(_deepseek, ("calls begin", "calls end", "call begin", "call end", "sep"))),

@@ -1,6 +1,6 @@
 """Separates a model's reasoning from its answer, as the text arrives."""
 
-from treadle.text.markup import END_RESPONSE, END_THINK, RESPONSE, THINK, Turn
+from treadle.text.markup import END_RESPONSE, END_THINK, HERMES, RESPONSE, THINK, Turn
 from treadle.text.scanner import Reading, Scanner
 
 
@@ -31,13 +31,26 @@ class ReasoningParser:
             yield from scanner.copy_until([END_THINK], self._reasoning.append)
             yield from scanner.take_spaced(END_THINK)
             yield from scanner.skip("\n")
-        if self._turn.markup.wraps_answer and (yield from scanner.take_spaced(RESPONSE)):
+        if not self._turn.markup.wraps_answer:
+            yield from scanner.copy_until([], self._answer.append)
+        elif (yield from scanner.take_spaced(RESPONSE)):
             yield from scanner.skip("\n")
-            yield from scanner.copy_until([END_RESPONSE], self._answer.append)
+        while (yield from scanner.copy_until([RESPONSE, END_RESPONSE], self._answer.append)):
+            yield from self._read_tag()
+
+    def _read_tag(self) -> Reading[None]:
+        """A tag in the middle of a line is text, as in a JSON string."""
+        scanner, start = self._scanner, self._scanner.position
+        starts_line = (yield from scanner.peek()) == "\n"
+        if not (opens := (yield from scanner.take_spaced(RESPONSE))):
             yield from scanner.take_spaced(END_RESPONSE)
-            if not (yield from self._more_than_space()):
-                return
-        yield from scanner.copy_until([], self._answer.append)
+        ends_line = (yield from scanner.peek()) in ("", "\n")
+        if not (starts_line or ends_line or (yield from scanner.sees(HERMES.markers[0]))):
+            self._answer.append(scanner.since(start))
+        elif opens:
+            yield from scanner.skip("\n")
+        elif not (yield from self._more_than_space()):
+            yield from scanner.skip()
 
     def _more_than_space(self) -> Reading[bool]:
         start = self._scanner.position

@@ -47,7 +47,7 @@ class ToolCallParser:
         return text, [own for own in pieces if own.index == 0 or not self._turn.single_call]
 
     def _read(self, markup: CallMarkup) -> Reading[None]:
-        scanner, openers = self._scanner, (markup.markers[0], *markup.other_openers)
+        scanner, openers = self._scanner, (markup.markers[0], *markup.other_tags[:1])
         if markup.bare:
             yield from self._read_run(markup, marked=False)
         while (yield from scanner.copy_until(openers, self._text.append)):
@@ -70,7 +70,7 @@ class ToolCallParser:
         if self._count == before:
             return False
         yield from scanner.take_spaced("]")
-        yield from scanner.take_spaced(*markup.markers[1:2])
+        yield from scanner.take_spaced(*markup.markers[1:2], *markup.other_tags[1:])
         yield from scanner.skip()
         return True
 
@@ -100,7 +100,7 @@ class ToolCallParser:
         scanner, start, before = self._scanner, self._scanner.position, self._count
         if not (yield from scanner.take("{")):
             return False
-        while (character := (yield from scanner.peek())) not in ("", "}"):
+        while (character := (yield from scanner.peek())) not in ("", "}", "<"):
             head = {}
             if character == "{" and self._count == before:
                 head = _parse(scanner.since(start) + "0}")
@@ -120,9 +120,9 @@ class ToolCallParser:
         return True
 
     def _read_value(self, write: Callable[[str], None]) -> Reading[None]:
-        """A whole JSON string, object or list; or else one character."""
+        """A whole JSON string, object or list; or else one character. A tag cuts it short."""
         depth, quoted, escaped = 0, False, False
-        while character := (yield from self._scanner.peek()):
+        while (character := (yield from self._scanner.peek())) and (quoted or character != "<"):
             self._scanner.position += 1
             write(character)
             if escaped:
