@@ -9,12 +9,12 @@ RUN python -m venv /opt/treadle && /opt/treadle/bin/pip install --no-cache-dir .
 FROM python:3.12-slim-bookworm
 COPY --from=build /opt/treadle /opt/treadle
 RUN useradd --uid 1000 --create-home treadle && install -d -o treadle /data
-ENV PATH=/opt/treadle/bin:$PATH HF_HOME=/data HF_HUB_DISABLE_TELEMETRY=1 TREADLE_PORT=8000
+ENV PATH=/opt/treadle/bin:$PATH HF_HOME=/data HF_HUB_DISABLE_TELEMETRY=1 TREADLE_HTTP_PORT=8000
 USER treadle
 VOLUME /data
 EXPOSE 8000
 # http.client takes no proxy from the environment. The first start downloads the model.
 HEALTHCHECK --interval=10s --timeout=5s --start-period=30m CMD ["python", "-c", \
-  "import http.client as h, os; c = h.HTTPConnection('127.0.0.1', int(os.environ['TREADLE_PORT'])); c.request('GET', '/health'); raise SystemExit(c.getresponse().status != 200)"]
+  "import http.client as h, os; c = h.HTTPConnection('127.0.0.1', int(os.environ['TREADLE_HTTP_PORT'])); c.request('GET', '/health'); raise SystemExit(c.getresponse().status != 200)"]
 ENTRYPOINT ["treadle", "serve", "--host", "0.0.0.0"]
 CMD ["HuggingFaceTB/SmolLM2-135M-Instruct"]

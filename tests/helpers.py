@@ -43,6 +43,8 @@ TINY = {
 TINY_TOKENS = 258  # fewer than the embedding has rows
 
 
+TORCH = {"backend": "torch", "device": "cpu", "dtype": "float32", "num_gpu_blocks_override": 128}
+PADDED = TORCH | {"graph_mode": "padded", "skip_warmup": True}
 TREADLE = [sys.executable, "-m", "treadle"]
 
 
@@ -184,6 +186,9 @@ class Bench:
 
     def scales(self, rows):
         return np.ones((rows.count, -(-rows.width // 64)), np.float32)
+
+    def input_scale(self, rows):
+        return None
 
     def _rows(self, array):
         name = str(len(self._arrays))

@@ -36,6 +36,7 @@ def test_fastdeploys_line_for_gaudi(tiny_copy):
         assert metrics.metrics()["vllm:prompt_tokens_total"] > 0
         assert metrics.fetch("/v1/chat/completions", body)[0] == 404
     assert "320,000 tokens" in log
+    assert "--enforce-eager has no meaning for the CPU kernels" in log
     for flag in ("--engine-worker-queue-port", "--cache-queue-port", "--kv-cache-ratio"):
         assert log.count(f"{flag} has no meaning") == 1
 
@@ -56,6 +57,15 @@ def test_fastdeploys_line_for_gaudi(tiny_copy):
         ("M -q wint4 --kv-cache-dtype fp8", {"quantization": "int4", "kv_cache_dtype": "int8"}),
         ("M --enable-prefix-caching False", {"enable_prefix_caching": False}),
         ('M --allowed-origins \'["a", "b"]\'', {"allowed_origins": ["a", "b"]}),
+        ("--tokens-only M --lora-target-modules a b --tokenizer M", {}),
+        (
+            """M --hf-overrides '{"a": 1}' --hf-overrides.b_c.d x --rope-scaling '{"e": 2}'""",
+            {"hf_overrides": {"a": 1, "b_c": {"d": "x"}, "rope_scaling": {"e": 2}}},
+        ),
+        (
+            "M --default-chat-template-kwargs.enable_thinking=False",
+            {"default_chat_template_kwargs": {"enable_thinking": False}},
+        ),
         ("M --api-key -secret", {"api_key": ["-secret"]}),
         ("M --enable-auto-tool-choice --tool-call-parser hermes", {"tool_call_parser": "hermes"}),
     ],
@@ -69,6 +79,7 @@ def test_a_config_file_yields_to_the_line(tmp_path):
     path.write_bytes(
         b"\xef\xbb\xbfmodel: M\r\nport: 1\r\nmax_num_seqs: 2\r\ntrust-remote-code: true\r\n"
         b"served-model-name: [a, b]\r\nenable-prefix-caching: false\r\nhf-overrides: {a: 1}\r\n"
+        b"api-key: [0123]\r\nrevision: 3.10\r\n"
     )
     assert settings(f"--config {path} --port 3") == {
         "model": "M",
@@ -77,6 +88,8 @@ def test_a_config_file_yields_to_the_line(tmp_path):
         "served_model_name": ["a", "b"],
         "enable_prefix_caching": False,
         "hf_overrides": {"a": 1},
+        "api_key": ["0123"],
+        "revision": "3.10",
     }
 
 
@@ -87,6 +100,9 @@ def test_a_config_file_yields_to_the_line(tmp_path):
         ("M --kv-cache-ration 1", "Did you mean --kv-cache-ratio?"),
         ("M --lora-modules a=b", "change the answers"),
         ("M --port", "needs a value"),
+        ("M --enable-prefix-caching=yes", "true or false"),
+        ("M --trust-remote-code N", "one model"),
+        ("M --tokenizer N", "not supported"),
     ],
 )
 def test_what_is_refused(line, message):

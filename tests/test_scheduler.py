@@ -1,6 +1,7 @@
 """The scheduler and block pool, around a stand-in model that reads its context from the cache."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -22,6 +23,8 @@ def next_token(context):
 
 class CheckingRunner:
     """A slot holds the whole prefix that was computed into it, so any wrong reuse shows."""
+
+    backend = SimpleNamespace(counts=dict)
 
     def __init__(self):
         self.slots = {}

@@ -10,7 +10,7 @@ import openai
 import pytest
 import torch
 import transformers
-from helpers import TINY, randomised, save_tokenizer
+from helpers import PADDED, TINY, randomised, save_tokenizer
 from PIL import Image, ImageOps
 from serving import serve
 
@@ -85,8 +85,18 @@ FILES = {
 }
 
 
+@pytest.fixture(scope="module")
+def torch_server(folder):
+    with serve(folder, **PADDED, max_num_batched_tokens=37) as running:
+        yield running
+
+
+@pytest.mark.parametrize("backend", ["server", "torch_server"])
 @pytest.mark.parametrize("files", FILES.values(), ids=FILES)
-def test_logprobs_match_transformers(folder, server, files):
+def test_logprobs_match_transformers(folder, request, backend, files):
+    server = request.getfixturevalue(backend)
+    if backend == "torch_server":
+        request.getfixturevalue("poisoned")
     messages = ask(*map(data_url, files))
     reply = server.chat(
         messages, max_tokens=12, logprobs=True, top_logprobs=5, logit_bias=NO_SPECIALS

@@ -8,11 +8,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.ops import Ops
-from treadle.backends.weights import Matrix, TensorSource, Weight
+from treadle.backends.ops import Ops, Rope
+from treadle.backends.weights import TensorSource, Weight
 
 # [rows, width] values on the device. The engine only ever indexes their rows.
 Array = Any
+
+HEAD_ROWS = 128  # logits at a time: 78 MB for the largest vocabularies
+MAX_LOGPROBS = 100
 
 
 class Chunk(NamedTuple):
@@ -48,6 +51,19 @@ class CacheShape:
     head_dim: int
     latent_dim: int = 0  # if set, values are not stored: they are this much of each key
     precise: bool = False  # a router follows, where a rounding error can change the experts
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The largest that a step can be."""
+
+    tokens: int
+    requests: int
+    length: int  # of a sequence
+    width: int  # of the trunk's output
+    vocab_size: int = 0
+    patches: int = 0  # of an image
+    patches_per_token: int = 1
 
 
 class Cost(NamedTuple):
@@ -87,6 +103,7 @@ class Score(NamedTuple):
 
 class Backend(Protocol):
     block_multiple: int  # of the tokens in a KV block
+    cache_share: float  # of the memory that the weights leave
 
     def describe(self) -> str: ...
 
@@ -102,6 +119,9 @@ class Backend(Protocol):
         """The KV cache's size for each token."""
 
     def allocate_cache(self, shape: CacheShape, num_blocks: int, block_size: int) -> None: ...
+
+    def prepare(self, limits: Limits, ropes: Sequence[Rope]) -> None:
+        """Comes after the cache, and before anything is compiled."""
 
     def compile_trunk(self, trunk: Callable[[Ops[Any]], Any]) -> Callable[[Batch], Array]:
         """The result of a compiled function is valid until its next call."""
@@ -119,12 +139,8 @@ class Backend(Protocol):
 
     def score(self, logits: Array, tokens: Sequence[int], num_best: int) -> list[Score]: ...
 
-    def measure_limits(self) -> Cost:
-        """The most of each kind of work that the device does in a second."""
+    def warm_up(self, skip: bool) -> None:
+        """Runs every shape of all that has been compiled, where a new shape costs time."""
 
-    def take_costs(self) -> dict[str, Cost]:
-        """By operation, since the last call. Only a backend that was told to profile has times."""
-
-    def watch_inputs(self, matrix: Matrix) -> Callable[[], list[float]]:
-        """Returns a function that gives each expert's largest input magnitude so far. It covers
-        the functions that are compiled after this call."""
+    def counts(self) -> dict[str, int]:
+        """Of padding and of compilations, so far."""

@@ -67,6 +67,11 @@ class Matrix:
         return [part for expert in self.experts for part in expert]
 
     @property
+    def is_experts(self) -> bool:
+        """Of a mixture. The other matrices that have several are latent attention's, by head."""
+        return self.split is Split.EXPERT and self.precision is Precision.NORMAL
+
+    @property
     def inputs(self) -> int:
         first = self.experts[0][0]
         return first.count if self.transposed else first.width
@@ -98,6 +103,9 @@ class TensorSource(Protocol):
 
     def scales(self, rows: Rows) -> NDArray[np.float32]:
         """What FLOAT8 values must be multiplied by: [count, groups of SCALE_GROUP columns]."""
+
+    def input_scale(self, rows: Rows) -> float | None:
+        """The static scale of the activations that these FLOAT8 rows multiply, if one is stored."""
 
 
 def read_floats(source: TensorSource, rows: Rows) -> NDArray[np.float32]:

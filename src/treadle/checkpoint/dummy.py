@@ -37,6 +37,9 @@ class DummyTensors:
         shape = rows.count, -(-rows.width // SCALE_GROUP)
         return np.full(shape, DEVIATION / FLOAT8_DEVIATION, np.float32)
 
+    def input_scale(self, rows: Rows) -> float | None:
+        return None
+
 
 def _make_pool(dtype: np.dtype[Any]) -> NDArray[Any]:
     deviation = FLOAT8_DEVIATION if dtype == FLOAT8 else DEVIATION

@@ -17,7 +17,7 @@ from treadle.checkpoint.stored import DTYPES, Stored
 from treadle.errors import LoadError
 
 SAFETENSORS, PICKLE, INDEX = "model.safetensors", "pytorch_model.bin", ".index.json"
-# Buffers that are computed, and FP8's scales, of which only the weights' matter on a CPU.
+# Buffers that are computed, and FP8's scales.
 NOT_WEIGHTS = re.compile(r"rotary_emb|_(scale|scale_inv|zero_point)$")
 
 
@@ -76,6 +76,16 @@ class Tensors:
 
     def scales(self, rows: Rows) -> NDArray[np.float32]:
         return self._fp8.read_scales(rows, self._scale(rows.name))
+
+    def input_scale(self, rows: Rows) -> float | None:
+        if (name := rows.name.removesuffix("weight") + "input_scale") not in self.stored:
+            return None
+        stored = self._find(name)
+        scales = stored.read(0, stored.size).astype(np.float32)
+        if not (scales.size and np.isfinite(scales).all() and (scales > 0).all()):
+            raise LoadError(f"{name} must be positive and finite.")
+        stacked = len(rows.shape) > 2 and scales.size == rows.shape[0]  # one for each expert
+        return float(scales[rows.first // rows.shape[-2]] if stacked else scales.max())
 
     def _scale(self, name: str) -> Stored:
         for suffix in SCALE_SUFFIXES:

@@ -27,7 +27,7 @@ def divergence(
     """Compare a model under --quantization, --kv-cache-dtype or --dtype with its exact weights."""
     options = model.options
     if (
-        not (options.quantization or reference)
+        not (options.quantization or reference or options.device or options.backend == "torch")
         and options.dtype == options.kv_cache_dtype == "auto"
     ):
         raise TreadleError("There is nothing to compare. Give --quantization or --reference.")

@@ -13,6 +13,7 @@ from treadle.engine.engine import Engine
 from treadle.engine.options import EngineOptions, Json
 from treadle.frontend import Frontend, load
 
+VARIABLES = {"skip_warmup": "VLLM_SKIP_WARMUP", "device": "TREADLE_DEVICE"}
 HELP = {
     "revision": "A branch, tag or commit on the hub.",
     "download_dir": "Where hub files are kept. Default: the Hugging Face cache.",
@@ -22,7 +23,7 @@ HELP = {
     "default_chat_template_kwargs": "The chat template's variables, unless a request sets them.",
     "reasoning_parser": "Overrides what the chat template implies. none turns it off.",
     "tool_call_parser": "Overrides what the chat template implies. none turns it off.",
-    "dtype": "Store weights as bfloat16, float16 or float32. auto keeps the checkpoint's.",
+    "dtype": "bfloat16, float16 or float32. auto is the checkpoint's, or on a device its own.",
     "quantization": "int8 or int4: quantise the weights as they load.",
     "kv_cache_dtype": "auto, float16, int16 or int8, which holds about twice the tokens.",
     "load_format": "auto or safetensors; dummy makes random weights from config.json alone.",
@@ -37,6 +38,14 @@ HELP = {
     "allowed_media_domains": "Hosts that images may be fetched from.",
     "threads": "Default: the least of physical cores, affinity and the cgroup's quota.",
     "profile": "Whenever the engine falls idle, log where its time went.",
+    "backend": "cpu is Treadle's own kernels, and torch is PyTorch. auto follows --device.",
+    "device": "auto, cpu, cuda, xpu, hpu or npu. Default: cpu, or auto with --backend torch.",
+    "graph_mode": "auto is the device's own way; padded only fixes shapes; compile compiles them.",
+    "enforce_eager": "Neither capture graphs nor compile.",
+    "skip_warmup": "Compile or capture each shape when a request first needs it.",
+    "fp8_activations": "For an FP8 checkpoint on a device: auto, none, dynamic or static.",
+    "experts": "On a device: auto, masked (all experts take all tokens) or routed.",
+    "gpu_memory_utilization": "The share of a card's memory to use.",
 }
 
 
@@ -79,7 +88,7 @@ def takes_model(command: Callable[..., None]) -> Callable[..., None]:
 def _field(name: str, kind: Any, default: object) -> inspect.Parameter:
     if kind == Json | None:
         return _parameter(name, _option(HELP[name], parser=_json_object, metavar="JSON"), Any)
-    return _parameter(name, _option(HELP[name]), kind, default)
+    return _parameter(name, _option(HELP[name], envvar=VARIABLES.get(name)), kind, default)
 
 
 def _json_object(text: str) -> Json:

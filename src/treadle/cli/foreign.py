@@ -3,9 +3,12 @@
 import re
 from importlib import resources
 
-_NAMES = resources.files(__package__).joinpath("foreign_flags.txt").read_text().split()
+_SECTIONS = resources.files(__package__).joinpath("foreign_flags.txt").read_text().split("\n\n")
 
-IGNORED = {f"--{name}" for name in _NAMES}
+# Flags that mean nothing here, by what follows them: nothing, one value, or several.
+SWITCHES, _SINGLE, LISTS = ({f"--{name}" for name in own.split()[1:]} for own in _SECTIONS)
+SWITCHES |= {name.replace("--", "--no-") for name in SWITCHES}
+IGNORED = SWITCHES | _SINGLE | LISTS
 REFUSED = {
     **dict.fromkeys(
         (
@@ -31,12 +34,9 @@ RENAMED = {
     "-sc": "--speculative-config",
     "-ac": "--attention-config",
     "-h": "--help",
+    "--rope-scaling": "--hf-overrides.rope_scaling",
+    "--rope-theta": "--hf-overrides.rope_theta",
 }
-LISTS = {"--cudagraph-capture-sizes", "--cuda-graph-sizes", "--ignore-patterns", "--device-ids"}
-_SWITCH = re.compile(
-    r"--(no|enable|disable|use|skip|trust|enforce|return|exclude|calculate|fully|numa)-.*"
-    r"|--async-scheduling|--language-model-only|.*-use-ray|.*-any-whitespace|.*-metrics"
-)
 # None leaves the flag out. A checkpoint says for itself whether it is FP8.
 _VALUES: dict[str, dict[str, str | None]] = {
     "--quantization": {
@@ -51,10 +51,6 @@ _VALUES: dict[str, dict[str, str | None]] = {
     "--max-model-len": {"-1": None, "auto": None},
     "--block-size": {"1": "16", "8": "16"},
 }
-
-
-def is_switch(name: str) -> bool:
-    return bool(_SWITCH.fullmatch(name))
 
 
 def our_value(name: str, value: str) -> str | None:

@@ -19,9 +19,13 @@ log = logging.getLogger(__name__)
 Options = Mapping[str, TyperOption]
 
 
+TRUTH = {"1": True, "true": True, "0": False, "false": False}
+
+
 class Flag(NamedTuple):
     name: str
     values: list[str]
+    keys: tuple[str, ...] = ()  # vLLM's --name.a.b sets one key of a JSON value
 
 
 class LaunchCommand(TyperCommand):
@@ -43,7 +47,12 @@ def translate(words: list[str], options: Options) -> list[str]:
         given = {flag.name for flag in flags} | ({"--model"} if models else set())
         stored = _split(list(_config_words(config.values)), options)[0]
         flags = [flag for flag in stored if flag.name not in given] + flags
-    own = [word for flag in flags for word in _translate(flag, options)]
+    names = [*models, *(own for flag in flags if flag.name == "--model" for own in flag.values)]
+    if len(models) > 1:
+        raise TreadleError(f"Name one model, not {' and '.join(models)}.")
+    if any(flag.name == "--tokenizer" and set(flag.values) - set(names) for flag in flags):
+        raise TreadleError("--tokenizer is not supported: put its files in the model's folder.")
+    own = [word for flag in _joined(flags) for word in _translate(flag, options)]
     return [*own, "--", *models]
 
 
@@ -54,9 +63,12 @@ def _split(words: list[str], options: Options) -> tuple[list[Flag], list[str]]:
     for word in words:
         if re.match(r"--?[A-Za-z]", word) and not _needs_value(flags, options):
             name, equals, value = word.partition("=")
-            name = name.partition(".")[0].replace("_", "-")  # vLLM sets JSON keys with dots
-            name = "--optimization-level" if name[:2] == "-O" else foreign.RENAMED.get(name, name)
-            flags.append(Flag(name, [value] if equals else []))
+            name, dot, keys = name.partition(".")
+            name = "--optimization-level" if name[:2] == "-O" else name.replace("_", "-")
+            name, *path = (foreign.RENAMED.get(name, name) + dot + keys).split(".")
+            flags.append(Flag(name, [value] if equals else [], tuple(path)))
+            if word[:2] == "-O" and word != "-O" and not (dot or equals):
+                flags[-1].values.append(word[2:])
         elif flags and _takes(flags[-1], word, options):
             flags[-1].values.append(word)
         elif word != "--":
@@ -74,17 +86,48 @@ def _needs_value(flags: list[Flag], options: Options) -> bool:
 
 def _takes(flag: Flag, word: str, options: Options) -> bool:
     option = options.get(flag.name)
-    if option.is_flag if option else foreign.is_switch(flag.name):
-        return not flag.values and word.lower() in ("0", "1", "true", "false")
+    if option.is_flag if option else flag.name in foreign.SWITCHES:
+        return not flag.values and word.lower() in TRUTH
     return not flag.values or (option.multiple if option else flag.name in foreign.LISTS)
 
 
+def _joined(flags: list[Flag]) -> list[Flag]:
+    """With one JSON value for each flag that was given key by key."""
+    whole: dict[str, Any] = {flag.name: {} for flag in flags if flag.keys}
+    for name, values, keys in flags:
+        if name in whole:
+            if not values:
+                raise TreadleError(f"{'.'.join([name, *keys])} needs a value.")
+            whole[name] = _with_value(whole[name], keys, _json_or_text(values[0]))
+    joined = [Flag(name, [json.dumps(value)]) for name, value in whole.items()]
+    return [flag for flag in flags if flag.name not in whole] + joined
+
+
+def _with_value(old: Any, keys: tuple[str, ...], value: Any) -> Any:
+    old = old if isinstance(old, dict) else {}
+    if keys:
+        return old | {keys[0]: _with_value(old.get(keys[0]), keys[1:], value)}
+    return old | value if isinstance(value, dict) else value
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text.lower() if text.lower() in TRUTH else text)
+    except (ValueError, RecursionError):
+        return text
+
+
 def _translate(flag: Flag, options: Options) -> Iterator[str]:
-    name, values = flag
-    if not (option := options.get(name)):
+    name, values, _ = flag
+    if name == "--graph-optimization-config" and re.search(
+        r'"use_cudagraph":\s*false', "".join(values)
+    ):
+        yield "--enforce-eager"
+    elif not (option := options.get(name)):
         _pass_over(flag, options)
     elif option.is_flag:
-        on = not values or values[0].lower() in ("1", "true")
+        if (on := TRUTH.get(values[0].lower()) if values else True) is None:
+            raise TreadleError(f"{name} takes true or false, not {values[0]!r}.")
         opposite = option.secondary_opts if name in option.opts else option.opts
         yield from [name] if on else opposite[:1]
     elif not values:
@@ -99,10 +142,7 @@ def _translate(flag: Flag, options: Options) -> Iterator[str]:
 
 def _listed(values: list[str]) -> list[str]:
     """vLLM takes some lists as JSON."""
-    try:
-        listed = json.loads(values[0]) if len(values) == 1 else None
-    except ValueError:
-        listed = None
+    listed = _json_or_text(values[0]) if len(values) == 1 else None
     return list(map(str, listed)) if isinstance(listed, list) else values
 
 
@@ -112,7 +152,7 @@ def _pass_over(flag: Flag, options: Options) -> None:
         raise TreadleError(
             f"{name} is not supported, and to ignore it would {foreign.REFUSED[name]}."
         )
-    if name not in foreign.IGNORED and name.replace("--no-", "--") not in foreign.IGNORED:
+    if name not in foreign.IGNORED:
         likely = difflib.get_close_matches(name, [*options, *foreign.IGNORED, "--config"], 1)
         hint = f"Did you mean {likely[0]}?" if likely else "--help lists the flags."
         raise TreadleError(f"There is no flag {name}. {hint}")
@@ -125,14 +165,19 @@ def _config_words(paths: list[str]) -> Iterator[str]:
     if not paths:
         raise TreadleError("--config needs a value.")
     try:
-        settings = yaml.safe_load(read_text(Path(paths[0]).expanduser())) or {}
-    except yaml.YAMLError as error:
+        source = read_text(Path(paths[0]).expanduser())
+        settings, written = yaml.safe_load(source) or {}, yaml.load(source, yaml.BaseLoader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise TreadleError(
             f"{paths[0]} is not valid YAML: {' '.join(str(error).split())}"
         ) from None
     if not isinstance(settings, dict):
         raise TreadleError(f"{paths[0]} must map the names of flags to their values.")
     for name, value in settings.items():
-        if value is not None:
-            text = json.dumps(value, default=str) if isinstance(value, dict | list) else value
-            yield f"--{name}={text}"
+        if isinstance(value, dict):
+            yield f"--{name}={json.dumps(value, default=str)}"
+        elif isinstance(value, bool | str):
+            yield f"--{name}={value}"
+        elif value is not None:  # as written: to YAML, the key 0123 is 83 and the tag 3.10 is 3.1
+            text = written.get(name, value)
+            yield f"--{name}={json.dumps(text, default=str) if isinstance(text, list) else text}"

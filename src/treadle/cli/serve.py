@@ -24,8 +24,9 @@ Names = list[str] | None
 def serve(
     model: ModelFlags,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    # Not TREADLE_PORT, which Kubernetes sets to a URL where a service is called treadle.
     port: Annotated[
-        int, Option(min=0, max=65535, envvar="TREADLE_PORT", help="0 takes any free port.")
+        int, Option(min=0, max=65535, envvar="TREADLE_HTTP_PORT", help="0 takes any free port.")
     ] = 8000,
     metrics_port: Annotated[
         int | None, Option(min=0, max=65535, help="Another port, with /metrics and /health only.")

@@ -55,6 +55,7 @@ class Engine:
             num_blocks=scheduler.pool.num_blocks,
             num_preemptions=scheduler.num_preemptions,
             num_computed_tokens=self._num_computed_tokens,
+            device_counts=self.runner.backend.counts(),
         )
 
     def _update(self, work: Work, result: Result) -> Output | None:

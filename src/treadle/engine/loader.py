@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 
-from treadle.backends.base import Backend
+from treadle.backends.base import Backend, Limits
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.weights import Matrix, TensorSource
 from treadle.checkpoint.config import Config
@@ -11,6 +11,7 @@ from treadle.checkpoint.dummy import DummyTensors
 from treadle.checkpoint.fp8 import Fp8
 from treadle.checkpoint.hub import Repository
 from treadle.checkpoint.tensors import Tensors
+from treadle.engine.backends import choose_backend
 from treadle.engine.engine import Engine
 from treadle.engine.options import DTYPES, EngineOptions
 from treadle.engine.pacer import Pacer
@@ -24,24 +25,17 @@ from treadle.progress import track
 log = logging.getLogger(__name__)
 
 WORKING_MEMORY = 256 << 20  # activations, logits and requests
-KV_SHARE = 0.5  # of the memory that the weights leave: the machine has other work to do
 
 
 def load_engine(
     repository: Repository, config: Config, model: Decoder, options: EngineOptions, vocab_size: int
 ) -> tuple[Engine, int]:
     """Returns the engine and the longest sequence that it takes."""
-    dtype = DTYPES[options.dtype]
-    backend = CpuBackend(
-        options.threads,
-        options.quantization or dtype,
-        cache_dtype=options.kv_cache_dtype,
-        profile=options.profile,
-    )
+    backend = choose_backend(options)
     log.info("Device: %s", backend.describe())
 
     fp8 = Fp8.from_config(config)
-    source: TensorSource = DummyTensors(dtype or config.dtype, fp8 is not None)
+    source: TensorSource = DummyTensors(DTYPES[options.dtype] or config.dtype, fp8 is not None)
     if options.load_format != "dummy":
         if not repository.has_weights:
             plan_cache(backend, model, source, options)  # refuses before the download
@@ -68,8 +62,23 @@ def load_engine(
         options.enable_prefix_caching,
     )
     pacer = Pacer(options.prefill_chunk_ms / 1000)
-    profiler = Profiler(backend) if options.profile else None
-    return Engine(scheduler, Runner(backend, model, vocab_size), pacer, profiler), max_model_len
+    profiler = Profiler(backend) if options.profile and isinstance(backend, CpuBackend) else None
+    prepare(backend, model, options, max_model_len, vocab_size)
+    runner = Runner(backend, model, vocab_size)
+    backend.warm_up(options.skip_warmup)
+    return Engine(scheduler, runner, pacer, profiler), max_model_len
+
+
+def prepare(
+    backend: Backend, model: Decoder, options: EngineOptions, length: int, vocab_size: int
+) -> None:
+    sizes = options.max_num_batched_tokens, options.max_num_seqs, length, model.hidden_size
+    if not model.vision:
+        backend.prepare(Limits(*sizes, vocab_size), [model.rope])
+        return
+    unit = model.vision.merge**2
+    patches = unit * min(options.max_image_tokens, length)
+    backend.prepare(Limits(*sizes, vocab_size, patches, unit), [model.rope, model.vision.rope])
 
 
 def open_tensors(repository: Repository, config: Config, model: Decoder) -> Tensors:
@@ -104,7 +113,8 @@ def plan_cache(
             f"The model is too large for memory: its weights take {format_bytes(weights)} and "
             f"running it {format_bytes(WORKING_MEMORY + block_bytes)} more, but only "
             f"{format_bytes(free)} is available."
-            + (" Try --quantization int4." if options.quantization != "int4" else "")
+            + " Try --quantization int4."
+            * (isinstance(backend, CpuBackend) and options.quantization != "int4")
         )
 
     per_sequence = -(-length // size)
@@ -118,7 +128,7 @@ def plan_cache(
         least = min(per_sequence, fitting) if options.max_model_len else 1
         # Short contexts still get room for prefixes that are no longer running.
         useful = options.max_num_seqs * -(-model.context_length // size)
-        num_blocks = max(min(int(fitting * KV_SHARE), useful), least)
+        num_blocks = max(min(int(fitting * backend.cache_share), useful), least)
     if options.max_model_len and num_blocks < per_sequence:
         raise LoadError(
             f"--max-model-len is {length:,}, but the KV cache holds {num_blocks * size:,} tokens."

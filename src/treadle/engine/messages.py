@@ -64,3 +64,4 @@ class Stats:
     num_blocks: int
     num_preemptions: int
     num_computed_tokens: int
+    device_counts: dict[str, int]  # of padding and compilations

@@ -21,6 +21,10 @@ CHOICES: dict[str, Collection[str | None]] = {
     "quantization": (None, "int8", "int4"),
     "kv_cache_dtype": ("auto", "float16", "int16", "int8"),
     "load_format": ("auto", "safetensors", "dummy"),
+    "backend": ("auto", "cpu", "torch"),
+    "graph_mode": ("auto", "padded", "compile"),
+    "fp8_activations": ("auto", "none", "dynamic", "static"),
+    "experts": ("auto", "masked", "routed"),
 }
 MAX_THREADS = 1024
 
@@ -50,12 +54,22 @@ class EngineOptions:
     allowed_media_domains: list[str] | None = None
     threads: int | None = None
     profile: bool = False
+    backend: str = "auto"
+    device: str | None = None
+    graph_mode: str = "auto"
+    enforce_eager: bool = False
+    skip_warmup: bool = False
+    fp8_activations: str = "auto"
+    experts: str = "auto"
+    gpu_memory_utilization: float = 0.9
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 listed = ", ".join(filter(None, choices))
                 raise LoadError(f"{flag(name)} must be one of {listed}, not {value!r}.")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise LoadError("--gpu-memory-utilization must be above 0, and at most 1.")
         optional = {
             "max_model_len": 2**30,
             "num_gpu_blocks_override": 2**30,

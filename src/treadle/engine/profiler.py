@@ -3,13 +3,14 @@
 import sys
 import time
 
-from treadle.backends.base import Backend, Cost
+from treadle.backends.base import Cost
+from treadle.backends.cpu.backend import CpuBackend
 
 
 class Profiler:
     """Reports on each busy spell: the steps from leaving idle until coming back."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: CpuBackend) -> None:
         self._backend = backend
         self._limits = backend.measure_limits()
         self._start = 0.0

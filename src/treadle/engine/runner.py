@@ -5,13 +5,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from treadle.backends.base import Array, Backend, Batch, Chunk, Score
+from treadle.backends.base import HEAD_ROWS, Array, Backend, Batch, Chunk, Score
 from treadle.engine.images import Image, overlapping, rope_positions
 from treadle.engine.scheduler import Work
 from treadle.engine.sequence import Sequence
 from treadle.models.decoder import Decoder
 
-HEAD_ROWS = 128  # logits at a time: 78 MB for the largest vocabularies
 KEPT_IMAGES = 4
 
 

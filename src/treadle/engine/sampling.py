@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
+from treadle.backends.base import MAX_LOGPROBS
 from treadle.errors import RequestError
 
 MAX_CHOICES = 1024
-MAX_LOGPROBS = 100
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
 INT32, INT64 = 2**31 - 1, 2**63 - 1

@@ -29,8 +29,11 @@ def measure_divergence(
     reference: str | None = None,
 ) -> Divergence:
     """The two models load one after the other, and the exact one's predictions wait on disk."""
-    options = replace(options, max_model_len=window_size)
-    exact = replace(options, dtype="auto", quantization=None, kv_cache_dtype="auto")
+    options = replace(
+        options, max_model_len=window_size, max_num_batched_tokens=window_size, skip_warmup=True
+    )
+    shared = ("revision", "download_dir", "hf_overrides", "load_format", "max_model_len", "threads")
+    exact = EngineOptions(**{name: getattr(options, name) for name in shared})
     kl, same = [], []
     with tempfile.TemporaryFile() as spool:
         for logprobs in _logprobs(reference or model, exact, text, num_windows):
@@ -58,7 +61,7 @@ def _logprobs(
     blocks = list(range(-(-size // options.block_size)))
     for window in _windows(frontend, text, size, num_windows):
         hidden = engine.runner.hidden_states(window[:-1], size // 2, blocks)
-        for logits in engine.runner.logits(hidden):
+        for logits in map(np.asarray, engine.runner.logits(hidden)):
             shifted = logits - logits.max(-1, keepdims=True)
             total = np.exp(shifted).sum(-1, keepdims=True, dtype=np.float64)
             yield shifted - np.log(total).astype(np.float32)

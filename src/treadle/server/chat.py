@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from treadle.engine.sampling import INT32, MAX_LOGPROBS, checked_integer
+from treadle.backends.base import MAX_LOGPROBS
+from treadle.engine.sampling import INT32, checked_integer
 from treadle.errors import RequestError
 from treadle.frontend import Frontend
 from treadle.server.protocol import Call, finite

@@ -13,6 +13,14 @@ from treadle.text.choice import Choice
 LABELS = ("model_name", "engine")
 SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 4) for step in (1, 2.5, 5, 7.5)]
 COUNTS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+DEVICE_COUNTS = {
+    "rows": "Rows that a PyTorch device computed, padding included.",
+    "padding_rows": "Those that were padding.",
+    "context_pages": "Pages of 16 positions that its attention read, padding included.",
+    "padding_context_pages": "Those that were padding.",
+    "compilations": "Shapes that it has met, where shapes are fixed.",
+    "compilations_after_warmup": "Those that a request had to wait for.",
+}
 
 
 @dataclass(slots=True)
@@ -112,6 +120,10 @@ class Metrics:
                 "vllm:num_preemptions",
                 "Requests that lost their blocks.",
                 stats.num_preemptions,
+            ),
+            *(
+                (counter, f"treadle:{name}", help, stats.device_counts.get(name, 0))
+                for name, help in DEVICE_COUNTS.items()
             ),
         ):
             family = kind(name, help, labels=LABELS)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import Batch, CacheShape, Chunk, Cost, Draw, Patches, Score
+from treadle.backends.base import Batch, CacheShape, Chunk, Cost, Draw, Limits, Patches, Score
 from treadle.backends.cpu import _kernels, machine
 from treadle.backends.cpu.recorder import Recorder, Value
 from treadle.backends.cpu.store import NO_ROWS, WeightStore
-from treadle.backends.ops import Ops
+from treadle.backends.ops import Ops, Rope
 from treadle.backends.weights import Matrix, TensorSource, Weight
 from treadle.errors import LoadError
 
@@ -22,6 +22,7 @@ class CpuBackend:
     """Implements Backend. `dtype`, which may be int8 or int4, overrides the checkpoint's."""
 
     block_multiple = _kernels.PAGE_SLOTS
+    cache_share = 0.5  # the machine has other work to do
 
     def __init__(
         self,
@@ -71,6 +72,15 @@ class CpuBackend:
         sizes = shape.layers, shape.heads, shape.head_dim, shape.latent_dim
         self._cache = _kernels.KvCache(*sizes, self._cells(shape), num_blocks, block_size)
 
+    def prepare(self, limits: Limits, ropes: Sequence[Rope]) -> None:
+        """Programs read their row counts as they run, so nothing is padded or warmed up."""
+
+    def warm_up(self, skip: bool) -> None:
+        pass
+
+    def counts(self) -> dict[str, int]:
+        return {}
+
     def compile_trunk(self, trunk: Callable[[Ops[Value]], Value]) -> Callable[[Batch], Floats]:
         recorder = self._new_recorder()
         out = trunk(recorder)
@@ -111,9 +121,11 @@ class CpuBackend:
         return [Score(*row) for row in self._device.score(logits, tokens, num_best)]
 
     def measure_limits(self) -> Cost:
+        """The most of each kind of work that the processor does in a second."""
         return Cost(1, *self._device.measure_limits(min(STREAM_BYTES, self.free_memory() // 4)))
 
     def take_costs(self) -> dict[str, Cost]:
+        """By operation, since the last call. There are times only with `profile`."""
         costs = {"sample": Cost(self._sampling_seconds)}
         self._sampling_seconds = 0
         for recorder in self._recorders:
@@ -122,6 +134,8 @@ class CpuBackend:
         return costs
 
     def watch_inputs(self, matrix: Matrix) -> Callable[[], list[float]]:
+        """Returns a function that gives each expert's largest input magnitude so far. It covers
+        the functions that are compiled after this call."""
         packed = self._weights[matrix]
         assert isinstance(packed, _kernels.Matrix)
         packed.watch_inputs()

@@ -1,0 +1,91 @@
+"""Intel Gaudi."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.backends.torch.device import Device, Function
+from treadle.backends.torch.products import Product, quantise
+
+
+class Gaudi(Device):
+    name, module = "hpu", "habana_frameworks.torch"
+    install = "the Intel Gaudi software, with its own build of PyTorch"
+    visible_variable, collectives = "HABANA_VISIBLE_MODULES", "hccl"
+    compiler, compiles_every_shape = "hpu_backend", True
+
+    def __init__(self) -> None:
+        os.environ.setdefault("PT_HPU_WEIGHT_SHARING", "0")  # read at the import
+        super().__init__()
+        self.graph_mode = "lazy" if self.vendor.utils.internal.is_lazy() else "compile"
+        self.multiplies_fp8 = self.card() != "GAUDI"
+        if self.card().startswith("GAUDI2"):
+            self.fp8_max = 240.0
+
+    def select(self) -> None:
+        """The bridge takes a free card among the visible ones. set_device would name one, and its
+        releases differ on whether by index or by module."""
+
+    def mark_step(self) -> None:
+        if self.graph_mode == "lazy":
+            self.vendor.core.mark_step()
+
+    def record(self, function: Function) -> Function:
+        module = torch.nn.Module()
+        module.forward = function
+        graphed: Function = self.vendor.hpu.wrap_in_hpu_graph(module, disable_tensor_cache=True)
+        return graphed
+
+    def default_experts(self, activations: str) -> str:
+        # Older releases' fused experts take no dynamic scales, and none takes block scales.
+        return "masked" if activations in ("dynamic", "none") else "routed"
+
+    def fp8_product(self, codes: Tensor, scales: Tensor, matrix: Product) -> Tensor | None:
+        if not self.multiplies_fp8:
+            return None
+        assert matrix.scales is not None
+        product: Tensor = torch.ops.hpu.fp8_gemm_v2(
+            A=codes,
+            trans_A=False,
+            B=matrix.values[0],
+            trans_B=True,
+            D=None,
+            out_dtype=matrix.dtype,
+            A_scale_inv=scales,
+            B_scale_inv=matrix.scales.view(-1),
+            bias=None,
+            accumulate=False,
+        )
+        return product
+
+    def mixture(
+        self, x: Tensor, weights: Tensor, chosen: Tensor, gate_up: Product, down: Product
+    ) -> Tensor | None:
+        if gate_up.activations != down.activations or gate_up.activations == "none":
+            return None
+        scaling: dict[str, Any] = {}
+        if gate_up.scales is not None and down.scales is not None:
+            static = None if gate_up.input_scales is None else gate_up.input_scales[0]
+            x, scales = quantise(x, static, self.fp8_max)
+            scaling = {
+                "d_scale_hidden_states": scales if static is None else static.view(()),
+                "d_scale_w12": list(gate_up.scales[..., 0]),
+                "d_scale_w3": list(down.scales[..., 0]),
+            }
+            if down.input_scales is not None:
+                scaling["d_scale_intermediate_hidden_states"] = list(down.input_scales.view(-1))
+        mixed: Tensor = torch.ops.hpu.mixture_of_experts(
+            hidden_states=x,
+            expert_routing_table=chosen,
+            router_weights=weights.to(down.dtype),
+            w12=list(gate_up.values),
+            w3=list(down.values),
+            permuted_weights=True,
+            activation="silu",
+            experts_min=0,
+            experts_max=len(down.values) - 1,
+            **scaling,
+        )
+        return mixed

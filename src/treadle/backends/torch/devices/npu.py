@@ -1,0 +1,48 @@
+"""Huawei Ascend."""
+
+import torch
+from torch import Tensor
+
+from treadle.backends.torch.capture import CapturingDevice
+from treadle.backends.torch.products import Product
+
+FUSED_TOP_K = 1024  # the largest k that every release of the fused filter takes
+
+
+class Ascend(CapturingDevice):
+    name, module = "npu", "torch_npu"
+    install = "CANN with its set_env.sh sourced, and the torch_npu that matches PyTorch"
+    visible_variable, collectives = "ASCEND_RT_VISIBLE_DEVICES", "hccl"
+    graph_class, compiler, pins_memory = "NPUGraph", "aot_eager", True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._small = "310" in self.card()
+        if self._small:
+            self.graph_mode = "eager"
+
+    def compute_dtype(self) -> tuple[torch.dtype, str]:
+        return (
+            (torch.float16, "the 310P has no bfloat16") if self._small else super().compute_dtype()
+        )
+
+    def grouped_product(
+        self, x: Tensor, scales: Tensor | None, matrix: Product, ends: Tensor
+    ) -> Tensor | None:
+        if self._small or matrix.scales is not None:
+            return None
+        products: list[Tensor] = self.vendor.npu_grouped_matmul(
+            x=[x],
+            weight=[matrix.values.mT],
+            split_item=2,
+            group_type=0,
+            group_list_type=0,  # ends, not counts
+            group_list=ends,
+        )
+        return products[0]
+
+    def top_k_top_p(self, logits: Tensor, k: Tensor, p: Tensor, most: int) -> Tensor | None:
+        if self._small or most > FUSED_TOP_K or not hasattr(self.vendor, "npu_top_k_top_p"):
+            return None
+        kept: Tensor = self.vendor.npu_top_k_top_p(logits, p, k.int())
+        return kept

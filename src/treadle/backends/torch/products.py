@@ -1,0 +1,106 @@
+"""Matrices on the device, in floats or FP8, and products with them."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from treadle.backends.torch.device import Device
+from treadle.backends.weights import SCALE_GROUP
+
+FP8 = torch.float8_e4m3fn
+
+
+@dataclass(frozen=True)
+class Product:
+    """`activations` says how an FP8 matrix's inputs are scaled to FP8: "dynamic", by each row's
+    own peak; "static", by the checkpoint's; or "none", and they stay floats. Otherwise it is ""."""
+
+    values: Tensor  # [experts, outputs, inputs]; a gate's outputs come before the others
+    dtype: torch.dtype  # of the arithmetic
+    gated: bool = False
+    activations: str = ""
+    scales: Tensor | None = None  # [experts, outputs, 1]; under "none", one for each SCALE_GROUP
+    input_scales: Tensor | None = None  # [experts, 1, 1]
+
+    @property
+    def quantises(self) -> bool:
+        return self.activations in ("dynamic", "static")
+
+    def take(self, experts: slice | Tensor) -> "Product":
+        def pick(tensor: Tensor | None) -> Tensor | None:
+            return None if tensor is None else _rows(tensor, experts)
+
+        values = _rows(self.values, experts)
+        return replace(
+            self, values=values, scales=pick(self.scales), input_scales=pick(self.input_scales)
+        )
+
+    def floats(self) -> Tensor:
+        return (
+            self.values if self.scales is None else dequantise(self.values, self.scales, self.dtype)
+        )
+
+    def look_up(self, tokens: Tensor) -> Tensor:
+        rows = _rows(self.values[0], tokens)
+        if self.scales is None:
+            return rows
+        return dequantise(rows, _rows(self.scales[0], tokens), self.dtype)
+
+
+def aligned(matrix: Product) -> bool:
+    """As PyTorch's FP8 and grouped kernels need."""
+    return matrix.values.shape[1] % 16 == matrix.values.shape[2] % 16 == 0
+
+
+def quantise(x: Tensor, static: Tensor | None, largest: float) -> tuple[Tensor, Tensor]:
+    """FP8 codes, and a scale for each row."""
+    x = x.float()
+    if static is None:
+        scales = (x.abs().max(-1, keepdim=True).values / largest).clamp(min=1e-30)
+    else:
+        scales = static.expand(*x.shape[:-1], 1).contiguous()
+    return (x / scales).clamp(-largest, largest).to(FP8), scales
+
+
+def dequantise(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    if scales.shape[-1] > 1:
+        scales = scales.repeat_interleave(SCALE_GROUP, -1)[..., : codes.shape[-1]]
+    return (codes.float() * scales).to(dtype)
+
+
+def multiply(device: Device, x: Tensor, matrix: Product) -> Tensor:
+    """[experts, rows, inputs], each by its own expert. Applies no gate."""
+    if matrix.quantises:
+        codes, scales = quantise(x, matrix.input_scales, device.fp8_max)
+        products = []
+        for index in range(len(x)):
+            own = device.fp8_product(
+                codes[index], scales[index], matrix.take(slice(index, index + 1))
+            )
+            if own is None:
+                break
+            products.append(own)
+        else:
+            return torch.stack(products) if len(x) > 1 else products[0][None]
+        x = dequantise(codes, scales, matrix.dtype)
+    return torch.bmm(x.to(matrix.dtype), matrix.floats().mT)
+
+
+def halves(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """A lazy device mishandles the views that chunk and split make."""
+    half = x.shape[dim] // 2
+    return x.narrow(dim, 0, half), x.narrow(dim, half, half)
+
+
+def gate(both: Tensor) -> Tensor:
+    gates, ups = halves(both, -1)
+    return torch.nn.functional.silu(gates) * ups
+
+
+def _rows(tensor: Tensor, which: slice | Tensor) -> Tensor:
+    if isinstance(which, slice):
+        return tensor[which]
+    if tensor.dtype == FP8:  # few devices index it
+        return tensor.view(torch.uint8).index_select(0, which).view(FP8)
+    return tensor.index_select(0, which)

@@ -1,0 +1,140 @@
+"""What the selftest runs: each operation alone, and a small random model of each family."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from treadle.backends.base import CacheShape
+from treadle.backends.ops import Ops, Rope, Routing
+from treadle.backends.weights import Matrix, Precision, Split, Weight
+from treadle.checkpoint.config import Config
+from treadle.models import FAMILIES, build_model
+from treadle.models.experts import Experts, declare_experts
+from treadle.models.scope import Scope
+from treadle.models.vision import VisionTower
+
+WIDTH, VOCAB = 256, 512
+SMALL = {
+    "vocab_size": VOCAB,
+    "hidden_size": WIDTH,
+    "intermediate_size": 384,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 1024,
+    "sliding_window": 100,
+    "attention_multiplier": 0.125,
+    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 128),
+    **dict.fromkeys(("num_local_experts", "n_routed_experts", "moe_num_experts"), 8),
+    **dict.fromkeys(("num_experts_per_tok", "moe_k", "topk_group"), 2),
+    **dict.fromkeys(("q_lora_rank", "kv_lora_rank"), 128),
+    **dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"), 32),
+    "n_group": 4,
+    "first_k_dense_replace": 1,
+}
+TOWER = {"depth": 2, "hidden_size": 64, "num_heads": 2, "intermediate_size": 96}
+VISION = {
+    "rope_scaling": {"mrope_section": [8, 12, 12]},
+    "image_token_id": 1,
+    "vision_config": TOWER | {"fullatt_block_indexes": [1]},
+}
+FP8_WAYS = [("none", "routed"), ("dynamic", "masked"), ("dynamic", "routed"), ("static", "routed")]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    weights: list[Weight]
+    trunk: Callable[[Ops[Any]], Any]
+    cache: CacheShape
+    rope: Rope
+    width: int = WIDTH  # of the trunk's output
+    vision: VisionTower | None = None
+    options: dict[str, str] = field(default_factory=dict)  # of EngineOptions
+    deep: bool = False  # rounding adds up, and tips some tokens' choice of experts
+
+    @property
+    def fp8(self) -> bool:
+        return "fp8_activations" in self.options
+
+
+def families() -> Iterator[Case]:
+    def case(name: str, family: str, **options: str) -> Case:
+        own = VISION if family == "qwen2_5_vl" else {}
+        model = build_model(Config(SMALL | own | {"model_type": family}))
+        parts = model.weights, model.trunk, model.cache_shape, model.rope
+        return Case(name, *parts, vision=model.vision, options=options, deep=True)
+
+    for family in FAMILIES:
+        yield case(family, family)
+    for activations, experts in FP8_WAYS:
+        name = f"deepseek_v3, FP8 {activations}, {experts}"
+        yield case(name, "deepseek_v3", fp8_activations=activations, experts=experts)
+
+
+def operations() -> Iterator[Case]:
+    """Those that only a vision tower uses are checked with its family."""
+    root = Scope()
+    layer = root / "model.layers.0"
+    table = root.matrix({"table": VOCAB}, WIDTH, Split.REPLICATED, precision=Precision.EXACT)
+    plain = layer.matrix({"o_proj": WIDTH}, WIDTH, Split.ROW)
+    gated = layer.matrix({"gate_proj": WIDTH, "up_proj": WIDTH}, WIDTH, Split.COLUMN, gated=True)
+    stacks = tuple(layer.stack({f"head{index}": 64}, 64) for index in range(4))
+    by_head = root.declare(Matrix(stacks, Split.EXPERT, precision=Precision.HIGH))
+    bias = root.vector({"o_proj": WIDTH}, "bias", Split.REPLICATED)
+    gains = root.vector({"norm": 64}, "weight", Split.REPLICATED)
+    steering = root.vector({"router": 8}, "bias", Split.REPLICATED)
+    matrices = declare_experts(Config(SMALL), layer, 8)
+    mixture = Experts(*matrices, Routing(2))
+    grouped = Experts(*matrices, Routing(2, True, groups=4, top_groups=2, group_best=2), steering)
+    rope = Rope(tuple(0.8**index for index in range(32)), 1.1)
+
+    def case(
+        name: str,
+        operation: Callable[[Ops[Any], Any], Any],
+        width: int = WIDTH,
+        cache: CacheShape = CacheShape(1, 1, 64),  # noqa: B008
+        **options: str,
+    ) -> Case:
+        def trunk(ops: Ops[Any]) -> Any:
+            return ops.select(operation(ops, ops.scale(ops.embed(table), WIDTH**0.5)))
+
+        return Case(name, root.weights, trunk, cache, rope, width, options=options)
+
+    def attention(window: int | None) -> Callable[[Ops[Any], Any], Any]:
+        def attend(ops: Ops[Any], x: Any) -> Any:
+            queries, keys, values = ops.split(x, [128, 64, 64])
+            return ops.attention(queries, keys, values, 0, 0.2, window)
+
+        return attend
+
+    def latent_attention(ops: Ops[Any], x: Any) -> Any:
+        queries, latents = ops.split(x, [192, 64])
+        return ops.latent_attention(queries, latents, 0, 0.2, 48)
+
+    def concat(ops: Ops[Any], x: Any) -> Any:
+        left, right = ops.split(x, [192, 64])
+        return ops.concat(left, right, 4)
+
+    yield case("embed, scale, select", lambda ops, x: x)
+    yield case("linear", lambda ops, x: ops.linear(x, plain, bias))
+    yield case("linear, gated", lambda ops, x: ops.linear(x, gated))
+    yield case("linear_per_head", lambda ops, x: ops.linear_per_head(x, by_head))
+    yield case("norm", lambda ops, x: ops.norm(x, gains, 1e-5))
+    yield case("gelu, add", lambda ops, x: ops.add(x, ops.gelu(x), 0.5))
+    yield case("split, concat", concat)
+    yield case("rope", lambda ops, x: ops.rope(x, ops.rotation(rope)))
+    yield case("rope, adjacent", lambda ops, x: ops.rope(x, ops.rotation(rope), True))
+    yield case("attention", attention(None), 128)
+    yield case("attention, window", attention(37), 128)
+    yield case("latent_attention", latent_attention, 144, CacheShape(1, 1, 64, 48))
+    yield case("route, experts, masked", mixture, experts="masked")
+    yield case("route, experts, routed", mixture, experts="routed")
+    yield case("route by groups", grouped)
+    for activations in ("none", "dynamic", "static"):
+        name = f"linear, FP8 {activations}"
+        yield case(name, lambda ops, x: ops.linear(x, plain), fp8_activations=activations)
+    for activations, experts in FP8_WAYS:
+        name = f"experts, FP8 {activations}, {experts}"
+        yield case(name, mixture, fp8_activations=activations, experts=experts)

@@ -1,0 +1,151 @@
+"""Choosing a device. Stand-ins for vendors' modules show the order of our calls, and no more."""
+
+import subprocess
+import sys
+from contextlib import contextmanager
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+import torch
+from helpers import TORCH, answer
+
+from treadle import LLM, LoadError
+from treadle.backends.torch.devices import open_device
+from treadle.backends.torch.products import FP8, Product
+from treadle.backends.torch.programs import Programs
+from treadle.backends.torch.sampling import weigh
+
+no_cards = pytest.mark.skipif(torch.accelerator.is_available(), reason="there is an accelerator")
+
+
+@no_cards
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("hpu", "Intel Gaudi software"),
+        ("npu", "torch_npu"),
+        ("xpu", "for XPU"),
+        ("cuda", "DEVICES='7'.*driver"),
+        ("tpu", "one of auto"),
+    ],
+)
+def test_an_absent_device_is_refused_with_advice(tiny, monkeypatch, name, advice):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
+    with pytest.raises(LoadError, match=advice):
+        LLM(tiny, device=name)
+
+
+@no_cards
+def test_auto_says_that_it_takes_the_cpu_kernels(tiny, caplog):
+    assert answer(tiny, device="auto") == answer(tiny)
+    assert "no accelerator" in caplog.text
+
+
+def test_what_only_the_cpu_kernels_do_is_refused(tiny):
+    with pytest.raises(LoadError, match="--quantization"):
+        LLM(tiny, **TORCH, quantization="int8")
+
+
+def test_the_cpu_kernels_need_no_pytorch_and_a_device_says_so(tiny):
+    script = f"""
+import sys, treadle
+treadle.LLM({str(tiny)!r}).generate("Hi")
+assert "torch" not in sys.modules
+sys.modules["torch"] = None
+treadle.LLM({str(tiny)!r}, device="cuda")
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert 'pip install ".[torch]"' in result.stderr.splitlines()[-1]
+
+
+def test_another_package_adds_a_device(tiny, tmp_path, monkeypatch, caplog):
+    (tmp_path / "loom.py").write_text(
+        "from treadle.backends.torch import Device\n"
+        "class Loom(Device):\n"
+        "    name, install = 'cpu', 'nothing'\n"
+        "    card = lambda self: 'Loom 1'\n"
+        "    memory = lambda self: (1 << 30, 1 << 30)\n"
+    )
+    (info := tmp_path / "loom-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: loom\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(
+        "[treadle.devices]\nloom = loom:Loom\ntorn = loom:Torn\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    caplog.set_level("INFO")
+    assert answer(tiny, **TORCH | {"device": "loom"})[0].token_ids == answer(tiny)[0].token_ids
+    assert "Loom 1" in caplog.text
+    with pytest.raises(LoadError, match="torn is broken"):
+        open_device("torn")
+
+
+def stand_in(monkeypatch, name, module, card):
+    vendor = Mock()
+    api = getattr(vendor, name)
+    api.get_device_name.return_value = card
+    monkeypatch.setitem(sys.modules, module, vendor)
+    monkeypatch.setattr(torch, name, api, raising=False)
+    monkeypatch.setenv("PT_HPU_WEIGHT_SHARING", "0")
+    return vendor
+
+
+def calls_of_two_steps(device, vendor):
+    vendor.reset_mock()
+    program = Programs(device, device.graph_mode).make(vendor.forward, recorded=True)
+    for _ in range(2):
+        program(torch.ones(1))
+    return [name for name, *_ in vendor.mock_calls]
+
+
+def test_gaudi(monkeypatch):
+    vendor = stand_in(monkeypatch, "hpu", "habana_frameworks.torch", "GAUDI2")
+    vendor.utils.internal.is_lazy.return_value = False
+    assert (open_device("hpu").graph_mode, open_device("hpu").fp8_max) == ("compile", 240)
+    vendor.utils.internal.is_lazy.return_value = True
+    vendor.hpu.wrap_in_hpu_graph.side_effect = lambda module, **_: module
+    device = open_device("auto")
+    assert calls_of_two_steps(device, vendor) == [
+        "hpu.wrap_in_hpu_graph",
+        *["forward", "core.mark_step"] * 2,
+    ]
+
+    monkeypatch.setattr(torch.ops, "hpu", vendor.ops, raising=False)
+    matrix = Product(
+        torch.ones(3, 4, 4).to(FP8),
+        torch.bfloat16,
+        False,
+        "static",
+        torch.ones(3, 4, 1),
+        torch.ones(3, 1, 1),
+    )
+    device.mixture(torch.full((2, 4), 999.0), torch.ones(2, 1), torch.zeros(2, 1), matrix, matrix)
+    given = vendor.ops.mixture_of_experts.call_args.kwargs
+    assert given["hidden_states"].float().max() == 240
+    assert (
+        len(given["w3"])
+        == len(given["d_scale_intermediate_hidden_states"])
+        == given["experts_max"] + 1
+        == 3
+    )
+
+
+def test_ascend(monkeypatch):
+    vendor = stand_in(monkeypatch, "npu", "torch_npu", "Ascend910B3")
+
+    @contextmanager
+    def capturing(graph, pool):
+        vendor.begin()
+        yield
+        vendor.end()
+
+    vendor.npu.graph = capturing
+    device = open_device("npu")
+    assert calls_of_two_steps(device, vendor) == [
+        *("npu.NPUGraph", "forward", "npu.graph_pool_handle", "begin", "forward", "end"),
+        "npu.NPUGraph().replay",
+    ]
+    vendor.npu_top_k_top_p.return_value = torch.tensor([[0, -np.inf, 0]])
+    settings = torch.tensor([1, 2, 0.5, 0]).view(4, 1, 1)
+    assert weigh(device, torch.zeros(1, 3), *settings, 3).tolist() == [[1, 0, 1]]
+    assert [own.item() for own in vendor.npu_top_k_top_p.call_args.args[1:]] == [0.5, 2]
