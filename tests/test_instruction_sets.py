@@ -1,5 +1,5 @@
 """The kernels that this CPU cannot run, against the portable ones: under qemu, or over SIMDe and a
-model of AMX's tiles. See tests/native/."""
+model of AMX's tiles. See tests/native/. And the kernels under sanitizers."""
 
 import os
 import platform
@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 from treadle.backends.cpu import _kernels
+
+ROOT = Path(__file__).parents[1]
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or platform.machine() != "x86_64", reason="emulates from x86-64 Linux"
@@ -30,7 +32,7 @@ def output(*command):
 def build(folder, *settings):
     cmake = needs("cmake")
     options = [f"-D{setting}" for setting in ("TREADLE_WERROR=ON", *settings)]
-    output(cmake, "-S", Path(__file__).parents[1], "-B", folder, *options)
+    output(cmake, "-S", ROOT, "-B", folder, *options)
     output(cmake, "--build", folder, "--parallel", os.cpu_count())
     return folder / "compare"
 
@@ -64,3 +66,24 @@ def arm_program(tmp_path_factory):
 )
 def test_arm(arm_program, cpu, sets):
     assert output("qemu-aarch64", "-cpu", cpu, arm_program).split() == sets
+
+
+def test_the_kernel_tests_under_sanitizers(tmp_path):
+    runtimes = [
+        output(needs("g++"), f"-print-file-name=lib{name}.so") for name in ("asan", "stdc++")
+    ]
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path]
+    output(*install, "--config-settings=cmake.define.TREADLE_SANITIZE=ON", ROOT)
+    [library] = tmp_path.rglob("_kernels*.so")
+    assert b"__asan_report_load" in library.read_bytes()
+    script = f"""
+import importlib.util as util, sys, pytest
+spec = util.spec_from_file_location("treadle.backends.cpu._kernels", {str(library)!r})
+sys.modules[spec.name] = util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules[spec.name])
+from treadle.backends.cpu.backend import _kernels
+assert _kernels.__file__ == spec.origin
+sys.exit(pytest.main(["-q", "--capture=sys", {str(ROOT / "tests/test_kernels.py")!r}]))
+"""
+    preload = f"LD_PRELOAD={' '.join(map(str.strip, runtimes))}"
+    output("env", preload, "ASAN_OPTIONS=detect_leaks=0", sys.executable, "-c", script)

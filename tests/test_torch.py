@@ -9,11 +9,12 @@ import torch
 from helpers import PADDED, PASSAGE, SMOLLM, TORCH, logprob_gap, run, save_tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 from serving import serve
 from test_families import CASES, LARGE_FAMILIES, TOKENS
 from test_sampling import by_sorting, rows_of_logits
 
-from treadle import LLM, SamplingParams, StructuredOutputsParams
+from treadle import LLM, LoadError, SamplingParams, StructuredOutputsParams
 from treadle.backends.base import Batch, Chunk, Limits
 from treadle.backends.torch import buckets
 from treadle.backends.torch.devices.cpu import Cpu
@@ -168,3 +169,22 @@ def test_the_selftest_finds_a_faulty_device(monkeypatch):
     ]
     assert [own.passed for own in verdicts] == [False] * 3
     assert "ZeroDivisionError" in verdicts[-1].failure
+
+
+def test_large_keys_keep_their_precision_in_decoding():
+    """Qwen2's biases give queries and keys a few large channels."""
+    keys = torch.tensor([[[260, 1], [260, 2]]], dtype=torch.float16)
+    assert Cpu().float_product(keys[:, :1], keys.mT).tolist() == [[[67601, 67602]]]
+
+
+def test_an_overflow_of_float16_is_reported(tiny_copy, caplog):
+    tensors = load_file(path := tiny_copy / "model.safetensors")
+    save_file({k: v * 1000 if "mlp" in k else v for k, v in tensors.items()}, path)
+    LLM(tiny_copy, **TORCH | {"dtype": "float16"}).generate("Hi")
+    assert caplog.text.count("Try a wider --dtype") == 1
+
+
+def test_a_failed_compilation_is_one_message(tiny, monkeypatch):
+    monkeypatch.setattr(Cpu, "compiler", staticmethod(lambda graph, inputs: 1 / 0))
+    with pytest.raises(LoadError, match=r"division by zero\. Try --enforce-eager"):
+        LLM(tiny, **TORCH, graph_mode="compile")

@@ -38,7 +38,7 @@ struct Choice {
 #if defined(__x86_64__)
 #define HAS __builtin_cpu_supports
 
-bool has_amx() {
+[[maybe_unused]] bool has_amx() {
 #ifdef __linux__
   constexpr unsigned kBf16TileInt8 = 1 << 22 | 1 << 24 | 1 << 25;
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
@@ -54,10 +54,12 @@ constexpr Choice kChoices[] = {
     {"portable", &portable::kernels, [] { return true; }},
     // No CPU has these two without F16C.
     {"avx2", &avx2::kernels, [] { return HAS("avx2") && HAS("fma"); }},
+#ifndef TREADLE_NO_AVX512
     {"avx512", &avx512::kernels,
      [] { return HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"); }},
     {"avx512_vnni", &avx512_vnni::kernels, [] { return bool(HAS("avx512vnni")); }},
     {"amx", &amx::kernels, has_amx},
+#endif
 };
 #else
 #ifdef __APPLE__

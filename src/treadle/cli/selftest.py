@@ -30,12 +30,12 @@ def selftest(
     described = choose_backend(options).describe()
     versions = f"Treadle {metadata.version('treadle')}, Python {platform.python_version()}"
     print(f"{versions}, {platform.platform()}")
-    print(f"Device: {described}\n\n{'':36}{'error':>9}{'allowed':>9}{'step ms':>9}")
+    print(f"Device: {described}\n\n{'':40}{'error':>9}{'allowed':>9}{'step ms':>9}")
     count = failed = 0
     for own in run_checks(options, only):
         figures = f"{own.error:9.5f}{own.tolerance:9.3f}{own.milliseconds:9.2f}"
         verdict = "ok" if own.passed else f"FAILED {own.failure}"
-        print(f"{own.name:36}{figures}  {verdict}", flush=True)
+        print(f"{own.name:40}{figures}  {verdict}", flush=True)
         count, failed = count + 1, failed + (not own.passed)
     if failed or not count:
         raise TreadleError(

@@ -58,6 +58,10 @@ class Case:
     def fp8(self) -> bool:
         return "fp8_activations" in self.options
 
+    @property
+    def quantises(self) -> bool:
+        return self.options.get("fp8_activations", "none") != "none"
+
 
 def families() -> Iterator[Case]:
     def case(name: str, family: str, **options: str) -> Case:

@@ -45,6 +45,10 @@ def run_checks(options: EngineOptions, only: str = "") -> Iterator[Verdict]:
     checks: dict[str, Callable[[], Verdict]] = {
         case.name: partial(_compare, case, options) for case in (*operations, *cases.families())
     }
+    if choose_backend(options).device.name != "cpu":  # type: ignore[attr-defined]
+        for case in operations:
+            if case.quantises:
+                checks[f"{case.name}, closely"] = partial(_compare_fp8, case, options)
     checks["sample, score"] = partial(_compare_sampling, operations[0], options)
     for name, check in checks.items():
         if only in name:
@@ -56,10 +60,30 @@ def run_checks(options: EngineOptions, only: str = "") -> Iterator[Verdict]:
 
 def _compare(case: Case, options: EngineOptions) -> Verdict:
     backend: Any = choose_backend(replace(options, **case.options))  # type: ignore[arg-type]
-    (expected, _), (actual, seconds) = _run(CpuBackend(), case), _run(backend, case)
-    tolerance = TOLERANCES[str(backend.dtype).removeprefix("torch.")] * (4 if case.deep else 1)
-    if case.options.get("fp8_activations", "none") != "none":
+    tolerance = TOLERANCES[_dtype(backend)] * (4 if case.deep else 1)
+    if case.quantises:
         tolerance = FP8_TOLERANCE * (2 if case.deep else 1)
+    return _verdict(case, backend, CpuBackend(), tolerance)
+
+
+def _compare_fp8(case: Case, options: EngineOptions) -> Verdict:
+    """The kernels keep activations in floats, so a closer check needs PyTorch's CPU device, which
+    rounds them as the card does. Between two products, rounding tips a few codes."""
+    options = replace(options, **case.options)  # type: ignore[arg-type]
+    backend: Any = choose_backend(options)
+    twin: Any = choose_backend(
+        replace(options, device="cpu", dtype=_dtype(backend), graph_mode="auto")
+    )
+    twin.device.fp8_max = backend.device.fp8_max
+    return _verdict(case, backend, twin, 0.06 if "experts" in case.options else 0.015)
+
+
+def _dtype(backend: Any) -> str:
+    return str(backend.dtype).removeprefix("torch.")
+
+
+def _verdict(case: Case, backend: Backend, reference: Backend, tolerance: float) -> Verdict:
+    (expected, _), (actual, seconds) = _run(reference, case), _run(backend, case)
     # Step by step, so that the prompts' many rows cannot hide a fault in decoding.
     groups = zip(actual, expected, strict=True)
     errors = [np.linalg.norm(a - b, axis=1) / np.linalg.norm(b, axis=1) for a, b in groups]
@@ -117,6 +141,7 @@ def _compare_sampling(case: Case, options: EngineOptions) -> Verdict:
         bias, allowed = {int(random.integers(WIDTH)): 3.0}, random.random(WIDTH) < 0.5
         adjusted = (1.3, range(0, WIDTH, 3), bias, allowed) if index % 5 == 0 else ()
         filters = {"top_k": [0, 1, 5, 70][index % 4], "top_p": [1, 0.9, 0.3][index % 3]}
+        filters["min_p"] = 0.2 * (index % 11 < 3)
         return Draw(*adjusted, temperature=index % 7 / 4, uniform=random.random(), **filters)  # type: ignore[arg-type,misc]
 
     draws, results, seconds = [draw(index) for index in range(128)], [], 0.0

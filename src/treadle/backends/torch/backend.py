@@ -21,6 +21,7 @@ from treadle.backends.torch.programs import Programs
 from treadle.backends.torch.sampling import DeviceRows, Sampler
 from treadle.backends.torch.store import WeightStore
 from treadle.backends.weights import Matrix, TensorSource, Weight
+from treadle.errors import LoadError
 from treadle.progress import track
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,10 @@ class TorchBackend:
         self.cache_share = 0.5 if device.name == "cpu" else 0.8
 
         mode = device.graph_mode if graph_mode == "auto" else graph_mode
+        if graph_mode != "auto" and enforce_eager:
+            raise LoadError("Give --graph-mode or --enforce-eager, not both.")
+        if mode == "compile" and device.graph_mode == "lazy":
+            raise LoadError("Lazy mode has no torch.compile. On Gaudi, set PT_HPU_LAZY_MODE=0.")
         if enforce_eager:
             mode = "padded" if device.compiles_every_shape else "eager"
         self._programs = Programs(device, mode)
@@ -109,6 +114,7 @@ class TorchBackend:
         self.device.mark_step()
 
     def prepare(self, limits: Limits, ropes: Sequence[Rope]) -> None:
+        self._weights.report_unused_flag()
         self._limits, self._padded = limits, self._programs.mode != "eager"
         self._buckets = Buckets(limits, self._padded)
         self._layout = Layout(self._buckets, self._block_size, self._slots)
@@ -139,6 +145,8 @@ class TorchBackend:
                 counts["padding_rows"] += int((laid.rows[2] == self._slots).sum())
                 counts["context_pages"] += laid.pages.shape[1]
                 counts["padding_context_pages"] += int((laid.pages[1] == NEVER).sum())
+            if not batch.selected:  # no token will be read back, and the engine times its steps
+                self.device.synchronize()
             return DeviceRows(self._hidden, np.arange(len(batch.selected)))
 
         return run

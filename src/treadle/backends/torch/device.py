@@ -93,8 +93,8 @@ class Device:
         return "routed"
 
     def float_product(self, left: Tensor, right: Tensor) -> Tensor:
-        """Batched, with a result in float32."""
-        return torch.bmm(left, right).float()
+        """Batched, and never rounded to 16 bits: attention's scores can be in the thousands."""
+        return torch.bmm(left.float(), right.float())
 
     def fp8_product(self, codes: Tensor, scales: Tensor, matrix: "Product") -> Tensor | None:
         """[rows, inputs] FP8 codes with [rows, 1] scales, times one expert of a matrix."""

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.backends.torch.device import Device, Function
+from treadle.errors import LoadError
 
 MOST_SHAPES = 10_000
 
@@ -57,6 +58,10 @@ def _compiled(function: Function, compiler: str) -> Function:
     def run(*inputs: Tensor) -> Any:
         limits = {"recompile_limit": MOST_SHAPES, "accumulated_recompile_limit": MOST_SHAPES}
         with torch._dynamo.config.patch(limits):  # each thread has its own
-            return compiled(*inputs)
+            try:
+                return compiled(*inputs)
+            except torch._dynamo.exc.BackendCompilerFailed as error:
+                reason = str(error.inner_exception).partition("\n")[0]
+                raise LoadError(f"{compiler} failed: {reason}. Try --enforce-eager.") from error
 
     return run

@@ -1,5 +1,6 @@
 """Drawing and scoring tokens on the device. Only the results go back to the host."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from treadle.backends.base import MAX_LOGPROBS, Draw, Score
 from treadle.backends.torch.buckets import round_up
 from treadle.backends.torch.device import Device, Function
 from treadle.backends.torch.programs import Programs
+
+log = logging.getLogger(__name__)
 
 TOP_KS = [64, 1024]  # how many are sorted, where shapes are fixed; past these, all
 ADJUSTMENTS = 1024  # for each row, in one call
@@ -44,6 +47,7 @@ class Sampler:
         self._adjust, self._allow = programs.make(_adjust), programs.make(_allow)
         self._score = programs.make(_score)
         self._draws: dict[tuple[int, int | None], Function] = {}
+        self._overflowed = False
 
     def sample(self, logits: DeviceRows, draws: Sequence[Draw], vocab_size: int) -> list[int]:
         if not draws:
@@ -71,9 +75,11 @@ class Sampler:
             self._draws[size, most] = self._programs.make(
                 partial(_draw, self._programs.device, size, most)
             )
-        tokens: list[int] = (
-            self._draws[size, most](tensor, settings).cpu().numpy()[logits.indices].tolist()
-        )
+        drawn = self._draws[size, most](tensor, settings).cpu().numpy()[logits.indices]
+        if (drawn < 0).any() and self._programs.warm and not self._overflowed:
+            self._overflowed = True
+            log.error("The logits are not finite, so answers are wrong. Try a wider --dtype")
+        tokens: list[int] = drawn.clip(min=0).tolist()
         return tokens
 
     def score(self, logits: DeviceRows, tokens: Sequence[int], num_best: int) -> list[Score]:
@@ -142,17 +148,19 @@ def _allow(logits: Tensor, bits: Tensor) -> Tensor:
 
 
 def _draw(device: Device, size: int, most: int | None, logits: Tensor, settings: Tensor) -> Tensor:
-    """No row needs more than the `most` best in order. None means that all are greedy."""
+    """No row needs more than the `most` best in order. None means that all are greedy. A row with
+    no finite logit gets -1."""
     logits = logits[:, :size].nan_to_num(-math.inf, LARGEST, -math.inf)
     best = logits.max(-1)
+    greedy = best.indices.masked_fill(best.values == -math.inf, -1)
     if most is None:
-        return best.indices
+        return greedy
     temperature, top_k, top_p, min_p, uniform = (settings[index] for index in range(5))
     weights = weigh(device, logits, temperature, top_k, top_p, min_p, most)
     # Inverts the cumulative distribution in token order, as the CPU's kernels do.
     sums = weights.cumsum(-1)
     drawn = ((sums > uniform * sums[:, -1:]) & (weights > 0)).float().max(-1)
-    return torch.where((temperature[:, 0] > 0) & (drawn.values > 0), drawn.indices, best.indices)
+    return torch.where((temperature[:, 0] > 0) & (drawn.values > 0), drawn.indices, greedy)
 
 
 def weigh(

@@ -1,5 +1,6 @@
 """Streams weights from a checkpoint onto the device."""
 
+import logging
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ from treadle.backends.weights import (
 )
 from treadle.errors import LoadError
 
+log = logging.getLogger(__name__)
+
 SLICE_VALUES = 1 << 24
 
 
@@ -45,15 +48,12 @@ class WeightStore:
     def activations(self, weight: Weight, source: TensorSource) -> str:
         if self.dtype(weight, source) != FP8:
             return ""
-        lacking = [part.name for part in weight.parts if source.input_scale(part) is None]
-        if self._activations == "static" and lacking:
-            raise LoadError(
-                f"--fp8-activations static needs an input_scale for {lacking[0]}. "
-                "`treadle convert --calibration` writes them."
-            )
         if self._activations != "auto":
             return self._activations
-        return "none" if not self._device.multiplies_fp8 else "dynamic" if lacking else "static"
+        if not self._device.multiplies_fp8:
+            return "none"
+        lacking = any(source.input_scale(part) is None for part in weight.parts)
+        return "dynamic" if lacking else "static"
 
     def bytes(self, weight: Weight, source: TensorSource) -> int:
         count = sum(part.count * part.width for part in weight.parts)
@@ -67,6 +67,10 @@ class WeightStore:
         else:
             self.matrices[weight] = self._load_matrix(weight, source)
         self._device.mark_step()
+
+    def report_unused_flag(self) -> None:
+        if self._activations != "auto" and not any(m.activations for m in self.matrices.values()):
+            log.warning("--fp8-activations is ignored, because the checkpoint is not in FP8")
 
     def _load_matrix(self, matrix: Matrix, source: TensorSource) -> Product:
         dtype, activations = self.dtype(matrix, source), self.activations(matrix, source)
@@ -92,7 +96,7 @@ class WeightStore:
         static = None
         if activations == "static":
             static = torch.tensor(
-                [max(source.input_scale(part) or 0 for part in own) for own in matrix.experts]
+                [max(_input_scale(source, part) for part in own) for own in matrix.experts]
             )
             if matrix.gated:  # a layer's experts all take the same rows
                 static.fill_(static.max())
@@ -119,6 +123,15 @@ class WeightStore:
 
     def _place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._device.name)
+
+
+def _input_scale(source: TensorSource, part: Rows) -> float:
+    if (scale := source.input_scale(part)) is None:
+        raise LoadError(
+            f"--fp8-activations static needs an input_scale for {part.name}. "
+            "`treadle convert --calibration` writes them."
+        )
+    return scale
 
 
 def _slices(part: Rows) -> list[Rows]:

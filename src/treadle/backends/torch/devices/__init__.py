@@ -24,7 +24,8 @@ def open_device(name: str) -> Device:
     if name in known:
         return known[name]()
     if name != "auto":
-        raise LoadError(f"--device must be one of auto, {', '.join(known)}, not {name!r}.")
+        problem = f"--device must be one of auto, {', '.join(known)}, not {name!r}."
+        raise LoadError(f"{problem} A variable such as CUDA_VISIBLE_DEVICES chooses the card.")
     for own in list(known)[:-1]:
         try:
             return known[own]()
@@ -37,9 +38,10 @@ def open_device(name: str) -> Device:
 def _opener(name: str, load: Callable[[], type[Device]]) -> Callable[[], Device]:
     def open_added() -> Device:
         try:
-            kind = load()
+            return load()()
+        except LoadError:
+            raise
         except Exception as error:
             raise LoadError(f"The package that adds --device {name} is broken: {error!r}") from None
-        return kind()
 
     return open_added
