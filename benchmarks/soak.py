@@ -116,6 +116,9 @@ class Soak:
                 own.result()  # raises on a hang or a broken stream
         chosen = random.Random(0).sample(self.answers, min(samples, len(self.answers)))
         differing = sum(self.ask(body | {"cache_salt": "alone"}) != own for body, own in chosen)
+        deadline = time.monotonic() + 10  # after a stop string, the engine finishes its step
+        while self.metric("vllm:num_requests_running") and time.monotonic() < deadline:
+            time.sleep(0.05)
         fifth = len(memory) // 5
         return {
             **{kind: self.counts[kind] for kind in ("valid", "invalid", "abandoned", "wrong")},

@@ -1,5 +1,6 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -7,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "runtime/program.h"
+#include "runtime/team.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -52,6 +54,7 @@ void bind_storage(nb::module_& module) {
       .value("int6", Format::kInt6)
       .value("int4", Format::kInt4);
   nb::class_<Matrix>(module, "Matrix")
+      .def("start_at", [](Matrix& matrix, int first) { matrix.first = first; })
       .def("watch_inputs",
            [](Matrix& matrix) { matrix.input_peaks = std::make_shared<Floats>(matrix.experts); })
       .def("input_peaks", [](const Matrix& matrix) {
@@ -85,6 +88,14 @@ void bind_storage(nb::module_& module) {
       .value("int8", Cells::kInt8);
   nb::class_<KvCache>(module, "KvCache")
       .def(nb::init<int, int, int, int, Cells, int, int>())
+      .def(
+          "view",
+          [](const KvCache& cache) {
+            return nb::ndarray<nb::numpy, uint8_t, nb::ndim<5>>(
+                cache.data(), {cache.slabs(), size_t(cache.layers), size_t(cache.heads),
+                               KvCache::kSlabPages, KvCache::kPageSlots * cache.slot_bytes()});
+          },
+          nb::rv_policy::reference_internal)
       .def_static("slot_bytes", nb::overload_cast<int, int, Cells>(&KvCache::slot_bytes));
   module.attr("PAGE_SLOTS") = KvCache::kPageSlots;
 }
@@ -158,6 +169,10 @@ auto recorder(void (*Kernels::*kernel)(const Step&, Arguments...)) {
 
 void bind_program(nb::module_& module) {
   nb::class_<Routing>(module, "Routing").def(nb::init<bool, bool, float, float, int, int, int>());
+  nb::class_<Team>(module, "Team")
+      .def(nb::init<int, int, int>())
+      .def_static("bytes", &Team::bytes)
+      .def("disband", &Team::disband);
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Device>, bool>())
       .def("take_costs",
@@ -166,6 +181,19 @@ void bind_program(nb::module_& module) {
              for (auto [seconds, work] : program.take_costs())
                costs.push_back(std::tuple_cat(std::tuple(seconds), as_tuple(work)));
              return costs;
+           })
+      .def("sum_ranks",
+           [](Program& program, Tensor out, Tensor in, std::shared_ptr<Team> team) {
+             program.record_call([=](const Step& step) { team->sum(step, out, in); });
+           })
+      .def("gather_ranks",
+           [](Program& program, Tensor out, Tensor in, std::vector<int> widths,
+              std::shared_ptr<Team> team) {
+             program.record_call([=](const Step& step) { team->gather(step, out, in, widths); });
+           })
+      .def("call_back",
+           [](Program& program, std::function<void()> call) {
+             program.record_call([=](const Step&) { call(); });
            })
       .def("embed", recorder(&Kernels::embed))
       .def("linear", recorder(&Kernels::linear))

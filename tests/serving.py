@@ -13,13 +13,15 @@ import openai
 from helpers import TREADLE, wait_until
 from prometheus_client.parser import text_string_to_metric_families
 
+from treadle.cluster.options import ClusterOptions
+from treadle.cluster.start import load_service
 from treadle.engine.options import EngineOptions
-from treadle.frontend import load
 from treadle.server import listener
 from treadle.server.app import create_app
 from treadle.server.metrics import LABELS
 
 EOS = 256
+JSON = {"Content-Type": "application/json"}
 
 
 class Server:
@@ -44,7 +46,7 @@ class Server:
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         try:
             with urllib.request.urlopen(
-                urllib.request.Request(self.url + path, data, headers), timeout=60
+                urllib.request.Request(self.url + path, data, JSON | headers), timeout=60
             ) as reply:
                 return reply.status, reply.read()
         except urllib.error.HTTPError as error:
@@ -61,6 +63,31 @@ class Server:
             for sample in family.samples
         }
 
+    def choices(self, **body):
+        """Of a completion, or of a chat if there are messages."""
+        return self.post(**body)["choices"]
+
+    def post(self, **body):
+        status, reply = self.fetch("/v1/" + "chat/" * ("messages" in body) + "completions", body)
+        assert status == 200, reply
+        return json.loads(reply)
+
+    def events(self, **body):
+        """Streams a completion."""
+        data = json.dumps(body | {"stream": True}).encode()
+        request = urllib.request.Request(f"{self.url}/v1/completions", data, JSON)
+        with urllib.request.urlopen(request, timeout=60) as reply:
+            yield from (json.loads(line[6:]) for line in reply if line.startswith(b"data: {"))
+
+    def is_idle(self):
+        metrics = self.metrics()
+        busy = (
+            "vllm:num_requests_running",
+            "vllm:kv_cache_usage_perc",
+            "treadle:handover_held_bytes",
+        )
+        return not any(metrics[name] for name in busy)
+
     @contextmanager
     def saying(self, tokens):
         """Makes the model say these tokens and stop. Only for one choice at a time."""
@@ -72,7 +99,7 @@ class Server:
             del backend.sample
 
     def num_unread_messages(self):
-        return self.app.state.engine.thread._inbox.qsize()
+        return self.app.state.engine.service._inbox.qsize()
 
     def open_completion(self, **body):
         """Sends a request and returns its socket, for the test to read or to drop."""
@@ -84,9 +111,10 @@ class Server:
 
 
 @contextmanager
-def serve(model, server_options=None, chat_template=None, **options):
-    frontend, engine = load(str(model), EngineOptions(**options), chat_template)
-    app = create_app(frontend, engine, ["test"], server_options)
+def serve(model, server_options=None, chat_template=None, cluster=None, **options):
+    cluster = ClusterOptions(**cluster or {})
+    frontend, service = load_service(str(model), EngineOptions(**options), chat_template, cluster)
+    app, engine = create_app(frontend, service, ["test"], server_options), service._engine
     server = listener.Server(app, shutdown_timeout=1)
     with socket.create_server(("127.0.0.1", 0)) as own:
         thread = threading.Thread(target=server.run, args=([own],), daemon=True)

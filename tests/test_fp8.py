@@ -48,10 +48,10 @@ def dequantise(codes, scales, tile):
     return codes.float() * scales.float()[..., row, :][..., column]
 
 
-def save_pair(folder, model_type, name):
+def save_pair(folder, model_type, name, **shape):
     """An FP8 checkpoint, with its scales in another shard, and its twin in float32."""
     settings, suffix, tile = FORMATS[name]
-    twin = save_tiny(folder / "twin", model_type, **WIDE)
+    twin = save_tiny(folder / "twin", model_type, **WIDE | shape)
     fp8 = shutil.copytree(twin, folder / "fp8")
     codes, scales = load_file(fp8 / "model.safetensors"), {}
     exact = dict(codes)

@@ -67,10 +67,10 @@ def assert_nothing_compiles_after_the_warm_up(model, monkeypatch, device, compil
     monkeypatch.setattr(devices, "Cpu", device)
     llm = LLM(model, **TORCH | FEW_BUCKETS | options)
     warm = compilations()
-    assert warm >= llm._engine.stats().device_counts["compilations"] > 10
+    assert warm >= llm._engine.stats().counts["compilations"] > 10
     assert mixed_traffic(llm) == expected
     assert compilations() == warm
-    assert llm._engine.stats().device_counts["compilations_after_warmup"] == 0
+    assert llm._engine.stats().counts["compilations_after_warmup"] == 0
 
 
 def test_with_torch_compile(moe, monkeypatch):

@@ -103,17 +103,22 @@ inline void pack(ThreadPool& pool, const Matrix& matrix, const SourceRows& rows)
 inline void embed(const Step& step, const Tensor& out, const Matrix& table) {
   const auto& tokens = step.batch.tokens;
   require(out.width() == table.inputs && !table.gated, "embed: wrong width");
-  for (int token : tokens) require(token >= 0 && token < table.outputs, "no such token");
   out.resize(int(tokens.size()));
   with_format(table.format, [&]<class F>(F) {
     Layout<F> layout(table);
     step.pool.for_each(out.rows(), [&](int row, Scratch&) {
-      int panel = tokens[row] / kLanes;
+      int64_t token = int64_t(tokens[row]) - table.first.value_or(0);
+      if (token < 0 || token >= table.outputs) {
+        require(table.first.has_value(), "no such token");
+        std::fill_n(out[row], out.width(), 0.f);
+        return;
+      }
+      int panel = int(token) / kLanes;
       for (int k = 0; k < layout.depth; ++k) {
         Vec columns[F::kDepth];
         F::decode(layout.strip(0, panel / kTilePanels)[k], panel % kTilePanels, columns);
         for (int i = 0; i < std::min(F::kDepth, table.inputs - k * F::kDepth); ++i)
-          out[row][k * F::kDepth + i] = columns[i][tokens[row] % kLanes];
+          out[row][k * F::kDepth + i] = columns[i][token % kLanes];
       }
     });
   });

@@ -48,6 +48,9 @@ class KvCache {
     memory_ = reserve_memory(slots * layers * heads * slot_bytes());
   }
 
+  std::byte* data() const { return memory_.get(); }
+  size_t slabs() const { return ceil_div(size_t(blocks) * block_size, kPageSlots * kSlabPages); }
+
   std::byte* page(int layer, int head, const Chunk& chunk, int position) const {
     size_t slot = size_t(chunk.blocks[position / block_size]) * block_size + position % block_size;
     size_t slab = slot / kPageSlots / kSlabPages, within = slot / kPageSlots % kSlabPages;

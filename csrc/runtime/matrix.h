@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "runtime/memory.h"
@@ -16,6 +17,8 @@ struct Matrix {
   int experts, outputs, inputs;
   bool gated;
   Memory memory;
+  // If set, other ranks hold the other experts, or the other rows of an embedding table.
+  std::optional<int> first = std::nullopt;
   // If set, products keep the largest magnitude that each expert has had as an input here.
   std::shared_ptr<std::vector<float>> input_peaks = nullptr;
 };

@@ -55,6 +55,8 @@ class Program {
                          const Step& step) { function(step, saved...); });
   }
 
+  void record_call(std::function<void(const Step&)> call) { calls_.push_back(std::move(call)); }
+
   void run(const Batch& batch, const KvCache* cache) {
     std::lock_guard lock(device_->mutex);
     if (cache) cache->check(batch);

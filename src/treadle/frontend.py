@@ -10,15 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.checkpoint.config import Config
-from treadle.checkpoint.hub import Repository, has_tokenizer
-from treadle.engine.engine import Engine
+from treadle.checkpoint.hub import has_tokenizer
 from treadle.engine.images import Image
-from treadle.engine.loader import load_engine
+from treadle.engine.loader import Checkpoint
 from treadle.engine.messages import Guide, Request
 from treadle.engine.options import EngineOptions
 from treadle.engine.sampling import SamplingParams, StructuredOutputsParams, checked_integer
 from treadle.errors import RequestError
-from treadle.models import build_model
 from treadle.text.chat_template import ChatTemplate
 from treadle.text.choice import Choice
 from treadle.text.markup import END_THINK, THINK, Markup, Turn
@@ -225,14 +223,11 @@ def _thinking(prompt: str, continued: object) -> bool | None:
     return ending.endswith(THINK) if ending.endswith((THINK, END_THINK)) else None
 
 
-def load(
-    model: str, options: EngineOptions, chat_template: str | None = None
-) -> tuple[Frontend, Engine]:
-    """Reads the small files first, so that a fault in one shows before the weights load."""
-    repository = Repository(model, options.revision, options.download_dir)
-    folder = repository.folder
-    config = Config.read(folder / "config.json").overridden(options.hf_overrides)
-    decoder = build_model(config)
+def read_frontend(
+    checkpoint: Checkpoint, options: EngineOptions, chat_template: str | None
+) -> Frontend:
+    """Its `max_model_len` is the model's context, until an engine has been sized."""
+    folder, config, decoder = checkpoint.repository.folder, checkpoint.config, checkpoint.model
     generation = Config.read(folder / "generation_config.json", optional=True)
     defaults = _sampling_defaults(generation, options)
     if options.load_format == "dummy" and not has_tokenizer(folder):
@@ -254,19 +249,17 @@ def load(
 
         image_reader = ImageReader(folder, decoder.vision, options)
 
-    engine, max_model_len = load_engine(repository, config, decoder, options, tokenizer.size)
-    frontend = Frontend(
+    return Frontend(
         tokenizer,
         template,
         decoder.vocab_size,
-        max_model_len,
+        decoder.context_length,
         known_eos,
         defaults,
         image_reader,
         markup,
         options.default_chat_template_kwargs or {},
     )
-    return frontend, engine
 
 
 def _sampling_defaults(generation: Config, options: EngineOptions) -> dict[str, Any]:

@@ -8,11 +8,12 @@ from numbers import Integral
 from typing import Any, cast
 
 from treadle.backends.base import Score
+from treadle.cluster.start import load
 from treadle.engine.engine import Engine
 from treadle.engine.options import EngineOptions
 from treadle.engine.sampling import SamplingParams
 from treadle.errors import RequestError
-from treadle.frontend import Prompt, load
+from treadle.frontend import Prompt
 from treadle.text.choice import Choice, Delta
 from treadle.text.messages import Message
 

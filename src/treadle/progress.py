@@ -6,9 +6,11 @@ import rich.progress
 
 Item = TypeVar("Item")
 
+quiet = False  # in a process that shares its terminal with the one that started it
+
 
 def track(items: Sequence[Item], title: str) -> Iterable[Item]:
     """Shows a progress bar, but only on a terminal."""
     console = rich.console.Console(stderr=True)
-    hidden = not console.is_terminal
+    hidden = quiet or not console.is_terminal
     return rich.progress.track(items, title, console=console, transient=True, disable=hidden)

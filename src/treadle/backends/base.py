@@ -13,6 +13,7 @@ from treadle.backends.weights import TensorSource, Weight
 
 # [rows, width] values on the device. The engine only ever indexes their rows.
 Array = Any
+Blocks = NDArray[np.uint8]  # of the KV cache: [blocks, heads, bytes]
 
 HEAD_ROWS = 128  # logits at a time: 78 MB for the largest vocabularies
 MAX_LOGPROBS = 100
@@ -101,7 +102,19 @@ class Score(NamedTuple):
     best: list[tuple[int, float]]  # the likeliest tokens with their logprobs, best first
 
 
+class Team(NamedTuple):
+    """How the ranks of one model find each other."""
+
+    rank: int
+    size: int
+    host: str  # this rank's own address
+    store: tuple[str, int]  # the first rank's, for torch.distributed
+    listener: int | None = None  # on the first rank, a file descriptor that is bound to it
+    memory: int | None = None  # on one host, the file descriptor of memory that all share
+
+
 class Backend(Protocol):
+    on_host: bool  # its memory is the machine's own
     block_multiple: int  # of the tokens in a KV block
     cache_share: float  # of the memory that the weights leave
 
@@ -119,6 +132,16 @@ class Backend(Protocol):
         """The KV cache's size for each token."""
 
     def allocate_cache(self, shape: CacheShape, num_blocks: int, block_size: int) -> None: ...
+
+    def cache_format(self) -> str:
+        """Equal wherever the bytes of a block mean the same."""
+
+    def read_blocks(self, blocks: Sequence[int]) -> Blocks: ...
+
+    def write_blocks(self, blocks: Sequence[int], contents: Blocks) -> None: ...
+
+    def join(self, team: Team) -> Callable[[], None]:
+        """Comes before anything is compiled. Any thread may call the result, to leave the team."""
 
     def prepare(self, limits: Limits, ropes: Sequence[Rope]) -> None:
         """Comes after the cache, and before anything is compiled."""

@@ -81,6 +81,12 @@ class Ops(Protocol[T]):
     def experts(self, x: T, routes: T, gate_up: Matrix, down: Matrix) -> T:
         """The weighted sum of the chosen experts' gated MLPs."""
 
+    def sum_ranks(self, x: T) -> T:
+        """The sum of every rank's x."""
+
+    def gather_ranks(self, x: T, widths: Sequence[int]) -> T:
+        """Every rank's columns, side by side. Only the first rank's result is of use."""
+
     def select(self, x: T) -> T:
         """The rows whose logits the batch asks for."""
 

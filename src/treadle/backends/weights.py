@@ -39,13 +39,20 @@ class Rows:
     first: int
     count: int
     axes: int = 1
+    columns: range | None = None  # a rank's own; only a SlicedTensors reads such rows
 
     @property
     def width(self) -> int:
-        return math.prod(self.shape[-self.axes :])
+        return len(self.columns) if self.columns else math.prod(self.shape[-self.axes :])
 
     def cut(self, first: int, count: int) -> "Rows":
         return replace(self, first=self.first + first, count=count)
+
+    def own(self, run: range, split: Split) -> "Rows":
+        """Some of the inputs for a split by ROW, and otherwise some of the outputs."""
+        if split is not Split.ROW and len(self.shape) > 1:
+            return self.cut(run.start, len(run))
+        return self if len(run) == self.width else replace(self, columns=run)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +68,7 @@ class Matrix:
     gated: bool = False
     precision: Precision = Precision.NORMAL
     transposed: bool = False
+    first: int | None = None  # if set, other ranks hold the other experts, or a table's other rows
 
     @property
     def parts(self) -> list[Rows]:

@@ -12,6 +12,7 @@ from treadle.cli.chat import chat
 from treadle.cli.convert import convert
 from treadle.cli.doctor import doctor
 from treadle.cli.launch_line import LaunchCommand
+from treadle.cli.ranktable import ranktable
 from treadle.cli.selftest import selftest
 from treadle.cli.serve import serve
 from treadle.errors import TreadleError
@@ -28,6 +29,7 @@ app.command()(convert)
 app.command()(bench)
 app.command()(doctor)
 app.command()(selftest)
+app.command()(ranktable)
 app.add_typer(eval.app, name="eval")
 
 

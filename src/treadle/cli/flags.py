@@ -9,9 +9,10 @@ from typing import Annotated, Any, get_type_hints
 import msgspec
 import typer
 
+from treadle.cluster.start import load
 from treadle.engine.engine import Engine
 from treadle.engine.options import EngineOptions, Json
-from treadle.frontend import Frontend, load
+from treadle.frontend import Frontend
 
 VARIABLES = {"skip_warmup": "VLLM_SKIP_WARMUP", "device": "TREADLE_DEVICE"}
 HELP = {
@@ -36,7 +37,7 @@ HELP = {
     "enable_prefix_caching": "Reuse the KV blocks of prompts that start alike.",
     "max_image_tokens": "Shrink larger images to this many tokens.",
     "allowed_media_domains": "Hosts that images may be fetched from.",
-    "threads": "Default: the least of physical cores, affinity and the cgroup's quota.",
+    "threads": "For each rank. Default: its share of the cores that this process may use.",
     "profile": "Whenever the engine falls idle, log where its time went.",
     "backend": "cpu is Treadle's own kernels, and torch is PyTorch. auto follows --device.",
     "device": "auto, cpu, cuda, xpu, hpu or npu. Default: cpu, or auto with --backend torch.",
@@ -46,6 +47,9 @@ HELP = {
     "fp8_activations": "For an FP8 checkpoint on a device: auto, none, dynamic or static.",
     "experts": "On a device: auto, masked (all experts take all tokens) or routed.",
     "gpu_memory_utilization": "The share of a card's memory to use.",
+    "tensor_parallel_size": "Ranks that share the model: processes, or cards.",
+    "enable_expert_parallel": "Give each rank whole experts, in place of a part of each.",
+    "distributed_executor_backend": "mp starts the ranks on this machine; ray, on a Ray cluster.",
 }
 
 

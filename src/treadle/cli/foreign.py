@@ -33,6 +33,7 @@ RENAMED = {
     "-cc": "--compilation-config",
     "-sc": "--speculative-config",
     "-ac": "--attention-config",
+    "--splitwise-role": "--kv-role",
     "-h": "--help",
     "--rope-scaling": "--hf-overrides.rope_scaling",
     "--rope-theta": "--hf-overrides.rope_theta",
@@ -49,6 +50,13 @@ _VALUES: dict[str, dict[str, str | None]] = {
     },
     "--load-format": dict.fromkeys(("pt", "hf", "fastsafetensors", "runai_streamer", "mistral")),
     "--max-model-len": {"-1": None, "auto": None},
+    "--kv-role": {
+        "kv_producer": "prefill",
+        "kv_consumer": "decode",
+        "kv_both": "both",
+        "mixed": None,
+    },
+    "--distributed-executor-backend": {"uni": None},
     "--block-size": {"1": "16", "8": "16"},
 }
 

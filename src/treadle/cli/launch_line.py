@@ -123,6 +123,12 @@ def _translate(flag: Flag, options: Options) -> Iterator[str]:
         r'"use_cudagraph":\s*false', "".join(values)
     ):
         yield "--enforce-eager"
+    elif name == "--kv-transfer-config":
+        config = _json_or_text("".join(values))
+        if not (isinstance(config, dict) and isinstance(role := config.get("kv_role"), str)):
+            raise TreadleError(f"{name} must be a JSON object with a kv_role.")
+        log.info("Of %s, only kv_role has a meaning in Treadle", name)
+        yield from _translate(Flag("--kv-role", [role]), options)
     elif not (option := options.get(name)):
         _pass_over(flag, options)
     elif option.is_flag:

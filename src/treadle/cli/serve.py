@@ -4,20 +4,35 @@ import signal
 import ssl
 import sys
 from contextlib import ExitStack
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
 from treadle.cli.flags import ModelFlags, takes_model
+from treadle.cluster.options import ClusterOptions
+from treadle.cluster.start import load_service
+from treadle.engine.messages import Service
 from treadle.errors import TreadleError
+from treadle.frontend import Frontend
 from treadle.server.options import ServerOptions
 
 log = logging.getLogger(__name__)
 
 DEFAULTS = ServerOptions()
 Names = list[str] | None
+
+
+class Role(StrEnum):
+    prefill = "prefill"
+    decode = "decode"
+    both = "both"
+
+
+def _scaling(help: str, **more: Any) -> Any:
+    return Option(help=help, rich_help_panel="Scaling out", **more)
 
 
 @takes_model
@@ -57,6 +72,30 @@ def serve(
     shutdown_timeout: Annotated[
         int, Option(min=0, help="Seconds that requests get to finish after SIGTERM.")
     ] = 25,
+    data_parallel_size: Annotated[
+        int, _scaling("Engines behind the one port.", min=1, max=256)
+    ] = 1,
+    kv_role: Annotated[Role | None, _scaling("Hand prompts' KV blocks over, or take them.")] = None,
+    kv_host: Annotated[
+        str | None, _scaling("The address that peers fetch blocks from. Default: 127.0.0.1.")
+    ] = None,
+    kv_port: Annotated[
+        int, _scaling("The first replica's port for that. 0 takes any.", min=0, max=65535)
+    ] = 0,
+    kv_peers: Annotated[
+        Names, _scaling("Addresses or networks to fetch blocks from. Default: loopback.")
+    ] = None,
+    kv_lease: Annotated[
+        float, _scaling("Seconds for which blocks are held for a peer.", min=0)
+    ] = ClusterOptions.kv_lease,
+    kv_timeout: Annotated[
+        float,
+        _scaling("Seconds to wait for a peer, before computing its blocks.", min=0.01, max=3600),
+    ] = ClusterOptions.kv_timeout,
+    rank_table: Annotated[
+        str | None,
+        _scaling("Devices' addresses.", envvar="DISAGGREGATED_PREFILL_RANK_TABLE_PATH"),
+    ] = None,
 ) -> None:
     """Serve a model over the OpenAI API.
 
@@ -80,14 +119,26 @@ def serve(
         max_num_queued_tokens=max_num_queued_tokens,
         step_timeout=step_timeout,
     )
+    cluster = ClusterOptions(
+        data_parallel_size=data_parallel_size,
+        kv_role=kv_role and kv_role.value,
+        kv_host=kv_host,
+        kv_port=kv_port,
+        kv_peers=kv_peers or [],
+        kv_lease=kv_lease,
+        kv_timeout=kv_timeout,
+        rank_table=rank_table,
+    )
+    if not kv_role and cluster != ClusterOptions(data_parallel_size=data_parallel_size):
+        log.warning("Without --kv-role, the rank table and the other --kv flags are ignored")
     wanted = [port] if metrics_port is None or metrics_port == port != 0 else [port, metrics_port]
     with ExitStack() as stack:  # first, so that a busy port costs no load
         sockets = [stack.enter_context(listen(host, own)) for own in wanted]
         port, *other = (own.getsockname()[1] for own in sockets)
-        frontend, engine = model.load()
+        frontend, service = _load(model, cluster, step_timeout)
         names = served_model_name or [model.name]
         server = Server(
-            create_app(frontend, engine, names, options),
+            create_app(frontend, service, names, options),
             shutdown_timeout,
             *other,
             ssl_certfile=ssl_certfile,
@@ -100,6 +151,17 @@ def serve(
             log.info("Metrics at %s:%d/metrics", origin, other[0])
         log.info("Serving %s at %s:%d/v1, with a page at /", names[0], origin, port)
         server.run(sockets)
+
+
+def _load(
+    model: ModelFlags, cluster: ClusterOptions, step_timeout: float
+) -> tuple[Frontend, Service]:
+    given = model.name, model.options, model.chat_template, cluster
+    if cluster.data_parallel_size == 1:
+        return load_service(*given)
+    from treadle.cluster.replicas import load_replicas
+
+    return load_replicas(*given, step_timeout)
 
 
 def _check_certificate(chain: Path | None, key: Path | None) -> None:

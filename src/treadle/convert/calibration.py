@@ -17,7 +17,7 @@ def measure_input_peaks(
     """By tensor name, one for each expert that the tensor holds."""
     backend, size = CpuBackend(), min(WINDOW, model.context_length)
     options = EngineOptions(max_model_len=size)
-    num_blocks, _ = plan_cache(backend, model, source, options)
+    num_blocks, _ = plan_cache(backend, model, source, options, backend.free_memory())
     load_weights(backend, model, source)
     backend.allocate_cache(model.cache_shape, num_blocks, options.block_size)
     matrices = [own for own in model.weights if isinstance(own, Matrix) and not own.transposed]
@@ -25,7 +25,7 @@ def measure_input_peaks(
 
     runner, blocks = Runner(backend, model, model.vocab_size), range(-(-size // options.block_size))
     for start in track(range(0, len(tokens), size), "Calibrating"):
-        runner.hidden_states(tokens[start : start + size], 0, list(blocks))
+        runner.hidden_states(runner.window(tokens[start : start + size], 0, list(blocks)))
 
     peaks: dict[str, list[float]] = {}
     for matrix, watch in zip(matrices, watches, strict=True):

@@ -23,8 +23,8 @@ TORCH_ONLY = (
 )
 
 
-def choose_backend(options: EngineOptions) -> Backend:
-    if backend := _torch_backend(options):
+def choose_backend(options: EngineOptions, card: int = 0) -> Backend:
+    if backend := _torch_backend(options, card):
         for name in _given(options, CPU_ONLY):
             raise LoadError(f"{name} is for Treadle's CPU kernels, and PyTorch's backend lacks it.")
         return backend
@@ -40,7 +40,7 @@ def choose_backend(options: EngineOptions) -> Backend:
     )
 
 
-def _torch_backend(options: EngineOptions) -> Backend | None:
+def _torch_backend(options: EngineOptions, card: int) -> Backend | None:
     insists = options.backend == "torch"
     name = options.device or ("auto" if insists else "cpu")
     if options.backend == "cpu" and name not in ("auto", "cpu"):
@@ -59,6 +59,7 @@ def _torch_backend(options: EngineOptions) -> Backend | None:
     from treadle.backends.torch.devices import open_device
 
     device = open_device(name)
+    device.index = card
     if device.name == "cpu" and not insists:
         return None
     own = {key: getattr(options, key) for key in TORCH_ONLY if key != "skip_warmup"}

@@ -2,7 +2,7 @@
 
 import time
 
-from treadle.engine.messages import Output, Request, Stats
+from treadle.engine.messages import Output, Prefix, Request, Stats
 from treadle.engine.pacer import Pacer
 from treadle.engine.profiler import Profiler
 from treadle.engine.runner import Result, Runner
@@ -25,8 +25,8 @@ class Engine:
     def has_work(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
-    def add(self, request: Request) -> None:
-        self.scheduler.add(Sequence(request))
+    def add(self, request: Request, pulled: Prefix | None = None) -> None:
+        self.scheduler.add(Sequence(request, pulled))
 
     def abort(self, request_id: int) -> None:
         """Does nothing if the request has already ended."""
@@ -39,6 +39,8 @@ class Engine:
         plan = self.scheduler.schedule(self._pacer.tokens)
         for work in plan:
             work.sequence.started = work.sequence.started or time.monotonic()
+            if work.sequence.pulled:
+                self._store(work.sequence, work.sequence.pulled)
         results = self.runner.run(plan)
         sizes = [work.end - work.start for work in plan]
         self._pacer.observe(sum(size for size in sizes if size > 1), time.perf_counter() - start)
@@ -55,8 +57,14 @@ class Engine:
             num_blocks=scheduler.pool.num_blocks,
             num_preemptions=scheduler.num_preemptions,
             num_computed_tokens=self._num_computed_tokens,
-            device_counts=self.runner.backend.counts(),
+            counts=self.runner.backend.counts(),
         )
+
+    def _store(self, sequence: Sequence, pulled: Prefix) -> None:
+        sequence.pulled, (first, contents) = None, pulled
+        self.runner.write_blocks(sequence.blocks[first : first + len(contents)], contents)
+        start = first * self.scheduler.block_size
+        self.scheduler.complete(Work(sequence, start, sequence.num_computed))
 
     def _update(self, work: Work, result: Result) -> Output | None:
         sequence = work.sequence
@@ -65,7 +73,11 @@ class Engine:
         sequence.prompt_scores += result.prompt_scores
         if work.end < len(sequence.tokens):
             return None
+        request, is_first = sequence.request, not sequence.num_generated
         output = sequence.extend(result.tokens, result.scores)
+        count = request.hands_over and request.num_portable_blocks(self.scheduler.block_size)
+        if is_first and count:
+            output.prefix = Prefix(0, self.runner.read_blocks(sequence.blocks[:count]))
         if output.finish_reason:
             self.abort(output.request_id)
         return output

@@ -2,24 +2,30 @@
 
 import logging
 from collections import Counter
+from dataclasses import replace
+from typing import NamedTuple
 
 from treadle.backends.base import Backend, Limits
 from treadle.backends.cpu.backend import CpuBackend
-from treadle.backends.weights import Matrix, TensorSource
+from treadle.backends.weights import SCALE_GROUP, Matrix, TensorSource
 from treadle.checkpoint.config import Config
 from treadle.checkpoint.dummy import DummyTensors
 from treadle.checkpoint.fp8 import Fp8
 from treadle.checkpoint.hub import Repository
+from treadle.checkpoint.sliced import SlicedTensors
 from treadle.checkpoint.tensors import Tensors
 from treadle.engine.backends import choose_backend
 from treadle.engine.engine import Engine
 from treadle.engine.options import DTYPES, EngineOptions
 from treadle.engine.pacer import Pacer
 from treadle.engine.profiler import Profiler
+from treadle.engine.ranks import Ranks
 from treadle.engine.runner import Runner
 from treadle.engine.scheduler import Scheduler
 from treadle.errors import LoadError
+from treadle.models import build_model
 from treadle.models.decoder import Decoder
+from treadle.models.share import Share
 from treadle.progress import track
 
 log = logging.getLogger(__name__)
@@ -27,20 +33,52 @@ log = logging.getLogger(__name__)
 WORKING_MEMORY = 256 << 20  # activations, logits and requests
 
 
+class Checkpoint(NamedTuple):
+    """A model whose small files have been read."""
+
+    repository: Repository
+    config: Config
+    model: Decoder  # whole
+
+    @classmethod
+    def read(cls, name: str, options: EngineOptions) -> "Checkpoint":
+        repository = Repository(name, options.revision, options.download_dir)
+        config = Config.read(repository.folder / "config.json").overridden(options.hf_overrides)
+        return cls(repository, config, build_model(config))
+
+    def part(self, rank: int, options: EngineOptions) -> Decoder:
+        if options.tensor_parallel_size == 1:
+            return self.model
+        grouped = options.quantization or Fp8.from_config(self.config)
+        share = Share(rank, options.tensor_parallel_size, options.enable_expert_parallel)
+        return self.model.divided(share=replace(share, unit=SCALE_GROUP) if grouped else share)
+
+    def dummy(self, options: EngineOptions) -> TensorSource:
+        is_fp8 = Fp8.from_config(self.config) is not None
+        return SlicedTensors(DummyTensors(DTYPES[options.dtype] or self.config.dtype, is_fp8))
+
+    def source(self, options: EngineOptions) -> TensorSource:
+        if options.load_format == "dummy":
+            return self.dummy(options)
+        return SlicedTensors(open_tensors(*self))
+
+
 def load_engine(
-    repository: Repository, config: Config, model: Decoder, options: EngineOptions, vocab_size: int
+    checkpoint: Checkpoint, options: EngineOptions, vocab_size: int, ranks: Ranks
 ) -> tuple[Engine, int]:
     """Returns the engine and the longest sequence that it takes."""
-    backend = choose_backend(options)
+    model, seat = checkpoint.part(ranks.rank, options), ranks.seat
+    if seat and not options.threads:
+        options = replace(options, threads=seat.threads)
+    backend = choose_backend(options, seat.card if seat else 0)
     log.info("Device: %s", backend.describe())
 
-    fp8 = Fp8.from_config(config)
-    source: TensorSource = DummyTensors(DTYPES[options.dtype] or config.dtype, fp8 is not None)
-    if options.load_format != "dummy":
-        if not repository.has_weights:
-            plan_cache(backend, model, source, options)  # refuses before the download
-        source = open_tensors(repository, config, model)
-    num_blocks, max_model_len = plan_cache(backend, model, source, options)
+    free = seat.memory if seat and backend.on_host else backend.free_memory()
+    if options.load_format != "dummy" and not checkpoint.repository.has_weights:
+        plan_cache(backend, model, checkpoint.dummy(options), options, free)  # before the download
+    source = checkpoint.source(options)
+    num_blocks, max_model_len = map(ranks.least, plan_cache(backend, model, source, options, free))
+    ranks.join(backend)
     load_weights(backend, model, source)
 
     backend.allocate_cache(model.cache_shape, num_blocks, options.block_size)
@@ -64,7 +102,8 @@ def load_engine(
     pacer = Pacer(options.prefill_chunk_ms / 1000)
     profiler = Profiler(backend) if options.profile and isinstance(backend, CpuBackend) else None
     prepare(backend, model, options, max_model_len, vocab_size)
-    runner = Runner(backend, model, vocab_size)
+    runner = Runner(backend, model, vocab_size, ranks)
+    ranks.least(0)  # a rank that failed to load says so before any waits for it
     backend.warm_up(options.skip_warmup)
     return Engine(scheduler, runner, pacer, profiler), max_model_len
 
@@ -94,7 +133,7 @@ def format_bytes(count: float) -> str:
 
 
 def plan_cache(
-    backend: Backend, model: Decoder, source: TensorSource, options: EngineOptions
+    backend: Backend, model: Decoder, source: TensorSource, options: EngineOptions, free: int
 ) -> tuple[int, int]:
     """The number of KV blocks and the longest sequence. Reads no weights."""
     size, length = options.block_size, options.max_model_len or model.context_length
@@ -106,7 +145,7 @@ def plan_cache(
         )
 
     weights = sum(backend.weight_bytes(weight, source) for weight in model.weights)
-    free, block_bytes = backend.free_memory(), size * backend.token_bytes(model.cache_shape)
+    block_bytes = size * backend.token_bytes(model.cache_shape)
     fitting = (free - weights - WORKING_MEMORY) // block_bytes
     if fitting < 1:
         raise LoadError(

@@ -1,12 +1,14 @@
 """The plain records that pass between an engine and its callers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import Score
+from treadle.backends.base import Blocks, Score
+from treadle.engine.block_pool import block_key, root_key
 from treadle.engine.images import Image
 from treadle.engine.sampling import SamplingParams
 from treadle.errors import TreadleError
@@ -17,6 +19,9 @@ FinishReason = Literal["stop", "length"]
 class Guide(Protocol):
     """Holds an answer to a grammar."""
 
+    grammar: str
+    is_json: bool
+
     def copy(self) -> "Guide": ...
 
     def allowed(self) -> tuple[NDArray[np.bool_], bool]:
@@ -24,6 +29,15 @@ class Guide(Protocol):
 
     def advance(self, token: int) -> bool:
         """Returns whether the answer is complete. Raises RequestError if it cannot go on."""
+
+
+class Ticket(NamedTuple):
+    """Where another instance holds a prompt's KV blocks."""
+
+    host: str
+    port: int
+    secret: str
+    num_blocks: int = 0
 
 
 @dataclass(frozen=True)
@@ -40,6 +54,25 @@ class Request:
     cache_salt: str = ""
     images: tuple[Image, ...] = ()
     guide: Guide | None = None  # at its start, and shared: a sequence advances a copy
+    resumed: tuple[int, ...] = ()  # generated already, by an engine that is gone
+    hands_over: bool = False  # its first output carries the prompt's blocks
+    ticket: Ticket | None = None  # for blocks that need not be computed here
+
+    def num_portable_blocks(self, block_size: int) -> int:
+        """The last token is computed wherever its logits are needed."""
+        return (len(self.prompt) - 1) // block_size
+
+    def digest(self) -> bytes:
+        """Of all that the prompt's blocks depend on."""
+        images = b"".join(image.digest for image in self.images)
+        return block_key(root_key(self.cache_salt), self.prompt, images)
+
+
+class Prefix(NamedTuple):
+    """A run of a prompt's KV blocks, outside any cache."""
+
+    first: int
+    contents: Blocks
 
 
 @dataclass(slots=True)
@@ -54,6 +87,8 @@ class Output:
     finish_reason: FinishReason | None = None
     error: TreadleError | None = None
     started: float = 0.0  # when the request was first scheduled, by time.monotonic
+    prefix: Prefix | None = None
+    ticket: Ticket | None = None  # once that has been put aside for another instance
 
 
 @dataclass(frozen=True)
@@ -64,4 +99,33 @@ class Stats:
     num_blocks: int
     num_preemptions: int
     num_computed_tokens: int
-    device_counts: dict[str, int]  # of padding and compilations
+    counts: dict[str, int]  # of padding, compilations, hand-overs and restarts
+
+
+class Add(NamedTuple):
+    requests: list[Request]
+    pulled: Prefix | None = None  # of the prompt that they share
+
+
+class Abort(NamedTuple):
+    request_ids: list[int]
+
+
+Deliver = Callable[[list[Output]], object]
+
+
+class Service(Protocol):
+    """An engine, or several, behind messages. Any thread may call these, and none waits."""
+
+    def start(self, deliver: Deliver) -> None:
+        """`deliver` is called, on another thread, whenever there are outputs or new stats."""
+
+    def send(self, message: Add | Abort) -> None: ...
+
+    def stats(self) -> Stats: ...
+
+    def fault(self, step_timeout: float) -> str:
+        """Why requests cannot be served now, if they cannot."""
+
+    def stop(self, seconds: float) -> None:
+        """Waits this long for the last step."""

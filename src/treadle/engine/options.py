@@ -24,6 +24,7 @@ CHOICES: dict[str, Collection[str | None]] = {
     "backend": ("auto", "cpu", "torch"),
     "graph_mode": ("auto", "padded", "compile"),
     "fp8_activations": ("auto", "none", "dynamic", "static"),
+    "distributed_executor_backend": ("mp", "ray"),
     "experts": ("auto", "masked", "routed"),
 }
 MAX_THREADS = 1024
@@ -62,6 +63,9 @@ class EngineOptions:
     fp8_activations: str = "auto"
     experts: str = "auto"
     gpu_memory_utilization: float = 0.9
+    tensor_parallel_size: int = 1
+    enable_expert_parallel: bool = False
+    distributed_executor_backend: str = "mp"
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -81,6 +85,7 @@ class EngineOptions:
             "prefill_chunk_ms": 2**30,
             "max_image_tokens": 2**30,
             "block_size": 2**16,
+            "tensor_parallel_size": 256,
         }
         for name, most in (optional | required).items():
             value = getattr(self, name)

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from treadle.backends.base import HEAD_ROWS, Array, Backend, Batch, Chunk, Score
+from treadle.backends.base import HEAD_ROWS, Array, Backend, Batch, Blocks, Chunk, Score
 from treadle.engine.images import Image, overlapping, rope_positions
+from treadle.engine.ranks import Ranks
 from treadle.engine.scheduler import Work
 from treadle.engine.sequence import Sequence
 from treadle.models.decoder import Decoder
@@ -32,14 +33,16 @@ class _Row(NamedTuple):
 class Runner:
     """Tokens from `vocab_size` on are padding that the tokenizer lacks, and are never drawn."""
 
-    def __init__(self, backend: Backend, model: Decoder, vocab_size: int) -> None:
-        self.backend = backend
+    def __init__(
+        self, backend: Backend, model: Decoder, vocab_size: int, ranks: Ranks | None = None
+    ) -> None:
+        self.backend, self.ranks = backend, ranks or Ranks()
         self._trunk = backend.compile_trunk(model.trunk)
         self._head = backend.compile_head(model.head, model.hidden_size)
         self._vocab_size = vocab_size
         self._model = model
         self._images: dict[tuple[str, bytes], Array] = {}
-        if model.vision:
+        if model.vision and not self.ranks.rank:
             self._encoder = backend.compile_encoder(model.vision, model.vision.embedding.inputs)
 
     def run(self, plan: list[Work]) -> list[Result]:
@@ -57,20 +60,34 @@ class Runner:
             batch.rope_positions.extend(self._positions(sequence.request.images, start, end))
             batch.chunks.append(Chunk(start, end - start, sequence.blocks))
 
-        for first, logits in zip(itertools.count(0, HEAD_ROWS), self.logits(self._trunk(batch))):
-            self._sample(logits, rows[first : first + HEAD_ROWS])
-            self._score(logits, rows[first : first + HEAD_ROWS])
+        with self.ranks.in_step():
+            for first, logits in zip(itertools.count(0, HEAD_ROWS), self.logits(batch)):
+                self._sample(logits, rows[first : first + HEAD_ROWS])
+                self._score(logits, rows[first : first + HEAD_ROWS])
         return results
 
-    def hidden_states(self, tokens: list[int], first: int, blocks: list[int]) -> Array:
-        """Of one sequence from position `first` on, outside any scheduler."""
+    def window(self, tokens: list[int], first: int, blocks: list[int]) -> Batch:
+        """One sequence, outside any scheduler, with logits from position `first` on."""
         positions, wanted = list(self._positions((), 0, len(tokens))), range(first, len(tokens))
-        return self._trunk(Batch(tokens, positions, [Chunk(0, len(tokens), blocks)], list(wanted)))
+        return Batch(tokens, positions, [Chunk(0, len(tokens), blocks)], list(wanted))
 
-    def logits(self, hidden: Array) -> Iterator[Array]:
-        """In slices of HEAD_ROWS, each valid until the next."""
+    def hidden_states(self, batch: Batch) -> Array:
+        return self._trunk(batch)
+
+    def logits(self, batch: Batch) -> Iterator[Array]:
+        """In slices of HEAD_ROWS, each valid until the next. With ranks, all must be taken."""
+        self.ranks.announce(batch)
+        hidden = self._trunk(batch)
         for first in range(0, len(hidden), HEAD_ROWS):
             yield self._head(hidden[first : first + HEAD_ROWS])
+
+    def read_blocks(self, blocks: list[int]) -> Blocks:
+        """With all the model's heads, however the ranks divide them."""
+        own = self.backend.read_blocks(blocks)
+        return self.ranks.collect(blocks, own, self._model.all_kv_heads)
+
+    def write_blocks(self, blocks: list[int], contents: Blocks) -> None:
+        self.backend.write_blocks(blocks, self.ranks.distribute(blocks, contents))
 
     def _positions(self, images: tuple[Image, ...], start: int, end: int) -> Iterable[int]:
         return rope_positions(images, start, end) if self._model.rope.axes else range(start, end)

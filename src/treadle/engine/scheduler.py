@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from treadle.engine.block_pool import BlockPool, block_key, root_key
 from treadle.engine.images import overlapping
+from treadle.engine.messages import Prefix, Request
 from treadle.engine.sequence import Sequence
 
 
@@ -72,6 +73,10 @@ class Scheduler:
         for index, key in enumerate(keys, work.start // self.block_size):
             sequence.blocks[index] = self.pool.publish(sequence.blocks[index], key)
 
+    def count_cached(self, request: Request) -> int:
+        """Blocks of its prompt. Any thread may ask, and the answer may not last."""
+        return len(self.pool.find_prefix(self._keys(Sequence(request), 0, len(request.prompt) - 1)))
+
     def _make_room(self) -> None:
         """Gives running sequences the blocks for their new tokens, at the newest ones' expense."""
         for request_id, sequence in list(self.running.items()):
@@ -102,6 +107,11 @@ class Scheduler:
         self.pool.share(cached)
         sequence.blocks = cached + [self.pool.allocate() for _ in range(num_new)]
         sequence.num_computed = len(cached) * self.block_size
+        if pulled := sequence.pulled:
+            lacking = pulled.contents[max(len(cached) - pulled.first, 0) :]
+            fits = pulled.first <= len(cached) and len(lacking)
+            sequence.pulled = Prefix(len(cached), lacking) if fits else None
+            sequence.num_computed += len(lacking) * self.block_size if fits else 0
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed
         self.running[request_id] = self.waiting.pop(request_id)

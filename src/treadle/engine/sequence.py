@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends.base import Draw, Score
-from treadle.engine.messages import FinishReason, Guide, Output, Request
+from treadle.engine.messages import FinishReason, Guide, Output, Prefix, Request
 from treadle.errors import RequestError
 
 MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
@@ -18,9 +18,10 @@ MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
 class Sequence:
     """Only `blocks` and `num_computed` describe the KV cache. The rest survives a preemption."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, pulled: Prefix | None = None) -> None:
         self.request = request
-        self.tokens = list(request.prompt)
+        self.tokens = [*request.prompt, *request.resumed]
+        self.pulled = pulled  # until it has been written to the cache
         self.blocks: list[int] = []
         self.num_computed = 0
         self.num_cached_tokens: int | None = None  # found in the prefix cache at first admission
@@ -28,8 +29,8 @@ class Sequence:
         self.prompt_scores: list[Score] = []
         self.started = 0.0
         self._guide: Guide | None = None
-        self._counts = Counter[int]()  # of generated tokens
-        self._seen = set(request.prompt) if request.params.repetition_penalty != 1 else set()
+        self._counts = Counter(request.resumed)  # of generated tokens
+        self._seen = set(self.tokens) if request.params.repetition_penalty != 1 else set()
 
     @property
     def num_generated(self) -> int:
@@ -96,7 +97,10 @@ class Sequence:
     def _allowed(self, early: bool) -> NDArray[np.bool_] | None:
         if not self.request.guide:
             return None
-        self._guide = self._guide or self.request.guide.copy()
+        if not self._guide:
+            self._guide = self.request.guide.copy()
+            for token in self.request.resumed:
+                self._guide.advance(token)
         allowed, may_end = self._guide.allowed()
         if may_end and not (early and allowed.any()):
             allowed[[id for id in self.request.stop_ids if id < len(allowed)]] = True

@@ -4,44 +4,37 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable
-from typing import NamedTuple
 
 from treadle.engine.engine import Engine
-from treadle.engine.messages import Output, Request
+from treadle.engine.messages import Abort, Add, Deliver, Output, Stats
 from treadle.errors import TreadleError
 
 log = logging.getLogger(__name__)
 
 
-class Add(NamedTuple):
-    requests: list[Request]
-
-
-class Abort(NamedTuple):
-    request_ids: list[int]
-
-
 class EngineThread:
-    """Calls `deliver`, on the engine's thread, with each step's outputs. Sleeps while idle."""
+    """Implements Service. Sleeps while idle."""
 
-    def __init__(self, engine: Engine, deliver: Callable[[list[Output]], object]) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._deliver = deliver
         self._inbox = queue.SimpleQueue[Add | Abort | None]()
         self._step_began: float | None = None
-        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+
+    def start(self, deliver: Deliver) -> None:
+        self._thread = threading.Thread(
+            target=self._run, args=[deliver], name="engine", daemon=True
+        )
         self._thread.start()
 
-    @property
-    def alive(self) -> bool:
-        return self._thread.is_alive()
+    def stats(self) -> Stats:
+        return self._engine.stats()
 
-    @property
-    def step_seconds(self) -> float:
-        """How long the current step has taken so far."""
-        began = self._step_began
-        return 0.0 if began is None else time.monotonic() - began
+    def fault(self, step_timeout: float) -> str:
+        if not self._thread.is_alive():
+            return "The engine has stopped."
+        if (began := self._step_began) and (seconds := time.monotonic() - began) > step_timeout:
+            return f"The engine has been stuck in one step for {seconds:.0f} s."
+        return self._engine.runner.ranks.fault
 
     def send(self, message: Add | Abort) -> None:
         self._inbox.put(message)
@@ -50,34 +43,40 @@ class EngineThread:
         self._inbox.put(None)
         self._thread.join(seconds)
 
-    def _run(self) -> None:
+    def _run(self, deliver: Deliver) -> None:
+        if seat := self._engine.runner.ranks.seat:
+            seat.take()
         while True:
             if self._engine.has_work and self._inbox.empty():
-                if outputs := self._step():
-                    self._deliver(outputs)
-                continue
-            match self._inbox.get():
-                case Add(requests):
-                    for request in requests:
-                        self._engine.add(request)
-                case Abort(request_ids):
-                    for request_id in request_ids:
-                        self._engine.abort(request_id)
-                case None:
-                    return
+                deliver(self._step())
+            elif not self._obey(self._inbox.get(), deliver):
+                return
+
+    def _obey(self, message: Add | Abort | None, deliver: Deliver) -> bool:
+        match message:
+            case Add(requests, pulled):
+                for request in requests:
+                    self._engine.add(request, pulled)
+            case Abort(request_ids):
+                for request_id in request_ids:
+                    self._engine.abort(request_id)
+                deliver([])
+        return message is not None
 
     def _step(self) -> list[Output]:
         self._step_began = time.monotonic()
         try:
             return self._engine.step()
         except Exception as error:  # such as MemoryError: fail this batch and serve the next
-            log.exception("A step failed.")
+            if not (fault := self._engine.runner.ranks.fault):
+                log.exception("A step failed.")
             scheduler = self._engine.scheduler
             failed = list(scheduler.running or scheduler.waiting)
             for request_id in failed:
                 self._engine.abort(request_id)
             return [
-                Output(id, error=TreadleError(f"The engine failed: {error!r}")) for id in failed
+                Output(id, error=TreadleError(fault or f"The engine failed: {error!r}"))
+                for id in failed
             ]
         finally:
             self._step_began = None

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.cluster.start import load
 from treadle.engine.options import EngineOptions
 from treadle.errors import TreadleError
-from treadle.frontend import Frontend, load
+from treadle.frontend import Frontend
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,8 @@ def _logprobs(
     size = frontend.max_model_len
     blocks = list(range(-(-size // options.block_size)))
     for window in _windows(frontend, text, size, num_windows):
-        hidden = engine.runner.hidden_states(window[:-1], size // 2, blocks)
-        for logits in map(np.asarray, engine.runner.logits(hidden)):
+        batch = engine.runner.window(window[:-1], size // 2, blocks)
+        for logits in map(np.asarray, engine.runner.logits(batch)):
             shifted = logits - logits.max(-1, keepdims=True)
             total = np.exp(shifted).sum(-1, keepdims=True, dtype=np.float64)
             yield shifted - np.log(total).astype(np.float32)

@@ -5,12 +5,13 @@ from dataclasses import replace
 from functools import partial
 
 from treadle.backends.ops import Ops, T
-from treadle.backends.weights import Precision, Split
+from treadle.backends.weights import Matrix, Precision, Split
 from treadle.checkpoint.config import Config
 from treadle.models.experts import Experts
 from treadle.models.layers import AttentionLayer, Layer, Norm
 from treadle.models.rope import build_rope, context_length
 from treadle.models.scope import Scope
+from treadle.models.share import WHOLE, Share
 from treadle.models.vision import VisionTower
 
 MAX_LAYERS = 1024
@@ -36,7 +37,18 @@ class Decoder:
         residual_scale: float = 1.0,
         logit_scale: float = 1.0,
         build_vision: Callable[[Scope], VisionTower] | None = None,
+        share: Share = WHOLE,
     ) -> None:
+        self.share = share
+        self.divided: Callable[..., Decoder] = partial(  # takes `share`
+            Decoder,
+            config,
+            build_layer,
+            embedding_scale=embedding_scale,
+            residual_scale=residual_scale,
+            logit_scale=logit_scale,
+            build_vision=build_vision,
+        )
         if (activation := config.get("hidden_act", str, "silu")) not in ("silu", "swish"):
             raise config.error(f"hidden_act {activation!r} is not supported. Treadle runs silu")
         self.vocab_size = vocab = config.size("vocab_size")
@@ -46,10 +58,16 @@ class Decoder:
         self.residual_scale = residual_scale
         self.logit_scale = logit_scale
 
-        root = Scope()
+        root = Scope(share=share)
         self.weights = root.weights
-        table = partial(root.matrix, inputs=hidden, precision=Precision.HIGH)
-        self.embedding = table({"model.embed_tokens": vocab}, split=Split.REPLICATED)
+        self.vocab_widths = [len(share.some(vocab, rank)) for rank in range(share.ranks)]
+
+        def table(name: str) -> Matrix:
+            [rows], own = root.stack({name: vocab}, hidden), share.some(vocab)
+            stack, first = (rows.own(own, Split.COLUMN),), own.start if share.ranks > 1 else None
+            return root.declare(Matrix((stack,), Split.COLUMN, False, Precision.HIGH, first=first))
+
+        self.embedding = table("model.embed_tokens")
         self.blocks = [
             Block(config, root / "model.layers" / index, index, build_layer)
             for index in range(config.size("num_hidden_layers", most=MAX_LAYERS))
@@ -57,11 +75,15 @@ class Decoder:
         self.norm = Norm(config, root, "model.norm", hidden)
         self.unembedding = self.embedding
         if not config.flag("tie_word_embeddings"):
-            self.unembedding = table({"lm_head": vocab}, split=Split.COLUMN)
+            self.unembedding = table("lm_head")
 
-        self.vision = build_vision(root) if build_vision else None
+        # The first rank encodes the images, alone.
+        self.vision = (
+            build_vision(Scope("", [] if share.rank else self.weights)) if build_vision else None
+        )
 
         attention, count = self.blocks[0].attention, len(self.blocks)
+        self.all_kv_heads = attention.all_kv_heads
         self.rope = build_rope(config, attention.rope_dim)
         routed = any(isinstance(block.mlp, Experts) for block in self.blocks)
         self.cache_shape = replace(attention.cache_shape, layers=count, precise=routed)
@@ -71,15 +93,17 @@ class Decoder:
 
     def trunk(self, ops: Ops[T]) -> T:
         """The final hidden states of the batch's selected rows."""
-        x = ops.scale(ops.embed(self.embedding), self.embedding_scale)
+        total: Callable[[T], T] = ops.sum_ranks if self.share.ranks > 1 else lambda x: x
+        x = ops.scale(total(ops.embed(self.embedding)), self.embedding_scale)
         rotation = ops.rotation(self.rope)
         for block in self.blocks:
             attended = block.attention(ops, block.attention_norm(ops, x), rotation)
             if block is self.blocks[-1]:  # the other rows have nothing more to give to the cache
                 x, attended = ops.select(x), ops.select(attended)
-            x = ops.add(x, block.attention.output(ops, attended), self.residual_scale)
-            x = ops.add(x, block.mlp(ops, block.mlp_norm(ops, x)), self.residual_scale)
+            x = ops.add(x, total(block.attention.output(ops, attended)), self.residual_scale)
+            x = ops.add(x, total(block.mlp(ops, block.mlp_norm(ops, x))), self.residual_scale)
         return self.norm(ops, x)
 
     def head(self, ops: Ops[T], hidden: T) -> T:
-        return ops.linear(ops.scale(hidden, self.logit_scale), self.unembedding)
+        logits = ops.linear(ops.scale(hidden, self.logit_scale), self.unembedding)
+        return ops.gather_ranks(logits, self.vocab_widths) if self.share.ranks > 1 else logits

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from treadle.backends.ops import Ops, Routing, T
-from treadle.backends.weights import Matrix, Precision, Split, Vector
+from treadle.backends.weights import Matrix, Precision, Rows, Split, Vector
 from treadle.checkpoint.config import Config
 from treadle.models.layers import Layer
 from treadle.models.scope import Scope
 
 MAX_EXPERTS = 4095
+
+Stacks = Sequence[tuple[Rows, ...]]  # for each expert
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,26 @@ def declare_router(config: Config, scope: Scope, name: str, count: int) -> Matri
 def declare_mlps(config: Config, scopes: Sequence[Scope], width: int) -> tuple[Matrix, Matrix]:
     """The fused gate and up, and the down, of experts that are each a module of their own."""
     hidden = config.size("hidden_size")
-    gate_up = tuple(own.stack({"gate_proj": width, "up_proj": width}, hidden) for own in scopes)
-    down = tuple(own.stack({"down_proj": hidden}, width) for own in scopes)
-    declare = scopes[0].declare
-    return declare(Matrix(gate_up, Split.EXPERT, gated=True)), declare(Matrix(down, Split.EXPERT))
+    gate_up = [own.stack({"gate_proj": width, "up_proj": width}, hidden) for own in scopes]
+    return declare_stacks(
+        scopes[0], gate_up, [own.stack({"down_proj": hidden}, width) for own in scopes]
+    )
+
+
+def declare_stacks(scope: Scope, gate_up: Stacks, down: Stacks) -> tuple[Matrix, Matrix]:
+    """A rank holds some of the experts whole, or a part of the width of each."""
+    share, first = scope.share, None
+    if share.by_expert and 1 < share.ranks <= len(down):
+        own = share.some(len(down))
+        first, gate_up, down = own.start, gate_up[own.start : own.stop], down[own.start : own.stop]
+    else:
+        own = share.width(down[0][0].width)
+        gate_up = [tuple(part.own(own, Split.COLUMN) for part in stack) for stack in gate_up]
+        down = [(part.own(own, Split.ROW),) for [part] in down]
+    return (
+        scope.declare(Matrix(tuple(gate_up), Split.EXPERT, gated=True, first=first)),
+        scope.declare(Matrix(tuple(down), Split.EXPERT, first=first)),
+    )
 
 
 def declare_experts(config: Config, scope: Scope, count: int) -> tuple[Matrix, Matrix, Matrix]:

@@ -1,10 +1,10 @@
 """Granite MoE: experts stacked in two tensors, and four multipliers."""
 
 from treadle.backends.ops import Routing
-from treadle.backends.weights import Matrix, Rows, Split
+from treadle.backends.weights import Rows
 from treadle.checkpoint.config import Config
 from treadle.models.decoder import Decoder
-from treadle.models.experts import MAX_EXPERTS, Experts, declare_router
+from treadle.models.experts import MAX_EXPERTS, Experts, Stacks, declare_router, declare_stacks
 from treadle.models.layers import Attention
 from treadle.models.scope import Scope
 
@@ -30,17 +30,19 @@ def _experts(config: Config, scope: Scope) -> Experts:
     hidden, width = config.size("hidden_size"), config.size("intermediate_size")
     count = config.size("num_local_experts", 8, most=MAX_EXPERTS)
 
-    def stacked(module: str, parts: int, outputs: int, inputs: int) -> Matrix:
+    def stacked(module: str, parts: int, outputs: int, inputs: int) -> Stacks:
         name, shape = f"{scope.prefix}{module}.weight", (count, parts * outputs, inputs)
-        experts = tuple(
+        return [
             tuple(Rows(name, shape, (expert * parts + i) * outputs, outputs) for i in range(parts))
             for expert in range(count)
-        )
-        return scope.declare(Matrix(experts, Split.EXPERT, gated=parts == 2))
+        ]
 
+    gate_up, down = (
+        stacked("input_linear", 2, width, hidden),
+        stacked("output_linear", 1, hidden, width),
+    )
     return Experts(
-        router=declare_router(config, scope, "router.layer", count),
-        gate_up=stacked("input_linear", 2, width, hidden),
-        down=stacked("output_linear", 1, hidden, width),
-        routing=Routing(config.size("num_experts_per_tok", min(2, count), most=count)),
+        declare_router(config, scope, "router.layer", count),
+        *declare_stacks(scope, gate_up, down),
+        Routing(config.size("num_experts_per_tok", min(2, count), most=count)),
     )

@@ -9,13 +9,16 @@ from treadle.models.experts import MAX_EXPERTS
 from treadle.models.layers import Linear, Norm
 from treadle.models.rope import yarn_gain
 from treadle.models.scope import Scope
+from treadle.models.share import scaled
 
 
 class LatentAttention:
     def __init__(self, config: Config, scope: Scope, layer: int) -> None:
         scope /= "self_attn"
         hidden, bias = config.size("hidden_size"), config.flag("attention_bias")
-        self.heads = heads = config.size("num_attention_heads", most=MAX_EXPERTS)
+        heads, self.all_kv_heads = config.size("num_attention_heads", most=MAX_EXPERTS), 1
+        own, _ = scope.share.heads(heads, 1)
+        self.heads = len(own)
         self.rank, self.rope_dim = config.size("kv_lora_rank"), config.size("qk_rope_head_dim")
         plain, value = config.size("qk_nope_head_dim"), config.size("v_head_dim")
         self.layer, self.adjacent_rope = layer, config.flag("rope_interleave", True)
@@ -26,14 +29,15 @@ class LatentAttention:
         def by_head(name: str, inputs: int, first: int, second: int) -> list[list[Rows]]:
             """Every head's first rows, and every head's second."""
             [whole] = scope.stack({name: heads * (first + second)}, inputs)
-            starts = range(0, whole.count, first + second)
+            starts = [head * (first + second) for head in own]
             return [
                 [whole.cut(s + offset, n) for s in starts]
                 for offset, n in ((0, first), (first, second))
             ]
 
-        def declare(*experts: tuple[Rows, ...], transposed: bool = False) -> Matrix:
-            split = Split.COLUMN if len(experts) == 1 else Split.EXPERT
+        def declare(
+            *experts: tuple[Rows, ...], split: Split = Split.EXPERT, transposed: bool = False
+        ) -> Matrix:
             return scope.declare(
                 Matrix(experts, split, precision=Precision.HIGH, transposed=transposed)
             )
@@ -51,12 +55,14 @@ class LatentAttention:
 
         name = "q_b_proj" if self.query_rank else "q_proj"
         plain_rows, rope_rows = by_head(name, self.query_rank or hidden, plain, self.rope_dim)
-        self.query_widths = heads * plain, heads * self.rope_dim
-        self.queries = declare((*plain_rows, *rope_rows))
+        self.query_widths = self.heads * plain, self.heads * self.rope_dim
+        self.queries = declare((*plain_rows, *rope_rows), split=Split.COLUMN)
         key_rows, value_rows = by_head("kv_b_proj", self.rank, plain, value)
         self.into_latent = declare(*zip(key_rows), transposed=True)
         self.out_of_latent = declare(*zip(value_rows))
-        self.o_proj = Linear(scope, {"o_proj": hidden}, heads * value, Split.ROW, bias=bias)
+        self.o_proj = Linear(
+            scope, {"o_proj": hidden}, heads * value, Split.ROW, bias=bias, own=[scaled(own, value)]
+        )
 
     def __call__(self, ops: Ops[T], x: T, rotation: T) -> T:
         widths = [width for width in (self.query_rank, self.rank, self.rope_dim) if width]

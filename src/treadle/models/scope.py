@@ -1,10 +1,11 @@
 """Declares weights by their names in the checkpoint."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from treadle.backends.weights import Matrix, Precision, Rows, Split, Vector, Weight
+from treadle.models.share import WHOLE, Share
 
 W = TypeVar("W", Matrix, Vector)
 
@@ -15,9 +16,10 @@ class Scope:
 
     prefix: str = ""
     weights: list[Weight] = field(default_factory=list)
+    share: Share = WHOLE
 
     def __truediv__(self, name: str | int) -> "Scope":
-        return Scope(f"{self.prefix}{name}.", self.weights)
+        return replace(self, prefix=f"{self.prefix}{name}.")
 
     def declare(self, weight: W) -> W:
         self.weights.append(weight)
@@ -31,9 +33,12 @@ class Scope:
         *,
         gated: bool = False,
         precision: Precision = Precision.NORMAL,
+        own: Sequence[range] = (),
     ) -> Matrix:
-        """Fuses the named modules, each with its number of outputs."""
-        return self.declare(Matrix((self.stack(parts, inputs),), split, gated, precision))
+        """Fuses the named modules, each with its number of outputs. `own` has this rank's run of
+        each, along the split."""
+        stack = _owned(self.stack(parts, inputs), own, split)
+        return self.declare(Matrix((stack,), split, gated, precision))
 
     def stack(self, parts: Mapping[str, int], inputs: int) -> tuple[Rows, ...]:
         return tuple(
@@ -41,6 +46,14 @@ class Scope:
             for name, outputs in parts.items()
         )
 
-    def vector(self, parts: Mapping[str, int], kind: str, split: Split) -> Vector:
+    def vector(
+        self, parts: Mapping[str, int], kind: str, split: Split, own: Sequence[range] = ()
+    ) -> Vector:
         rows = (Rows(f"{self.prefix}{name}.{kind}", (size,), 0, 1) for name, size in parts.items())
-        return self.declare(Vector(tuple(rows), split))
+        return self.declare(Vector(_owned(rows, own, split), split))
+
+
+def _owned(parts: Iterable[Rows], own: Sequence[range], split: Split) -> tuple[Rows, ...]:
+    if not own:
+        return tuple(parts)
+    return tuple(part.own(run, split) for part, run in zip(parts, own, strict=True))

@@ -1,12 +1,10 @@
-"""The event loop's side of the engine thread."""
+"""The event loop's side of the engine."""
 
 import asyncio
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 
-from treadle.engine.engine import Engine
-from treadle.engine.messages import Output, Stats
-from treadle.engine.thread import Abort, Add, EngineThread
+from treadle.engine.messages import Abort, Add, Output, Service, Stats
 from treadle.errors import TreadleError
 from treadle.server.metrics import Metrics, Timing
 from treadle.server.wire import StatusError
@@ -17,26 +15,24 @@ WATCH_SECONDS = 1.0
 
 
 class EngineClient:
-    def __init__(self, engine: Engine, model: str, step_timeout: float) -> None:
-        self._engine, self._step_timeout = engine, step_timeout
+    def __init__(self, service: Service, model: str, step_timeout: float) -> None:
+        self.service, self._step_timeout = service, step_timeout
         self._queues: dict[int, asyncio.Queue[Output]] = {}
         self._loop = loop = asyncio.get_running_loop()
         self._watching = False
         self.metrics = Metrics(model, self.stats)
         # One wake-up a step, however many requests it served.
-        post = loop.call_soon_threadsafe
-        self.thread = EngineThread(engine, lambda outputs: post(self._dispatch, outputs))
+        service.start(
+            lambda outputs: outputs and loop.call_soon_threadsafe(self._dispatch, outputs)
+        )
 
     def fault(self) -> StatusError | None:
-        if not self.thread.alive:
-            return StatusError(503, "The engine has stopped.")
-        if (seconds := self.thread.step_seconds) > self._step_timeout:
-            return StatusError(503, f"The engine has been stuck in one step for {seconds:.0f} s.")
-        return None
+        fault = self.service.fault(self._step_timeout)
+        return StatusError(503, fault) if fault else None
 
     def stats(self) -> Stats:
         """Requests that arrive during a step are waiting, though the engine has yet to see them."""
-        stats = self._engine.stats()
+        stats = self.service.stats()
         return replace(stats, num_waiting=max(len(self._queues) - stats.num_running, 0))
 
     async def generate(self, choices: list[Choice]) -> AsyncGenerator[tuple[Choice, Delta]]:
@@ -44,7 +40,7 @@ class EngineClient:
         queue = asyncio.Queue[Output]()
         pending = {choice.request.id: (choice, Timing()) for choice in choices}
         self._queues |= dict.fromkeys(pending, queue)
-        self.thread.send(Add([choice.request for choice in choices]))
+        self.service.send(Add([choice.request for choice in choices]))
         if not self._watching:
             self._watch()
         ending = "abort"
@@ -85,7 +81,7 @@ class EngineClient:
 
     def _forget(self, request_ids: list[int]) -> None:
         if known := [id for id in request_ids if self._queues.pop(id, None)]:
-            self.thread.send(Abort(known))
+            self.service.send(Abort(known))
 
     def _dispatch(self, outputs: list[Output]) -> None:
         for output in outputs:

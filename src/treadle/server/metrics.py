@@ -13,13 +13,18 @@ from treadle.text.choice import Choice
 LABELS = ("model_name", "engine")
 SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 4) for step in (1, 2.5, 5, 7.5)]
 COUNTS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
-DEVICE_COUNTS = {
+OWN_COUNTERS = {
     "rows": "Rows that a PyTorch device computed, padding included.",
     "padding_rows": "Those that were padding.",
     "context_pages": "Pages of 16 positions that its attention read, padding included.",
     "padding_context_pages": "Those that were padding.",
     "compilations": "Shapes that it has met, where shapes are fixed.",
     "compilations_after_warmup": "Those that a request had to wait for.",
+    "replica_restarts": "Replicas that died or were stuck.",
+    "handover_leases_claimed": "Prompts whose blocks another instance came for.",
+    "handover_leases_expired": "Those whose blocks were dropped first.",
+    "handover_blocks_pulled": "Blocks that were fetched from another instance.",
+    "handover_fallbacks": "Prompts that were computed here because that failed.",
 }
 
 
@@ -108,13 +113,17 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         stats = self._stats()
-        used = 1 - stats.num_free_blocks / stats.num_blocks
+        used = 1 - stats.num_free_blocks / stats.num_blocks if stats.num_blocks else 0
+        replicas = stats.counts.get("replicas_running", 1)
+        held = stats.counts.get("handover_held_bytes", 0)
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         for kind, name, help, value in (
             (gauge, "vllm:num_requests_running", "Requests in the batch.", stats.num_running),
             (gauge, "vllm:num_requests_waiting", "Requests in the queue.", stats.num_waiting),
             (gauge, "vllm:kv_cache_usage_perc", "Share of KV blocks in use, up to 1.", used),
             (gauge, "vllm:gpu_cache_usage_perc", "The same, under its older name.", used),
+            (gauge, "treadle:handover_held_bytes", "Of blocks between instances.", held),
+            (gauge, "treadle:replicas_running", "Engines behind this port.", replicas),
             (
                 counter,
                 "vllm:num_preemptions",
@@ -122,8 +131,8 @@ class Metrics:
                 stats.num_preemptions,
             ),
             *(
-                (counter, f"treadle:{name}", help, stats.device_counts.get(name, 0))
-                for name, help in DEVICE_COUNTS.items()
+                (counter, f"treadle:{name}", help, stats.counts.get(name, 0))
+                for name, help in OWN_COUNTERS.items()
             ),
         ):
             family = kind(name, help, labels=LABELS)

@@ -5,12 +5,18 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from treadle.engine.sampling import MAX_CHOICES, SamplingParams, StructuredOutputsParams
+from treadle.engine.messages import Ticket
+from treadle.engine.sampling import (
+    MAX_CHOICES,
+    SamplingParams,
+    StructuredOutputsParams,
+    checked_integer,
+)
 from treadle.errors import RequestError
 from treadle.frontend import Frontend, Prompt
 from treadle.server.wire import ForModel, Json
@@ -39,11 +45,33 @@ class StructuredOutputs(msgspec.Struct):
     choice: list[str] | None = None
 
 
+class KvTransfer(msgspec.Struct):
+    """vLLM's protocol between prefill and decode instances. A proxy passes it on unchanged."""
+
+    do_remote_decode: bool | None = None
+    do_remote_prefill: bool | None = None
+    remote_engine_id: str | None = None  # here, the ticket's secret
+    remote_host: str | None = None
+    remote_port: int | None = None
+
+    def ticket(self) -> Ticket | None:
+        if not (self.do_remote_prefill and self.remote_host):
+            return None
+        port = checked_integer("kv_transfer_params", self.remote_port, 1, 65535)
+        return Ticket(self.remote_host[:256], port, (self.remote_engine_id or "")[:256])
+
+    @staticmethod
+    def write(ticket: Ticket) -> Json:
+        own = KvTransfer(False, True, ticket.secret, ticket.host, ticket.port)
+        return msgspec.structs.asdict(own) | {"remote_block_ids": list(range(ticket.num_blocks))}
+
+
 class Body(ForModel, kw_only=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     echo: bool | None = None
     cache_salt: str | None = None
+    kv_transfer_params: KvTransfer | None = None
 
     n: int | None = None
     temperature: float | None = None
@@ -138,6 +166,8 @@ class Call(ABC):
     def sampling_params(self, num_prompts: int, **own: Any) -> SamplingParams:
         names = (own.name for own in fields(SamplingParams) if own.name != "structured_outputs")
         given = {name: v for name in names if (v := getattr(self.body, name, None)) is not None}
+        if (transfer := self.body.kv_transfer_params) and transfer.do_remote_decode:
+            given.pop("min_tokens", None)  # the proxy has lowered max_tokens to 1
         if given.get("stop") == "":
             del given["stop"]
         params = SamplingParams(**(self.frontend.sampling_defaults | given | own))
@@ -152,12 +182,21 @@ class Call(ABC):
             field = "tools" if prompt.turn.must_call else field
             self._guide = self.frontend.guide(prompt.turn, structure, field)
         salt = self.body.cache_salt or ""
-        self.choices += self.frontend.choices(prompt, params, len(self.choices), salt, self._guide)
+        choices = self.frontend.choices(prompt, params, len(self.choices), salt, self._guide)
+        if (transfer := self.body.kv_transfer_params) and not self.choices:  # the first prompt's
+            for choice in choices:
+                hands_over = bool(transfer.do_remote_decode and not choice.index)
+                choice.request = replace(
+                    choice.request, hands_over=hands_over, ticket=transfer.ticket()
+                )
+        self.choices += choices
 
     def reply(self) -> Json:
         choices = [_ended(c, c.answer, self.write_answer(c)) for c in self.choices]
-        usage = self._usage()
-        return {**self._header, "object": self.reply_object, "choices": choices, "usage": usage}
+        reply = {**self._header, "object": self.reply_object, "choices": choices}
+        if ticket := self.choices[0].ticket:
+            reply["kv_transfer_params"] = KvTransfer.write(ticket)
+        return {**reply, "usage": self._usage()}
 
     def chunk(self, choice: Choice, delta: Delta) -> Json | None:
         first = len(choice.answer.tokens) == len(delta.tokens)

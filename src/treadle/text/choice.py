@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from treadle.backends.base import Score
-from treadle.engine.messages import FinishReason, Output, Request
+from treadle.engine.messages import FinishReason, Output, Request, Ticket
 from treadle.text.detokenizer import Detokenizer, StopStrings
 from treadle.text.markup import Turn
 from treadle.text.reasoning import ReasoningParser
@@ -57,6 +57,7 @@ class Choice:
         self.prompt_text = prompt_text
         self.prompt_scores: list[Score] = []
         self.num_cached_tokens = 0
+        self.ticket: Ticket | None = None  # for its prompt's blocks
         self.answer = Delta()
 
         params = request.params
@@ -73,7 +74,8 @@ class Choice:
         if output.error:
             raise output.error
         self.prompt_scores += output.prompt_scores
-        self.num_cached_tokens = output.num_cached_tokens
+        if not self.answer.tokens:
+            self.num_cached_tokens, self.ticket = output.num_cached_tokens, output.ticket
         delta = Delta(finish_reason=output.finish_reason)
         for i, token in enumerate(output.tokens):
             self._add(delta, token, output.scores[i] if output.scores else None)

@@ -59,7 +59,7 @@ class GrammarCompiler:
                     matcher = pool.submit(self._matcher, grammar)
                 finally:
                     threading.stack_size(usual)
-            return GrammarGuide(self, matcher.result(), json)
+            return GrammarGuide(self, matcher.result(), grammar, json)
 
     def _matcher(self, grammar: str) -> llguidance.LLMatcher:
         limits = llguidance.LLParserLimits(verbose_errors=False)
@@ -74,9 +74,10 @@ class GrammarGuide:
     """Implements Guide."""
 
     def __init__(
-        self, compiler: GrammarCompiler, matcher: llguidance.LLMatcher, json: bool
+        self, compiler: GrammarCompiler, matcher: llguidance.LLMatcher, grammar: str, is_json: bool
     ) -> None:
-        self._compiler, self._matcher, self._json = compiler, matcher, json
+        self._compiler, self._matcher = compiler, matcher
+        self.grammar, self.is_json = grammar, is_json
         self._digits = 0
 
     def copy(self) -> "GrammarGuide":
@@ -88,7 +89,7 @@ class GrammarGuide:
         compiler = self._compiler
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         allowed = np.unpackbits(bits, count=len(compiler.tokens), bitorder="little").view(np.bool_)
-        if self._json and self._digits >= MAX_DIGITS:
+        if self.is_json and self._digits >= MAX_DIGITS:
             in_number = not allowed[compiler.byte_ids[ord('"')]]
             if in_number and (others := allowed & ~compiler.starts_with_digit).any():
                 allowed = others

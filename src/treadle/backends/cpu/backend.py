@@ -5,15 +5,24 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import Batch, CacheShape, Chunk, Cost, Draw, Limits, Patches, Score
+from treadle.backends.base import (
+    Batch,
+    Blocks,
+    CacheShape,
+    Chunk,
+    Cost,
+    Draw,
+    Limits,
+    Patches,
+    Score,
+    Team,
+)
 from treadle.backends.cpu import _kernels, machine
-from treadle.backends.cpu.recorder import Recorder, Value
+from treadle.backends.cpu.recorder import Floats, Gather, Recorder, Value
 from treadle.backends.cpu.store import NO_ROWS, WeightStore
 from treadle.backends.ops import Ops, Rope
 from treadle.backends.weights import Matrix, TensorSource, Weight
 from treadle.errors import LoadError
-
-Floats = NDArray[np.float32]
 
 STREAM_BYTES = 1 << 30  # to measure bandwidth on: more than a processor's caches hold
 
@@ -22,6 +31,7 @@ class CpuBackend:
     """Implements Backend. `dtype`, which may be int8 or int4, overrides the checkpoint's."""
 
     block_multiple = _kernels.PAGE_SLOTS
+    on_host = True
     cache_share = 0.5  # the machine has other work to do
 
     def __init__(
@@ -39,6 +49,7 @@ class CpuBackend:
         self._weights = WeightStore(self._device, dtype)
         self._cache_dtype, self._profile = cache_dtype, profile
         self._cache: _kernels.KvCache | None = None
+        self._team: _kernels.Team | Gather | None = None
         self._recorders: list[Recorder] = []
         self._sampling_seconds = 0.0
 
@@ -71,6 +82,37 @@ class CpuBackend:
     def allocate_cache(self, shape: CacheShape, num_blocks: int, block_size: int) -> None:
         sizes = shape.layers, shape.heads, shape.head_dim, shape.latent_dim
         self._cache = _kernels.KvCache(*sizes, self._cells(shape), num_blocks, block_size)
+        self._cache_format = f"kernels 1, {self._cells(shape).name}"
+        self._block_pages = block_size // self.block_multiple
+
+    def cache_format(self) -> str:
+        return self._cache_format
+
+    def read_blocks(self, blocks: Sequence[int]) -> Blocks:
+        memory, slabs, places = self._pages(blocks)
+        pages = memory[slabs, :, :, places]  # [blocks, pages, layers, heads, bytes]
+        return np.moveaxis(pages, 3, 1).reshape(len(blocks), memory.shape[2], -1)
+
+    def write_blocks(self, blocks: Sequence[int], contents: Blocks) -> None:
+        memory, slabs, places = self._pages(blocks)
+        pages = contents.reshape(*contents.shape[:2], self._block_pages, memory.shape[1], -1)
+        memory[slabs, :, :, places] = np.moveaxis(pages, 1, 3)
+
+    def _pages(self, blocks: Sequence[int]) -> tuple[Blocks, NDArray[np.intp], NDArray[np.intp]]:
+        """The cache as [slabs, layers, heads, pages, bytes], and where the blocks' pages are."""
+        assert self._cache
+        memory, count = self._cache.view(), self._block_pages
+        pages = np.array(blocks)[:, None] * count + np.arange(count)
+        return memory, pages // memory.shape[3], pages % memory.shape[3]
+
+    def join(self, team: Team) -> Callable[[], None]:
+        if team.memory is not None:
+            self._team = _kernels.Team(team.memory, team.rank, team.size)
+            return self._team.disband
+        from treadle.backends.torch import collectives
+
+        self._team = collectives.gather_arrays
+        return collectives.join(team, "gloo")
 
     def prepare(self, limits: Limits, ropes: Sequence[Rope]) -> None:
         """Programs read their row counts as they run, so nothing is padded or warmed up."""
@@ -161,7 +203,7 @@ class CpuBackend:
         return out.tensor.view()
 
     def _new_recorder(self) -> Recorder:
-        self._recorders.append(Recorder(self._device, self._weights, self._profile))
+        self._recorders.append(Recorder(self._device, self._weights, self._profile, self._team))
         return self._recorders[-1]
 
 

@@ -1,14 +1,21 @@
 """Turns a model's calls into a program that C++ replays."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
+from functools import partial, reduce
 from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
 
 from treadle.backends.cpu import _kernels
 from treadle.backends.cpu.store import WeightStore
 from treadle.backends.ops import Rope, Routing
 from treadle.backends.weights import Matrix, Vector
+
+Floats = NDArray[np.float32]
+Gather = Callable[[Floats], list[Floats]]  # from every rank, in order
 
 
 @dataclass(eq=False)
@@ -23,7 +30,14 @@ class Value:
 class Recorder:
     """Implements Ops[Value]."""
 
-    def __init__(self, device: _kernels.Device, weights: WeightStore, timed: bool) -> None:
+    def __init__(
+        self,
+        device: _kernels.Device,
+        weights: WeightStore,
+        timed: bool,
+        team: _kernels.Team | Gather | None,
+    ) -> None:
+        self._team = team
         self.program = _kernels.Program(device, timed)
         self.labels: list[str] = []  # of the program's calls
         self._weights = weights
@@ -114,6 +128,32 @@ class Recorder:
 
     def experts(self, x: Value, routes: Value, gate_up: Matrix, down: Matrix) -> Value:
         return self._record("experts", down.outputs, x, routes, gate_up, down)
+
+    def sum_ranks(self, x: Value) -> Value:
+        if callable(self._team):
+            return self._call_back(x, x.width, x.width, partial(reduce, np.add))
+        return self._record("sum_ranks", x.width, x, self._team)
+
+    def gather_ranks(self, x: Value, widths: Sequence[int]) -> Value:
+        def side_by_side(parts: list[Floats]) -> Floats:
+            return np.hstack([own[:, :width] for own, width in zip(parts, widths, strict=True)])
+
+        if callable(self._team):
+            return self._call_back(x, max(widths), sum(widths), side_by_side)
+        return self._record("gather_ranks", sum(widths), x, widths, self._team)
+
+    def _call_back(
+        self, x: Value, widest: int, width: int, combine: Callable[[list[Floats]], Floats]
+    ) -> Value:
+        """Between machines, the program pauses while Python exchanges the rows."""
+        out = self.new_value(width)
+        gather, given, result, padding = self._team, x.tensor, out.tensor, (0, widest - x.width)
+        assert callable(gather)
+        self.program.call_back(
+            lambda: result.write(combine(gather(np.pad(given.view(), [(0, 0), padding]))))
+        )
+        self.labels.append("exchange between machines")
+        return out
 
     def select(self, x: Value) -> Value:
         return self._record("select", x.width, x)

@@ -58,6 +58,8 @@ class WeightStore:
             self._loaded[weight] = np.concatenate(parts)
             return
         packed = self._device.matrix(self.format(weight, source), *_dimensions(weight))
+        if weight.first is not None:
+            packed.start_at(weight.first)
         for expert, stack in enumerate(weight.experts):
             halves = [stack[:1], stack[1:]] if weight.gated else [stack]
             for up, half in enumerate(halves):

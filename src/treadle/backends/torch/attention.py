@@ -21,6 +21,18 @@ class KvCache:
             [device.zeros(size, dtype) for _ in range(parts)] for _ in range(shape.layers)
         ]
 
+    def read(self, slots: Tensor) -> Tensor:
+        """[heads, slots, bytes]"""
+        parts = [stored.index_select(1, slots) for layer in self.layers for stored in layer]
+        return torch.cat(parts, 2).cpu().view(torch.uint8)
+
+    def write(self, slots: Tensor, contents: Tensor) -> None:
+        parts = [stored for layer in self.layers for stored in layer]
+        given = contents.view(parts[0].dtype).to(slots.device).nan_to_num(0, 0, 0)
+        for index, stored in enumerate(parts):
+            size = stored.shape[2]
+            stored.index_copy_(1, slots, given.narrow(2, index * size, size))
+
     def exchange(self, layer: int, new: list[Tensor], slots: Tensor, pages: Tensor) -> list[Tensor]:
         """Writes the new rows, and reads the pages."""
         read = []

@@ -9,9 +9,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle.backends.base import HEAD_ROWS, Batch, CacheShape, Draw, Limits, Patches, Score
+from treadle.backends.base import (
+    HEAD_ROWS,
+    Batch,
+    Blocks,
+    CacheShape,
+    Draw,
+    Limits,
+    Patches,
+    Score,
+    Team,
+)
 from treadle.backends.cpu import machine
 from treadle.backends.ops import Ops, Rope
+from treadle.backends.torch import collectives
 from treadle.backends.torch.attention import KvCache
 from treadle.backends.torch.buckets import PAGE, Buckets, ladder, round_up
 from treadle.backends.torch.device import Device
@@ -48,12 +59,14 @@ class TorchBackend:
         threads: int | None = None,
     ) -> None:
         self.device, self._utilization = device, gpu_memory_utilization
+        self.on_host = device.name == "cpu"
+        device.select()
         torch.set_num_threads(threads or machine.default_threads())
         self.dtype, self._why = device.compute_dtype()
         if dtype:
             self.dtype, self._why = getattr(torch, dtype), "--dtype says so"
         # The rest of an accelerator's memory is for the passes' own tensors.
-        self.cache_share = 0.5 if device.name == "cpu" else 0.8
+        self.cache_share = 0.5 if self.on_host else 0.8
 
         mode = device.graph_mode if graph_mode == "auto" else graph_mode
         if graph_mode != "auto" and enforce_eager:
@@ -113,6 +126,35 @@ class TorchBackend:
         self._resident.cache = KvCache(self.device, shape, self._slots, self.dtype)
         self.device.mark_step()
 
+    def cache_format(self) -> str:
+        return f"torch 1, {_name(self.dtype)}"
+
+    def read_blocks(self, blocks: Sequence[int]) -> Blocks:
+        assert self._resident.cache
+        read = self._resident.cache.read(self._slots_of(blocks)).numpy()
+        return read.reshape(len(read), len(blocks), -1).swapaxes(0, 1)
+
+    def write_blocks(self, blocks: Sequence[int], contents: Blocks) -> None:
+        assert self._resident.cache
+        slots, by_head = self._slots_of(blocks), contents.swapaxes(0, 1).copy()
+        self._resident.cache.write(
+            slots, torch.from_numpy(by_head).view(len(by_head), len(slots), -1)
+        )
+        self.device.mark_step()
+
+    def _slots_of(self, blocks: Sequence[int]) -> Tensor:
+        self._select()
+        slots = np.array(blocks)[:, None] * self._block_size + np.arange(self._block_size)
+        return self.device.upload(torch.from_numpy(slots.ravel()))
+
+    def _select(self) -> None:
+        if self._thread != threading.get_ident():
+            self._thread = threading.get_ident()
+            self.device.select()
+
+    def join(self, team: Team) -> Callable[[], None]:
+        return collectives.join(team, self.device.collective_library())
+
     def prepare(self, limits: Limits, ropes: Sequence[Rope]) -> None:
         self._weights.report_unused_flag()
         self._limits, self._padded = limits, self._programs.mode != "eager"
@@ -136,9 +178,7 @@ class TorchBackend:
             self._warm_ups.append(partial(lambda own: program(*self._layout.blank(*own)), shape))
 
         def run(batch: Batch) -> DeviceRows:
-            if self._thread != threading.get_ident():
-                self._thread = threading.get_ident()
-                self.device.select()
+            self._select()
             for laid in self._layout.passes(batch):
                 program(*laid)
                 counts["rows"] += laid.rows.shape[1]

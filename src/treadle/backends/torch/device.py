@@ -29,6 +29,7 @@ class Device:
     compiles_every_shape: ClassVar[bool] = False  # even when it runs eagerly
     pins_memory: ClassVar[bool] = False
 
+    index = 0  # among the visible cards
     graph_mode = "eager"  # or "capture", "compile" or "lazy"
     fp8_max = 448.0
     multiplies_fp8 = False
@@ -47,15 +48,23 @@ class Device:
                 f"PyTorch finds no {self.name} card{self.visibility()}. "
                 f"It needs the card's driver, and {self.install}."
             )
-        self.select()
 
     def visibility(self) -> str:
         visible = os.environ.get(self.visible_variable)
         return "" if visible is None else f" with {self.visible_variable}={visible!r}"
 
     def select(self) -> None:
-        """Makes the first visible card this thread's."""
-        self.api.set_device(0)
+        """Makes the card at `index` this thread's."""
+        if self.index >= (count := self.api.device_count()):
+            raise LoadError(
+                f"The ranks and replicas need {self.index + 1} {self.name} cards or more, "
+                f"and PyTorch finds {count}{self.visibility()}."
+            )
+        self.api.set_device(self.index)
+
+    def collective_library(self) -> str:
+        """Registers it with torch.distributed, where that is needed."""
+        return self.collectives
 
     def card(self) -> str:
         return str(self.api.get_device_name())
@@ -109,7 +118,7 @@ class Device:
     def mixture(
         self, x: Tensor, weights: Tensor, chosen: Tensor, gate_up: "Product", down: "Product"
     ) -> Tensor | None:
-        """All of a layer's routed experts."""
+        """All of a layer's routed experts. A choice past the last is another rank's."""
         return None
 
     def top_k_top_p(self, logits: Tensor, k: Tensor, p: Tensor, most: int) -> Tensor | None:

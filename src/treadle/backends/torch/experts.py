@@ -44,21 +44,36 @@ def masked(
 
 
 def routed(
-    device: Device, x: Tensor, weights: Tensor, chosen: Tensor, gate_up: Product, down: Product
+    device: Device,
+    x: Tensor,
+    weights: Tensor,
+    chosen: Tensor,
+    gate_up: Product,
+    down: Product,
+    some: bool = False,
 ) -> Tensor:
-    """Each expert takes only its own rows. A pair is one row with one of its experts."""
+    """Each expert takes only its own rows. A pair is one row with one of its experts. If this rank
+    has only `some` experts, the number after its last stands for all the others."""
+    count = len(down.values)
     if (mixed := device.mixture(x, weights, chosen, gate_up, down)) is not None:
         return mixed
     experts, order = chosen.flatten().sort()
     rows = torch.arange(len(x), device=x.device)[:, None].expand_as(chosen).flatten()
     pairs = x.index_select(0, rows.index_select(0, order))
-    ends = (experts <= torch.arange(len(down.values), device=x.device)[:, None]).sum(1)
+    ends = _ends(experts, count)
+    experts = experts.clamp(max=count - 1) if some else experts
     if (out := _grouped(device, pairs, gate_up, experts, ends)) is not None:
         out = _grouped(device, gate(out), down, experts, ends)
     if out is None:
-        out = _tiled(device, pairs, gate_up, down, experts, ends)
-    unsorted = torch.empty_like(out).index_copy(0, order, out)
-    return (unsorted.view(*chosen.shape, -1) * weights[..., None]).sum(1)
+        out = _tiled(device, pairs, gate_up, down, experts, _ends(experts, count) if some else ends)
+    unsorted = torch.empty_like(out).index_copy(0, order, out).view(*chosen.shape, -1)
+    if some:
+        unsorted = unsorted.masked_fill(chosen[..., None] == count, 0)
+    return (unsorted * weights[..., None]).sum(1)
+
+
+def _ends(experts: Tensor, count: int) -> Tensor:
+    return (experts <= torch.arange(count, device=experts.device)[:, None]).sum(1)
 
 
 def _grouped(

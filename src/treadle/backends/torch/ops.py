@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, pairwise
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from treadle.backends.ops import Rope, Routing
-from treadle.backends.torch import experts
+from treadle.backends.torch import collectives, experts
 from treadle.backends.torch.attention import Context, KvCache, bias_for, under_bias
 from treadle.backends.torch.device import Device
 from treadle.backends.torch.products import gate, halves, multiply
@@ -97,8 +98,24 @@ class TorchOps:
         weights, chosen = halves(routes, 1)
         first, second = self._matrices[gate_up], self._matrices[down]
         masks = len(down.experts) == 1 or self._resident.experts_for(first.activations) == "masked"
-        mix = experts.masked if masks else experts.routed
-        return mix(self._device, x.to(first.dtype), weights, chosen.long(), first, second)
+        chosen = chosen.long()
+        if down.first is not None:
+            chosen = chosen - down.first
+            chosen = chosen.masked_fill(chosen < 0, len(down.experts)).clamp(max=len(down.experts))
+        mix = experts.masked if masks else partial(experts.routed, some=down.first is not None)
+        return mix(self._device, x.to(first.dtype), weights, chosen, first, second)
+
+    def sum_ranks(self, x: Tensor) -> Tensor:
+        total = x.float().contiguous()
+        self._device.mark_step()
+        torch.distributed.all_reduce(total)
+        return total
+
+    def gather_ranks(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        padded = functional.pad(x, (0, max(widths) - x.shape[1])).contiguous()
+        self._device.mark_step()
+        parts = collectives.gather(padded)
+        return torch.cat([own[:, :width] for own, width in zip(parts, widths, strict=True)], 1)
 
     def select(self, x: Tensor) -> Tensor:
         return x  # the backend picks them afterwards, so that their count is in no graph's shape
@@ -121,7 +138,10 @@ class TrunkOps(TorchOps):
         self._context = Context(resident.device, rows[1], pages, sees)
 
     def embed(self, table: Matrix) -> Tensor:
-        x = self._matrices[table].look_up(self._tokens.clamp(min=0)).float()
+        rows = self._tokens - (table.first or 0)
+        x = self._matrices[table].look_up(rows.clamp(0, table.outputs - 1)).float()
+        if table.first is not None:
+            x = x.masked_fill(((rows < 0) | (rows >= table.outputs))[:, None], 0)
         if not self._images.numel():
             return x
         return x.masked_fill(self._tokens[:, None] < 0, 0) + self._images

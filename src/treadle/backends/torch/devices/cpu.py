@@ -14,6 +14,9 @@ from treadle.backends.torch.products import Product, aligned
 class Cpu(Device):
     name, install = "cpu", "PyTorch"
 
+    def select(self) -> None:
+        pass
+
     def card(self) -> str:
         return machine.processor_name()
 

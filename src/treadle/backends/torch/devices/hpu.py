@@ -1,5 +1,6 @@
 """Intel Gaudi."""
 
+import importlib
 import os
 from typing import Any
 
@@ -18,6 +19,7 @@ class Gaudi(Device):
 
     def __init__(self) -> None:
         os.environ.setdefault("PT_HPU_WEIGHT_SHARING", "0")  # read at the import
+        os.environ.setdefault("PT_HPU_ENABLE_LAZY_COLLECTIVES", "true")
         super().__init__()
         self.graph_mode = "lazy" if self.vendor.utils.internal.is_lazy() else "compile"
         self.multiplies_fp8 = self.card() != "GAUDI"
@@ -27,6 +29,10 @@ class Gaudi(Device):
     def select(self) -> None:
         """The bridge takes a free card among the visible ones. set_device would name one, and its
         releases differ on whether by index or by module."""
+
+    def collective_library(self) -> str:
+        importlib.import_module(f"{self.module}.distributed.hccl")
+        return self.collectives
 
     def mark_step(self) -> None:
         if self.graph_mode == "lazy":

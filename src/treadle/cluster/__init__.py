@@ -1,0 +1,1 @@
+"""Ranks, replicas, and the hand-over of KV blocks between instances."""

@@ -1,0 +1,68 @@
+"""Processes that cannot outlive the one that started them, even if it is killed."""
+
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from treadle import progress
+from treadle.cluster.link import Failure, Link
+from treadle.errors import TreadleError
+
+log = logging.getLogger(__name__)
+
+
+class Child:
+    """Runs `main` with the other end of `link`. `files` keep their numbers there."""
+
+    def __init__(
+        self, main: Callable[[Link], None], name: str, level: int, files: Sequence[int] = ()
+    ) -> None:
+        ours, theirs = socket.socketpair()
+        script = (
+            f"from {__name__} import run; from {main.__module__} import {main.__name__} as main; "
+            f"run(main, {theirs.fileno()}, {name!r}, {level})"
+        )
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", script],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno(), *files],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                start_new_session=True,  # Ctrl-C is for the parent, which may want to drain
+            )
+        self.link = Link(ours)
+
+    def end(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+        self.link.close()
+
+
+def run(main: Callable[[Link], None], file: int, name: str, level: int) -> None:
+    def outlive_nobody() -> None:
+        os.read(0, 1)  # returns when the parent's end of the pipe closes
+        os._exit(0)
+
+    threading.Thread(target=outlive_nobody, daemon=True).start()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager sends it to every process
+    logging.basicConfig(format=f"%(asctime)s %(levelname)s {name}: %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("treadle").setLevel(level)
+    progress.quiet = True
+    report_failure(main, Link(socket.socket(fileno=file)))
+    os._exit(0)
+
+
+def report_failure(main: Callable[[Link], None], link: Link) -> None:
+    try:
+        main(link)
+    except Exception as error:
+        expected = isinstance(error, TreadleError | ConnectionError)
+        with suppress(OSError):
+            link.send(Failure(str(error) if expected else repr(error)))
+            log.debug("It failed.", exc_info=not expected)

@@ -1,0 +1,37 @@
+"""Holds requests back from an engine while something slow is done for them."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from treadle.engine.messages import Abort, Add, Request
+
+
+class Detour:
+    def __init__(self, send: Callable[[Add | Abort], None], threads: int) -> None:
+        self._send, self._threads = send, ThreadPoolExecutor(threads, "detour")
+        self._held: set[int] = set()
+        self._lock = threading.Lock()
+
+    def add(self, requests: list[Request], prepare: Callable[[], Add]) -> None:
+        """`prepare` runs on another thread, and must not raise."""
+        ids = {request.id for request in requests}
+
+        def run() -> None:
+            if self._held.isdisjoint(ids):
+                return
+            ready = prepare()
+            with self._lock:
+                self._send(
+                    ready._replace(requests=[r for r in ready.requests if r.id in self._held])
+                )
+                self._held -= ids
+
+        with self._lock:
+            self._held |= ids
+        self._threads.submit(run)
+
+    def abort(self, message: Abort) -> None:
+        with self._lock:
+            self._held.difference_update(message.request_ids)
+            self._send(message)

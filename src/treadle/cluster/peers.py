@@ -1,0 +1,50 @@
+"""Where an engine offers its KV blocks, and where it may fetch others'."""
+
+import ipaddress
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+
+from treadle.cluster.cards import physical_card
+from treadle.cluster.options import ClusterOptions
+from treadle.cluster.rank_table import RankTable, is_local
+from treadle.errors import LoadError
+
+log = logging.getLogger(__name__)
+
+LOOPBACK = ["127.0.0.0/8", "::1"]
+
+
+@dataclass(frozen=True)
+class Peers:
+    host: str
+    port: int
+    networks: list[ipaddress.IPv4Network | ipaddress.IPv6Network]
+
+    @classmethod
+    def of(cls, cluster: ClusterOptions, replica: int, card: int, device: str | None) -> "Peers":
+        """A replica takes the table's entry for the physical device of its first rank."""
+        assert cluster.kv_role
+        host = cluster.kv_host or "127.0.0.1"
+        allowed = [name.strip() for own in cluster.kv_peers for name in own.split(",")]
+        if cluster.rank_table:
+            table, physical = RankTable.read(cluster.rank_table), physical_card(card, device)
+            entry = table.entry(cluster.kv_role, physical, cluster.kv_host)
+            allowed += table.addresses()
+            # An Ascend chip's address is on a network of its own, which the host cannot bind.
+            host = (entry.device_ip if is_local(entry.device_ip) else entry.server_id).strip()
+            log.info("Device %s is %s in the rank table", physical, host)
+        try:
+            if ipaddress.ip_address(host).is_unspecified:
+                raise ValueError(f"peers cannot call {host}")
+            networks = [ipaddress.ip_network(own, strict=False) for own in allowed or LOOPBACK]
+        except ValueError as error:
+            raise LoadError(f"--kv-host and --kv-peers take IP addresses: {error}.") from None
+        return cls(host, cluster.kv_port and cluster.kv_port + replica, networks)
+
+    def allows(self, host: str) -> bool:
+        """Only an address, since whoever names a host may also say what it resolves to."""
+        with suppress(ValueError):
+            address = ipaddress.ip_address(host)
+            return any(address in network for network in self.networks)
+        return False

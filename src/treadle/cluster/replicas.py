@@ -1,0 +1,251 @@
+"""Several engines behind one server. One that dies is restarted, and its requests move on."""
+
+import logging
+import queue
+import select
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+
+import msgspec
+
+from treadle.cluster.affinity import SeenPrefixes, prefix_keys
+from treadle.cluster.child import Child
+from treadle.cluster.link import Failure, Message
+from treadle.cluster.options import ClusterOptions
+from treadle.cluster.replica import Begin, Cancel, Order, Ready, Report, serve_orders
+from treadle.engine.loader import Checkpoint
+from treadle.engine.messages import Abort, Add, Deliver, Output, Request, Stats
+from treadle.engine.options import EngineOptions
+from treadle.engine.seat import Seat
+from treadle.errors import LoadError, TreadleError
+from treadle.frontend import Frontend, read_frontend
+
+log = logging.getLogger(__name__)
+
+LOAD_TOKENS = 128  # a running request weighs as much as reading this many tokens of a prompt
+MOST_MOVES = 2  # a request that kills its replica must not kill them all
+LONGEST_PAUSE = 60.0  # between restarts that fail
+NONE_RUNNING = "No replica is running. They are being restarted."
+
+
+@dataclass
+class Job:
+    request: Request
+    unread: int  # tokens of its prompt
+    tokens: list[int] = field(default_factory=list)
+    moves: int = 0
+
+
+class Replica:
+    """One life of a process."""
+
+    def __init__(self, begin: Begin) -> None:
+        level = logging.getLogger("treadle").getEffectiveLevel()
+        self.begin, self.child = begin, Child(serve_orders, f"Replica {begin.index}", level)
+        self.jobs: dict[int, Job] = {}
+        self.heard = time.monotonic()
+        self.outbox = queue.SimpleQueue[Message | None]()  # a stuck process must block no caller
+        self.outbox.put(begin)
+        threading.Thread(target=self._send_all, daemon=True).start()
+
+    def wait_until_ready(self) -> None:
+        try:
+            message = self.child.link.receive(Ready | Failure)
+        except OSError:
+            message = Failure(f"Replica {self.begin.index} stopped while it was loading.")
+        if isinstance(message, Failure):
+            raise LoadError(message.reason)
+        self.max_model_len: int = message.max_model_len
+        self.stats: Stats = message.stats
+        options = self.begin.options
+        cached = self.stats.num_blocks * options.block_size * options.enable_prefix_caching
+        self.seen = SeenPrefixes(cached)
+
+    def load(self) -> int:
+        return sum(job.unread + LOAD_TOKENS for job in self.jobs.values())
+
+    def end(self) -> None:
+        self.outbox.put(None)
+        self.child.end()
+
+    def _send_all(self) -> None:
+        with suppress(OSError):
+            while message := self.outbox.get():
+                self.child.link.send(message)
+
+
+class Replicas:
+    """Implements Service."""
+
+    def __init__(self, begins: list[Begin], step_timeout: float) -> None:
+        self._step_timeout = step_timeout
+        self._lock, self._stopping = threading.RLock(), threading.Event()
+        self._all = [Replica(begin) for begin in begins]  # by index, also while they load
+        try:
+            for replica in self._all:
+                replica.wait_until_ready()
+        except BaseException:
+            self.stop(0)
+            raise
+        self._running = list(self._all)
+        self.max_model_len = min(replica.max_model_len for replica in self._all)
+        self._past = Stats(0, 0, 0, 0, 0, 0, {})  # counters of the replicas that have died
+
+    def start(self, deliver: Deliver) -> None:
+        self._deliver = deliver
+        for replica in self._all:
+            threading.Thread(target=self._supervise, args=[replica], daemon=True).start()
+
+    def stop(self, seconds: float) -> None:
+        with self._lock:
+            self._stopping.set()
+            for replica in self._all:
+                replica.end()
+
+    def fault(self, step_timeout: float) -> str:
+        return "" if self._running else NONE_RUNNING
+
+    def stats(self) -> Stats:
+        with self._lock:
+            running = Stats(0, 0, 0, 0, 0, 0, {"replicas_running": len(self._running)})
+            return _total([self._past, running, *(replica.stats for replica in self._running)])
+
+    def send(self, message: Add | Abort) -> None:
+        with self._lock:
+            if isinstance(message, Add):
+                for _, group in groupby(message.requests, lambda request: id(request.prompt)):
+                    self._place([Job(request, 0) for request in group])
+                return
+            for replica in self._running:
+                if ids := [id for id in message.request_ids if replica.jobs.pop(id, None)]:
+                    replica.outbox.put(Cancel(ids))
+
+    def _place(self, jobs: list[Job]) -> None:
+        """Choices of one prompt go where the least work stands before their first token."""
+        request = jobs[0].request
+        if not self._running:
+            self._fail(jobs, NONE_RUNNING)
+            return
+        keys = prefix_keys(request)
+        chosen = min(self._running, key=lambda own: own.load() - own.seen.cached_tokens(keys))
+        jobs[0].unread = len(request.prompt) - chosen.seen.cached_tokens(keys)
+        chosen.seen.add(keys)
+        if not chosen.jobs:
+            chosen.heard = time.monotonic()
+        chosen.jobs |= {job.request.id: job for job in jobs}
+        params = replace(request.params, stop=None, structured_outputs=None)  # no engine's concern
+        plain = replace(request, params=params, guide=None, resumed=tuple(jobs[0].tokens))
+        grammar = (request.guide.grammar, request.guide.is_json) if request.guide else None
+        chosen.outbox.put(Order(plain, [(j.request.id, j.request.choice) for j in jobs], grammar))
+
+    def _supervise(self, replica: Replica) -> None:
+        while True:
+            reason = self._relay(replica)
+            if self._stopping.is_set():
+                return
+            log.error("Replica %d is being restarted: %s", replica.begin.index, reason)
+            self._retire(replica)
+            if not (successor := self._restart(replica.begin)):
+                return
+            replica = successor
+
+    def _relay(self, replica: Replica) -> str:
+        """Returns why the replica is of no more use."""
+        link, incoming = replica.child.link, select.poll()
+        with suppress(OSError, ValueError):
+            incoming.register(link.socket, select.POLLIN)
+            while True:
+                if not incoming.poll(1000):
+                    if replica.jobs and time.monotonic() - replica.heard > self._step_timeout:
+                        return "It is stuck."
+                    continue
+                match link.receive(Report | Failure):
+                    case Failure(reason):
+                        return str(reason)
+                    case Report(outputs, stats):
+                        with self._lock:
+                            replica.heard, replica.stats = time.monotonic(), stats
+                            self._deliver([own for own in outputs if _record(replica.jobs, own)])
+        return "It has stopped."
+
+    def _retire(self, replica: Replica) -> None:
+        with self._lock:
+            self._running.remove(replica)
+            counts = Counter(replica.stats.counts) + Counter(replica_restarts=1)
+            del counts["handover_held_bytes"]
+            counted = replica.stats.num_preemptions, replica.stats.num_computed_tokens
+            self._past = _total([self._past, Stats(0, 0, 0, 0, *counted, counts)])
+            for job in replica.jobs.values():
+                job.moves += 1
+                if job.moves > MOST_MOVES:
+                    self._fail([job], f"{job.moves} replicas died while they ran this request.")
+                else:
+                    self._place([job])
+        replica.end()
+
+    def _restart(self, begin: Begin) -> Replica | None:
+        """It must take every request that the server has promised to."""
+        options = replace(begin.options, max_model_len=self.max_model_len)
+        begin = msgspec.structs.replace(begin, options=options)
+        pause = 0.0
+        while not self._stopping.wait(pause):
+            with self._lock:
+                replica = self._all[begin.index] = Replica(begin)
+            try:
+                replica.wait_until_ready()
+            except LoadError as error:
+                replica.end()
+                pause = min(2 * pause + 1, LONGEST_PAUSE)
+                if not self._stopping.is_set():
+                    log.error("Replica %d will be tried in %.0f s: %s", begin.index, pause, error)
+            else:
+                with self._lock:
+                    self._running.append(replica)
+                log.info("Replica %d is back", begin.index)
+                return replica
+        return None
+
+    def _fail(self, jobs: list[Job], reason: str) -> None:
+        self._deliver([Output(job.request.id, error=TreadleError(reason)) for job in jobs])
+
+
+def _record(jobs: dict[int, Job], output: Output) -> bool:
+    """Returns whether its request is still wanted."""
+    if job := jobs.get(output.request_id):
+        job.unread = 0
+        job.tokens += output.tokens
+        if output.finish_reason or output.error:
+            del jobs[output.request_id]
+    return bool(job)
+
+
+def _total(each: list[Stats]) -> Stats:
+    counts = Counter[str]()
+    for own in each:
+        counts.update(own.counts)
+    numbers = {
+        name: sum(vars(own)[name] for own in each) for name in vars(each[0]) if name != "counts"
+    }
+    return Stats(**numbers, counts=counts)
+
+
+def load_replicas(
+    model: str,
+    options: EngineOptions,
+    chat_template: str | None,
+    cluster: ClusterOptions,
+    step_timeout: float,
+) -> tuple[Frontend, Replicas]:
+    checkpoint = Checkpoint.read(model, options)
+    frontend = read_frontend(checkpoint, options, chat_template)
+    checkpoint.part(0, options)  # a split that cannot work is refused before the download
+    checkpoint.source(options)
+    count, machine = cluster.data_parallel_size, Seat.whole()
+    seats = [machine.part(index, count, options.tensor_parallel_size) for index in range(count)]
+    begins = [Begin(model, options, chat_template, cluster, *own) for own in enumerate(seats)]
+    replicas = Replicas(begins, step_timeout)
+    return replace(frontend, max_model_len=replicas.max_model_len), replicas

@@ -1,0 +1,76 @@
+"""Loads a model in this process, with any other ranks that it needs."""
+
+import logging
+import weakref
+from dataclasses import replace
+from pathlib import Path
+
+from treadle.cluster.options import ClusterOptions
+from treadle.engine.engine import Engine
+from treadle.engine.loader import Checkpoint, load_engine
+from treadle.engine.messages import Service
+from treadle.engine.options import EngineOptions
+from treadle.engine.ranks import Ranks
+from treadle.engine.seat import Seat
+from treadle.engine.thread import EngineThread
+from treadle.frontend import Frontend, read_frontend
+
+log = logging.getLogger(__name__)
+
+HANDOVER_SHARE = 0.1  # of the machine's memory, for blocks on their way between instances
+
+
+def load(
+    model: str, options: EngineOptions, chat_template: str | None = None, seat: Seat | None = None
+) -> tuple[Frontend, Engine]:
+    """Reads the small files first, so that a fault in one shows before the weights load."""
+    checkpoint = Checkpoint.read(model, options)
+    frontend = read_frontend(checkpoint, options, chat_template)
+    if options.tensor_parallel_size == 1:
+        engine, length = load_engine(checkpoint, options, frontend.tokenizer.size, Ranks(seat))
+    else:
+        engine, length = _lead(checkpoint, options, frontend.tokenizer.size, seat)
+    return replace(frontend, max_model_len=length), engine
+
+
+def load_service(
+    model: str,
+    options: EngineOptions,
+    chat_template: str | None,
+    cluster: ClusterOptions,
+    replica: int = 0,
+    seat: Seat | None = None,
+) -> tuple[Frontend, Service]:
+    if not cluster.kv_role:
+        frontend, engine = load(model, options, chat_template, seat)
+        return frontend, EngineThread(engine)
+    from treadle.cluster.fingerprint import fingerprint
+    from treadle.cluster.handover import Handover
+    from treadle.cluster.peers import Peers
+
+    own = seat or Seat.whole()
+    peers = Peers.of(cluster, replica, own.card, options.device)
+    frontend, engine = load(model, options, chat_template, seat)
+    marks = fingerprint(Checkpoint.read(model, options), options, engine.runner.backend)
+    return frontend, Handover(engine, cluster, peers, marks, int(own.memory * HANDOVER_SHARE))
+
+
+def _lead(
+    checkpoint: Checkpoint, options: EngineOptions, vocab_size: int, seat: Seat | None
+) -> tuple[Engine, int]:
+    from treadle.cluster.leader import Leader
+
+    checkpoint.part(0, options)  # a split that cannot work is refused before any rank starts
+    name = checkpoint.repository.name
+    name = str(folder.absolute()) if (folder := Path(name).expanduser()).is_dir() else name
+    leader = Leader(name, options, vocab_size, seat)
+    log.info("%d ranks share the model. The first has:", options.tensor_parallel_size)
+    try:
+        with leader.seat.borrowed():
+            engine, length = load_engine(checkpoint, options, vocab_size, leader)
+    except BaseException:
+        leader.close()
+        raise
+    leader.ready()
+    weakref.finalize(engine, leader.close)
+    return engine, length
