@@ -11,7 +11,7 @@ serve: .venv/.treadle
 	$(BIN)/treadle serve "$(MODEL)" $(ARGS)
 
 test: .venv/.treadle .venv/.test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/.treadle .venv/.lint
 	$(BIN)/ruff check
@@ -35,5 +35,5 @@ format: .venv/.lint
 	touch $@
 
 .venv/.test .venv/.lint: .venv/.%: .venv/.pip pyproject.toml
-	$(PIP) --group $*
+	$(PIP) --no-compile --group $*
 	touch $@

@@ -114,6 +114,7 @@ def test_only_the_lacking_blocks_travel_and_a_ticket_serves_once(prefill, decode
     [
         ({"remote_engine_id": "0" * 32}, {}, "for another prompt"),
         ({}, {"cache_salt": "mine"}, "for another prompt"),
+        ({"remote_host": "::1%a..b"}, {}, "not among --kv-peers"),
         ({"remote_host": "localhost"}, {}, "not among --kv-peers"),
     ],
 )
@@ -135,7 +136,7 @@ def test_a_body_cannot_make_a_server_call_a_stranger(tiny, prefill, expected):
         stranger.setblocking(False)
         with pytest.raises(BlockingIOError):
             stranger.accept()
-    default = Peers.of(ClusterOptions(kv_role="decode"), 0, 0, None)
+    default = Peers.of(ClusterOptions(kv_role="decode"), 0, range(1), None)
     assert [default.allows(own) for own in ("127.0.0.2", "192.0.2.1", "0.0.0.0")] == [1, 0, 0]
 
 
@@ -283,16 +284,18 @@ def test_the_table_is_in_ascends_form(table):
 def test_a_worker_takes_its_physical_devices_entry(table, monkeypatch, visible, role, ends):
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", visible)
     cluster = ClusterOptions(kv_role=role, rank_table=str(table))
-    assert [Peers.of(cluster, n, n, "npu").host for n in (0, 1)] == [f"127.0.1.{n}" for n in ends]
+    assert [Peers.of(cluster, n, range(n, n + 1), "npu").host for n in (0, 1)] == [
+        f"127.0.1.{n}" for n in ends
+    ]
 
 
 def test_a_device_that_the_table_lacks(table, monkeypatch):
-    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "2")
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "4,2")
     cluster = ClusterOptions(kv_role="decode", rank_table=str(table))
     with pytest.raises(LoadError, match=r"Device 2 of this machine is not in the .* has: 4, 5"):
-        Peers.of(cluster, 0, 0, None)
-    with pytest.raises(LoadError, match="need 2 devices"):
-        Peers.of(cluster, 1, 1, None)
+        Peers.of(cluster, 0, range(2), None)
+    with pytest.raises(LoadError, match="need 3 devices"):
+        Peers.of(cluster, 1, range(2, 3), None)
 
 
 def test_four_replicas_announce_their_own_addresses(tiny, table, monkeypatch, expected):

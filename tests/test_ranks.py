@@ -130,7 +130,7 @@ def test_seats_follow_the_numa_nodes():
 
 def test_ranks_end_with_their_model_and_leave_the_caller_unbound(tiny):
     before, cpus = set(children(os.getpid())), os.sched_getaffinity(0)
-    llm = LLM(tiny, **ranks(2))
+    llm = LLM(tiny, **ranks(2), download_dir=tiny, enable_prefix_caching=None)
     [rank] = set(children(os.getpid())) - before
     assert os.sched_getaffinity(0) == cpus
     del llm

@@ -67,6 +67,19 @@ def test_requests_go_on_elsewhere_with_the_same_text(pair, single, fate):
     assert server.metrics()[restarts] == before[restarts] + 1
 
 
+def test_a_stuck_replica_is_found_though_its_clients_give_up(pair):
+    process, server = pair
+    wait_for_both(server)
+    restarts = server.metrics()["treadle:replica_restarts_total"]
+    os.kill(children(process.pid)[0], signal.SIGSTOP)
+    with (
+        server.open_completion(prompt="A", **LONG, stream=True) as first,
+        server.open_completion(prompt="B", **LONG, stream=True) as second,
+    ):
+        assert first.recv(1) and second.recv(1)
+    wait_until(lambda: server.metrics()["treadle:replica_restarts_total"] > restarts)
+
+
 def test_with_no_replica_left_clients_get_an_error_until_one_is_back(pair):
     process, server = pair
     wait_for_both(server)

@@ -21,6 +21,8 @@ def visible_cards(device: str | None) -> list[str]:
 
 def physical_card(index: int, device: str | None) -> str:
     visible = visible_cards(device)
+    if len(set(visible)) < len(visible):
+        raise LoadError(f"The visible devices {','.join(visible)} name one twice.")
     if index >= len(visible) > 0:
         raise LoadError(
             f"The ranks and replicas need {index + 1} devices or more, "

@@ -23,6 +23,7 @@ class Child:
     def __init__(
         self, main: Callable[[Link], None], name: str, level: int, files: Sequence[int] = ()
     ) -> None:
+        fill_standard_files()
         ours, theirs = socket.socketpair()
         script = (
             f"from {__name__} import run; from {main.__module__} import {main.__name__} as main; "
@@ -33,15 +34,24 @@ class Child:
                 [sys.executable, "-P", "-c", script],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno(), *files],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 start_new_session=True,  # Ctrl-C is for the parent, which may want to drain
             )
         self.link = Link(ours)
 
     def end(self) -> None:
         self._process.kill()
-        self._process.communicate()
+        self._process.wait()
+        if self._process.stdin:
+            self._process.stdin.close()
         self.link.close()
+
+
+def fill_standard_files() -> None:
+    """If one is closed, a file for a child would take its number."""
+    while (file := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(file)
 
 
 def run(main: Callable[[Link], None], file: int, name: str, level: int) -> None:

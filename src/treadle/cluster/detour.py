@@ -2,24 +2,21 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 from treadle.engine.messages import Abort, Add, Request
 
 
 class Detour:
-    def __init__(self, send: Callable[[Add | Abort], None], threads: int) -> None:
-        self._send, self._threads = send, ThreadPoolExecutor(threads, "detour")
+    def __init__(self, send: Callable[[Add | Abort], None]) -> None:
+        self._send = send
         self._held: set[int] = set()
         self._lock = threading.Lock()
 
     def add(self, requests: list[Request], prepare: Callable[[], Add]) -> None:
-        """`prepare` runs on another thread, and must not raise."""
+        """`prepare` runs on a thread of its own, and must not raise."""
         ids = {request.id for request in requests}
 
         def run() -> None:
-            if self._held.isdisjoint(ids):
-                return
             ready = prepare()
             with self._lock:
                 self._send(
@@ -29,7 +26,7 @@ class Detour:
 
         with self._lock:
             self._held |= ids
-        self._threads.submit(run)
+        threading.Thread(target=run, daemon=True).start()
 
     def abort(self, message: Abort) -> None:
         with self._lock:

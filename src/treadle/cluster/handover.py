@@ -24,7 +24,7 @@ from treadle.engine.thread import EngineThread
 
 log = logging.getLogger(__name__)
 
-PULLS = 8  # at a time
+MOST_PULLS = 256  # at a time
 LEAST_SPEED = 20e6  # bytes a second, below which a transfer counts as too slow
 
 
@@ -43,13 +43,15 @@ class Handover(EngineThread):
         self._peers, self._fingerprint, self._most_bytes = peers, fingerprint, most_bytes
         self._pulls, self._timeout = cluster.kv_role != "prefill", cluster.kv_timeout
         self._block_shape = engine.runner.read_blocks([0]).shape[1:]
-        self._detour = Detour(super().send, PULLS)
+        self._detour = Detour(super().send)
+        self._room = threading.Semaphore(MOST_PULLS)
         self._digests: dict[int, bytes] = {}  # of the requests that will hand over
         self._counts, self._lock = Counter[str](), threading.RLock()
         self._leases = None
         if cluster.kv_role != "decode":
             address, changed = (peers.host, peers.port), lambda: self._deliver([])
             self._leases = Leases(address, fingerprint, cluster.kv_lease, most_bytes, changed)
+            engine.hands_over = True
             log.info("Offering KV blocks on %s, port %d", peers.host, self._leases.port)
 
     def start(self, deliver: Deliver) -> None:
@@ -80,10 +82,12 @@ class Handover(EngineThread):
             requests = list(group)
             self._digests |= {own.id: own.digest() for own in requests if own.hands_over}
             # Scores for a prompt need all of its tokens to be computed.
-            if ticket and self._pulls and requests[0].params.prompt_logprobs is None:
-                self._detour.add(requests, partial(self._pull, requests, ticket, time.monotonic()))
-            else:
+            if not (ticket and self._pulls and requests[0].params.prompt_logprobs is None):
                 super().send(Add(requests))
+            elif self._room.acquire(blocking=False):
+                self._detour.add(requests, partial(self._pull, requests, ticket))
+            else:
+                super().send(self._without_pull(requests, ticket, "too many pulls are waiting"))
 
     def _with_ticket(self, output: Output) -> Output:
         prefix, output.prefix = output.prefix, None
@@ -92,28 +96,32 @@ class Handover(EngineThread):
             output.ticket = self._leases.hold(digest, prefix.contents)
         return output
 
-    def _pull(self, requests: list[Request], ticket: Ticket, arrived: float) -> Add:
+    def _pull(self, requests: list[Request], ticket: Ticket) -> Add:
         try:
-            pulled = self._fetch(requests[0], ticket, arrived)
-        except (OSError, MemoryError, OverflowError) as error:
-            source = f"{ticket.host[:64]!r}, port {ticket.port}"
-            log.warning("Computing a prompt in place of %s: %r", source, str(error)[:200])
-            self._count("handover_fallbacks", 1)
-            return Add(requests)
+            pulled = self._fetch(requests[0], ticket)
+        except Exception as error:  # whatever it is, the prompt can be computed here
+            return self._without_pull(requests, ticket, str(error))
+        finally:
+            self._room.release()
         self._count("handover_blocks_pulled", len(pulled.contents))
         return Add(requests, pulled)
 
-    def _fetch(self, request: Request, ticket: Ticket, arrived: float) -> Prefix:
+    def _without_pull(self, requests: list[Request], ticket: Ticket, reason: str) -> Add:
+        source = f"{ticket.host[:64]!r}, port {ticket.port}"
+        log.warning("Computing a prompt in place of %s: %r", source, reason[:200])
+        self._count("handover_fallbacks", 1)
+        return Add(requests)
+
+    def _fetch(self, request: Request, ticket: Ticket) -> Prefix:
         if not self._peers.allows(ticket.host):
             raise PermissionError("it is not among --kv-peers, nor in the rank table")
         scheduler = self._engine.scheduler
         first = scheduler.count_cached(request)
         contents = self._reserve(request.num_portable_blocks(scheduler.block_size) - first)
-        data = contents.reshape(-1).data
+        data, began = contents.reshape(-1).data, time.monotonic()
 
         def patience(done: int = 0) -> float:
-            """Counted from the arrival, so that requests do not queue up behind a silent peer."""
-            if (left := arrived + self._timeout + done / LEAST_SPEED - time.monotonic()) <= 0:
+            if (left := began + self._timeout + done / LEAST_SPEED - time.monotonic()) <= 0:
                 raise TimeoutError("timed out")
             return min(left, self._timeout)
 

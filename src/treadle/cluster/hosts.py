@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from treadle.backends.cpu import _kernels
-from treadle.cluster.child import Child
+from treadle.cluster.child import Child, fill_standard_files
 from treadle.cluster.follower import follow
 from treadle.cluster.link import Link
 
@@ -26,6 +26,7 @@ class Hosts(NamedTuple):
 
 def on_this_machine(count: int, cleanup: ExitStack) -> Hosts:
     """The shared memory has no name, so it goes with the last process that has it."""
+    fill_standard_files()
     if hasattr(os, "memfd_create"):
         memory = os.memfd_create("treadle-ranks")
         cleanup.callback(os.close, memory)

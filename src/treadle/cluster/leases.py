@@ -20,7 +20,7 @@ from treadle.engine.messages import Ticket
 from treadle.errors import LoadError
 
 PROTOCOL = 1
-MOST_CONNECTIONS = 64
+MOST_CONNECTIONS = 1024
 SOCKET_SECONDS = 10.0
 PIECE_BYTES = 1 << 20
 
@@ -61,7 +61,9 @@ class Leases(socketserver.ThreadingTCPServer):
         try:
             super().__init__(address, socketserver.BaseRequestHandler)
         except (OSError, OverflowError) as error:
-            raise LoadError(f"Cannot offer KV blocks on {address[0]}: {error}.") from None
+            raise LoadError(
+                f"Cannot offer KV blocks on {address[0]}, port {address[1]}: {error}."
+            ) from None
         self.host, self.port = address[0], self.server_address[1]
         self._fingerprint, self._changed = fingerprint, changed
         self._seconds, self._most_bytes = seconds, most_bytes

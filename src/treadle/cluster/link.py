@@ -5,6 +5,7 @@ import struct
 import threading
 from contextlib import suppress
 from functools import cache
+from pathlib import PurePath
 from typing import Any
 
 import msgspec
@@ -45,7 +46,7 @@ class Link:
             raise ConnectionError("the other end speaks another protocol")
         try:
             return _decoder(kind).decode(self._read(length))
-        except (ValueError, TypeError, RecursionError) as error:
+        except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
             raise ConnectionError(f"a message is malformed: {error}") from None
 
     def fill(self, buffer: memoryview) -> None:
@@ -65,8 +66,10 @@ class Link:
         return data
 
 
-def _encode(value: Any) -> msgspec.msgpack.Ext:
+def _encode(value: Any) -> msgspec.msgpack.Ext | str:
     pack = msgspec.msgpack.encode
+    if isinstance(value, PurePath):
+        return str(value)
     if isinstance(value, TreadleError):
         return msgspec.msgpack.Ext(ERROR, pack((str(value), isinstance(value, RequestError))))
     data = value.ravel().view(np.uint8).data

@@ -22,18 +22,19 @@ class Peers:
     networks: list[ipaddress.IPv4Network | ipaddress.IPv6Network]
 
     @classmethod
-    def of(cls, cluster: ClusterOptions, replica: int, card: int, device: str | None) -> "Peers":
+    def of(cls, cluster: ClusterOptions, replica: int, cards: range, device: str | None) -> "Peers":
         """A replica takes the table's entry for the physical device of its first rank."""
         assert cluster.kv_role
         host = cluster.kv_host or "127.0.0.1"
         allowed = [name.strip() for own in cluster.kv_peers for name in own.split(",")]
         if cluster.rank_table:
-            table, physical = RankTable.read(cluster.rank_table), physical_card(card, device)
-            entry = table.entry(cluster.kv_role, physical, cluster.kv_host)
+            table = RankTable.read(cluster.rank_table)
+            physical = [physical_card(card, device) for card in cards]
+            entry, *_ = (table.entry(cluster.kv_role, own, cluster.kv_host) for own in physical)
             allowed += table.addresses()
             # An Ascend chip's address is on a network of its own, which the host cannot bind.
             host = (entry.device_ip if is_local(entry.device_ip) else entry.server_id).strip()
-            log.info("Device %s is %s in the rank table", physical, host)
+            log.info("Device %s is %s in the rank table", physical[0], host)
         try:
             if ipaddress.ip_address(host).is_unspecified:
                 raise ValueError(f"peers cannot call {host}")
@@ -46,5 +47,5 @@ class Peers:
         """Only an address, since whoever names a host may also say what it resolves to."""
         with suppress(ValueError):
             address = ipaddress.ip_address(host)
-            return any(address in network for network in self.networks)
+            return "%" not in host and any(address in network for network in self.networks)
         return False

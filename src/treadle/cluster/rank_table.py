@@ -16,7 +16,7 @@ VERSION = "1.2"
 class Entry(msgspec.Struct):
     server_id: str
     device_id: str | int
-    device_ip: str
+    device_ip: str = ""
     cluster_id: str | int = ""
 
 
@@ -34,7 +34,7 @@ class RankTable(msgspec.Struct, kw_only=True):
         try:
             table = msgspec.convert(read_json(Path(path).expanduser()), cls)
             table.addresses()
-        except ValueError as error:
+        except (msgspec.DecodeError, ValueError) as error:
             raise LoadError(f"{path} is no rank table: {error}.") from None
         return table
 
@@ -56,7 +56,7 @@ class RankTable(msgspec.Struct, kw_only=True):
     def addresses(self) -> list[str]:
         """Raises ValueError for any that is none."""
         pairs = ((own.server_id, own.device_ip) for own in self._entries("both"))
-        return [str(ipaddress.ip_address(text.strip())) for pair in pairs for text in pair]
+        return [str(ipaddress.ip_address(text.strip())) for pair in pairs for text in pair if text]
 
     def entry(self, role: str, device: str, host: str | None) -> Entry:
         """Of a physical device on `host`, which by default is any address of this machine."""
@@ -92,4 +92,4 @@ def is_local(address: str) -> bool:
             probe.bind((address, 0))
     except OSError:
         return False
-    return True
+    return bool(address)

@@ -53,6 +53,7 @@ def serve_orders(link: Link) -> None:
         begin.model, begin.options, begin.chat_template, begin.cluster, begin.index, begin.seat
     )
     reporting = threading.Lock()  # so that no stats overtake newer ones
+    compilers = threading.Semaphore(2)
 
     def report(outputs: list[Output]) -> None:
         with reporting:
@@ -62,15 +63,20 @@ def serve_orders(link: Link) -> None:
                 link.send(Report(outputs, service.stats()))
 
     def watch() -> None:
+        """For what happens between steps."""
+        counts = service.stats().counts
         while not service.fault(float("inf")):
             time.sleep(1)
+            if counts != (counts := service.stats().counts):
+                report([])
         report([])
 
     def guided(requests: list[Request], grammar: str, is_json: bool) -> Add:
         try:
-            guide = frontend.grammar_compiler().compile(grammar, json=is_json)
-        except TreadleError as error:
-            report([Output(own.id, error=error) for own in requests])
+            with compilers:
+                guide = frontend.grammar_compiler().compile(grammar, json=is_json)
+        except Exception as error:
+            report([Output(own.id, error=TreadleError(str(error))) for own in requests])
             return Add([])
         return Add([replace(own, guide=guide) for own in requests])
 
@@ -78,7 +84,7 @@ def serve_orders(link: Link) -> None:
     link.send(Ready(frontend.max_model_len, service.stats()))
     service.start(report)
     threading.Thread(target=watch, daemon=True).start()
-    compiling = Detour(service.send, 2)
+    compiling = Detour(service.send)
     while True:
         match link.receive(Order | Cancel):
             case Cancel(request_ids):

@@ -27,6 +27,7 @@ from treadle.frontend import Frontend, read_frontend
 log = logging.getLogger(__name__)
 
 LOAD_TOKENS = 128  # a running request weighs as much as reading this many tokens of a prompt
+SUSPECT_SECONDS = 5.0  # of silence, after which the others are preferred
 MOST_MOVES = 2  # a request that kills its replica must not kill them all
 LONGEST_PAUSE = 60.0  # between restarts that fail
 NONE_RUNNING = "No replica is running. They are being restarted."
@@ -47,7 +48,7 @@ class Replica:
         level = logging.getLogger("treadle").getEffectiveLevel()
         self.begin, self.child = begin, Child(serve_orders, f"Replica {begin.index}", level)
         self.jobs: dict[int, Job] = {}
-        self.heard = time.monotonic()
+        self.awaited_since: float | None = None
         self.outbox = queue.SimpleQueue[Message | None]()  # a stuck process must block no caller
         self.outbox.put(begin)
         threading.Thread(target=self._send_all, daemon=True).start()
@@ -65,8 +66,20 @@ class Replica:
         cached = self.stats.num_blocks * options.block_size * options.enable_prefix_caching
         self.seen = SeenPrefixes(cached)
 
-    def load(self) -> int:
-        return sum(job.unread + LOAD_TOKENS for job in self.jobs.values())
+    def silent_seconds(self) -> float:
+        """Only a report ends a silence, so clients that give up cannot hide one."""
+        since = self.awaited_since
+        return 0.0 if since is None else time.monotonic() - since
+
+    def cost(self, keys: list[int]) -> tuple[bool, bool, int]:
+        """Of taking a prompt, to be compared with the other replicas'."""
+        load = sum(job.unread + LOAD_TOKENS for job in self.jobs.values())
+        is_full = len(self.jobs) >= self.begin.options.max_num_seqs
+        return (
+            self.silent_seconds() > SUSPECT_SECONDS,
+            is_full,
+            load - self.seen.cached_tokens(keys),
+        )
 
     def end(self) -> None:
         self.outbox.put(None)
@@ -131,11 +144,10 @@ class Replicas:
             self._fail(jobs, NONE_RUNNING)
             return
         keys = prefix_keys(request)
-        chosen = min(self._running, key=lambda own: own.load() - own.seen.cached_tokens(keys))
+        chosen = min(self._running, key=lambda own: own.cost(keys))
         jobs[0].unread = len(request.prompt) - chosen.seen.cached_tokens(keys)
         chosen.seen.add(keys)
-        if not chosen.jobs:
-            chosen.heard = time.monotonic()
+        chosen.awaited_since = chosen.awaited_since or time.monotonic()
         chosen.jobs |= {job.request.id: job for job in jobs}
         params = replace(request.params, stop=None, structured_outputs=None)  # no engine's concern
         plain = replace(request, params=params, guide=None, resumed=tuple(jobs[0].tokens))
@@ -160,7 +172,7 @@ class Replicas:
             incoming.register(link.socket, select.POLLIN)
             while True:
                 if not incoming.poll(1000):
-                    if replica.jobs and time.monotonic() - replica.heard > self._step_timeout:
+                    if replica.silent_seconds() > self._step_timeout:
                         return "It is stuck."
                     continue
                 match link.receive(Report | Failure):
@@ -168,8 +180,9 @@ class Replicas:
                         return str(reason)
                     case Report(outputs, stats):
                         with self._lock:
-                            replica.heard, replica.stats = time.monotonic(), stats
+                            replica.stats = stats
                             self._deliver([own for own in outputs if _record(replica.jobs, own)])
+                            replica.awaited_since = time.monotonic() if replica.jobs else None
         return "It has stopped."
 
     def _retire(self, replica: Replica) -> None:
@@ -193,12 +206,12 @@ class Replicas:
         begin = msgspec.structs.replace(begin, options=options)
         pause = 0.0
         while not self._stopping.wait(pause):
-            with self._lock:
-                replica = self._all[begin.index] = Replica(begin)
             try:
+                with self._lock:
+                    replica = self._all[begin.index] = Replica(begin)
                 replica.wait_until_ready()
-            except LoadError as error:
-                replica.end()
+            except (LoadError, OSError) as error:
+                self._all[begin.index].end()
                 pause = min(2 * pause + 1, LONGEST_PAUSE)
                 if not self._stopping.is_set():
                     log.error("Replica %d will be tried in %.0f s: %s", begin.index, pause, error)

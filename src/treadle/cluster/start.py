@@ -49,8 +49,14 @@ def load_service(
     from treadle.cluster.peers import Peers
 
     own = seat or Seat.whole()
-    peers = Peers.of(cluster, replica, own.card, options.device)
+    on_ray = options.tensor_parallel_size > 1 and options.distributed_executor_backend == "ray"
+
+    def find_peers(card: int, count: int) -> Peers:
+        return Peers.of(cluster, replica, range(card, card + count), options.device)
+
+    peers = None if on_ray else find_peers(own.card, options.tensor_parallel_size)
     frontend, engine = load(model, options, chat_template, seat)
+    peers = peers or find_peers((engine.runner.ranks.seat or own).card, 1)  # as Ray has chosen
     marks = fingerprint(Checkpoint.read(model, options), options, engine.runner.backend)
     return frontend, Handover(engine, cluster, peers, marks, int(own.memory * HANDOVER_SHARE))
 

@@ -20,6 +20,7 @@ class Engine:
         self.runner = runner
         self._pacer, self._profiler = pacer, profiler
         self._num_computed_tokens = 0
+        self.hands_over = False  # for the requests that ask it to
 
     @property
     def has_work(self) -> bool:
@@ -76,7 +77,7 @@ class Engine:
         request, is_first = sequence.request, not sequence.num_generated
         output = sequence.extend(result.tokens, result.scores)
         count = request.hands_over and request.num_portable_blocks(self.scheduler.block_size)
-        if is_first and count:
+        if is_first and count and self.hands_over:
             output.prefix = Prefix(0, self.runner.read_blocks(sequence.blocks[:count]))
         if output.finish_reason:
             self.abort(output.request_id)

@@ -1,7 +1,7 @@
 """How to run a model, under vLLM's names."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from treadle.errors import LoadError
@@ -68,6 +68,10 @@ class EngineOptions:
     distributed_executor_backend: str = "mp"
 
     def __post_init__(self) -> None:
+        for own in fields(self):
+            if isinstance(own.default, bool):  # to vLLM, None means the default
+                given = getattr(self, own.name)
+                object.__setattr__(self, own.name, own.default if given is None else bool(given))
         for name, choices in CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 listed = ", ".join(filter(None, choices))

@@ -30,9 +30,9 @@ def measure_divergence(
     reference: str | None = None,
 ) -> Divergence:
     """The two models load one after the other, and the exact one's predictions wait on disk."""
-    options = replace(
-        options, max_model_len=window_size, max_num_batched_tokens=window_size, skip_warmup=True
-    )
+    options = replace(options, max_model_len=window_size, max_num_batched_tokens=window_size)
+    if options.backend == "torch" or options.device not in (None, "cpu"):
+        options = replace(options, skip_warmup=True)
     shared = ("revision", "download_dir", "hf_overrides", "load_format", "max_model_len", "threads")
     exact = EngineOptions(**{name: getattr(options, name) for name in shared})
     kl, same = [], []
