@@ -120,6 +120,9 @@ class Backend(Protocol):
 
     def describe(self) -> str: ...
 
+    def arithmetic(self) -> str:
+        """Equal wherever the same model computes the same bits."""
+
     def free_memory(self) -> int: ...
 
     def weight_format(self, weight: Weight, source: TensorSource) -> str: ...

@@ -72,6 +72,12 @@ def serve(
     shutdown_timeout: Annotated[
         int, Option(min=0, help="Seconds that requests get to finish after SIGTERM.")
     ] = 25,
+    prompt_cache_dir: Annotated[
+        str | None, Option(help="Keep prompts' KV blocks in this folder, across restarts.")
+    ] = None,
+    prompt_cache_size: Annotated[
+        float, Option(min=0.001, max=2**20, help="The most GiB to keep there.")
+    ] = ClusterOptions.prompt_cache_size,
     data_parallel_size: Annotated[
         int, _scaling("Engines behind the one port.", min=1, max=256)
     ] = 1,
@@ -128,8 +134,10 @@ def serve(
         kv_lease=kv_lease,
         kv_timeout=kv_timeout,
         rank_table=rank_table,
+        prompt_cache_dir=prompt_cache_dir,
+        prompt_cache_size=prompt_cache_size,
     )
-    if not kv_role and cluster != ClusterOptions(data_parallel_size=data_parallel_size):
+    if not kv_role and (kv_host or kv_port or kv_peers or rank_table):
         log.warning("Without --kv-role, the rank table and the other --kv flags are ignored")
     wanted = [port] if metrics_port is None or metrics_port == port != 0 else [port, metrics_port]
     with ExitStack() as stack:  # first, so that a busy port costs no load

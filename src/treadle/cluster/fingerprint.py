@@ -2,10 +2,13 @@
 
 import hashlib
 import json
+from pathlib import Path
 from typing import Any
 
 from treadle.backends.base import Backend
+from treadle.backends.cpu import _kernels
 from treadle.backends.weights import read_floats
+from treadle.checkpoint.tensors import shard_names
 from treadle.engine.loader import Checkpoint
 from treadle.engine.options import EngineOptions
 
@@ -31,3 +34,23 @@ def fingerprint(checkpoint: Checkpoint, options: EngineOptions, backend: Backend
         "cache format": backend.cache_format(),
         "block size": str(options.block_size),
     }
+
+
+def exact_fingerprint(
+    checkpoint: Checkpoint, options: EngineOptions, backend: Backend
+) -> dict[str, str]:
+    """Adds all else that can change a bit of a block, for those that are kept for later."""
+    folder = checkpoint.repository.folder
+    shards = [] if options.load_format == "dummy" else shard_names(folder)
+    # On the hub, a file's own name is its hash. Elsewhere its time shows an edit.
+    paths = [(folder / name).resolve() for name in shards]
+    files = [(p.name, p.parent.name == "blobs" or p.stat().st_mtime_ns) for p in paths]
+    layout = options.tensor_parallel_size, options.enable_expert_parallel
+    own = {"files": repr(files), "layout": repr(layout), "build": _build_digest()}
+    return fingerprint(checkpoint, options, backend) | own | {"arithmetic": backend.arithmetic()}
+
+
+def _build_digest() -> str:
+    source = Path(__file__).parents[1]
+    paths = [Path(_kernels.__file__), *sorted((source / "models").glob("*.py"))]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

@@ -4,23 +4,26 @@ import logging
 import socket
 import threading
 import time
-import weakref
 from collections import Counter
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
 
-import numpy as np
-
-from treadle.backends.base import Blocks
-from treadle.cluster.detour import Detour
+from treadle.cluster.courier import Courier
 from treadle.cluster.leases import PROTOCOL, Claim, Granted, Leases
 from treadle.cluster.link import Failure, Link
 from treadle.cluster.options import ClusterOptions
 from treadle.cluster.peers import Peers
 from treadle.engine.engine import Engine
-from treadle.engine.messages import Abort, Add, Deliver, Output, Prefix, Request, Stats, Ticket
-from treadle.engine.thread import EngineThread
+from treadle.engine.messages import (
+    Add,
+    Deliver,
+    Output,
+    Prefix,
+    Request,
+    Service,
+    Stats,
+    Ticket,
+)
 
 log = logging.getLogger(__name__)
 
@@ -28,35 +31,31 @@ MOST_PULLS = 256  # at a time
 LEAST_SPEED = 20e6  # bytes a second, below which a transfer counts as too slow
 
 
-class Handover(EngineThread):
-    """Implements Service. Blocks outside the cache take at most `most_bytes` on either side."""
+class Handover(Courier):
+    gauge = "handover_held_bytes"
 
     def __init__(
         self,
+        inner: Service,
         engine: Engine,
+        most_bytes: int,
         cluster: ClusterOptions,
         peers: Peers,
         fingerprint: dict[str, str],
-        most_bytes: int,
     ) -> None:
-        super().__init__(engine)
-        self._peers, self._fingerprint, self._most_bytes = peers, fingerprint, most_bytes
+        super().__init__(inner, engine, most_bytes)
+        self._peers, self._fingerprint = peers, fingerprint
         self._pulls, self._timeout = cluster.kv_role != "prefill", cluster.kv_timeout
-        self._block_shape = engine.runner.read_blocks([0]).shape[1:]
-        self._detour = Detour(super().send)
         self._room = threading.Semaphore(MOST_PULLS)
         self._digests: dict[int, bytes] = {}  # of the requests that will hand over
-        self._counts, self._lock = Counter[str](), threading.RLock()
         self._leases = None
         if cluster.kv_role != "decode":
             address, changed = (peers.host, peers.port), lambda: self._deliver([])
             self._leases = Leases(address, fingerprint, cluster.kv_lease, most_bytes, changed)
-            engine.hands_over = True
             log.info("Offering KV blocks on %s, port %d", peers.host, self._leases.port)
 
     def start(self, deliver: Deliver) -> None:
-        self._deliver = deliver
-        super().start(lambda outputs: deliver(list(map(self._with_ticket, outputs))))
+        super().start(deliver)
         if self._leases:
             threading.Thread(target=self._leases.serve_forever, daemon=True).start()
 
@@ -67,34 +66,32 @@ class Handover(EngineThread):
             self._leases.server_close()
 
     def stats(self) -> Stats:
-        stats, counts = super().stats(), Counter(self._leases.counts() if self._leases else {})
-        with self._lock:
-            counts.update(self._counts)
-        return replace(stats, counts=stats.counts | counts)
+        stats = super().stats()
+        counts = Counter(stats.counts)
+        counts.update(self._leases.counts() if self._leases else {})
+        return replace(stats, counts=counts)
 
-    def send(self, message: Add | Abort) -> None:
-        if isinstance(message, Abort):
-            for id in message.request_ids:
-                self._digests.pop(id, None)
-            self._detour.abort(message)
-            return
-        for ticket, group in groupby(message.requests, lambda request: request.ticket):
-            requests = list(group)
-            self._digests |= {own.id: own.digest() for own in requests if own.hands_over}
-            # Scores for a prompt need all of its tokens to be computed.
-            if not (ticket and self._pulls and requests[0].params.prompt_logprobs is None):
-                super().send(Add(requests))
-            elif self._room.acquire(blocking=False):
-                self._detour.add(requests, partial(self._pull, requests, ticket))
-            else:
-                super().send(self._without_pull(requests, ticket, "too many pulls are waiting"))
+    def _add(self, message: Add) -> None:
+        first, *others = message.requests
+        if first.hands_over and self._leases:
+            self._digests[first.id], first = first.digest(), replace(first, copies_from=0)
+        requests, ticket = [first, *others], first.ticket
+        # Scores for a prompt need its tokens to be computed.
+        if not (ticket and self._pulls and first.params.prompt_logprobs is None):
+            self._inner.send(Add(requests))
+        elif self._room.acquire(blocking=False):
+            self._detour.add(requests, partial(self._pull, requests, ticket))
+        else:
+            self._inner.send(self._without_pull(requests, ticket, "too many pulls are waiting"))
 
-    def _with_ticket(self, output: Output) -> Output:
+    def _forget(self, request_id: int) -> None:
+        self._digests.pop(request_id, None)
+
+    def _take(self, output: Output) -> None:
         prefix, output.prefix = output.prefix, None
         digest = self._digests.pop(output.request_id, None)
         if prefix and digest and self._leases:
             output.ticket = self._leases.hold(digest, prefix.contents)
-        return output
 
     def _pull(self, requests: list[Request], ticket: Ticket) -> Add:
         try:
@@ -140,17 +137,3 @@ class Handover(EngineThread):
                     raise ConnectionError("the transfer was cut off")
                 done += count
         return Prefix(first, contents)
-
-    def _reserve(self, count: int) -> Blocks:
-        """Pulled blocks wait with their request until it is admitted."""
-        contents = np.empty((count, *self._block_shape), np.uint8)
-        with self._lock:
-            if self._counts["handover_held_bytes"] + contents.nbytes > self._most_bytes:
-                raise MemoryError("too many pulled blocks are waiting")
-            self._count("handover_held_bytes", contents.nbytes)
-        weakref.finalize(contents, self._count, "handover_held_bytes", -contents.nbytes)
-        return contents
-
-    def _count(self, name: str, amount: int) -> None:
-        with self._lock:
-            self._counts[name] += amount

@@ -1,4 +1,4 @@
-"""How a server spreads its work over replicas and instances."""
+"""How a server spreads its work over replicas, instances and its disk."""
 
 from dataclasses import dataclass, field
 
@@ -13,3 +13,5 @@ class ClusterOptions:
     kv_lease: float = 60
     kv_timeout: float = 3
     rank_table: str | None = None
+    prompt_cache_dir: str | None = None
+    prompt_cache_size: float = 10  # GiB

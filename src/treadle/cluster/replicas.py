@@ -189,7 +189,7 @@ class Replicas:
         with self._lock:
             self._running.remove(replica)
             counts = Counter(replica.stats.counts) + Counter(replica_restarts=1)
-            del counts["handover_held_bytes"]
+            del counts["handover_held_bytes"], counts["prompt_cache_held_bytes"]
             counted = replica.stats.num_preemptions, replica.stats.num_computed_tokens
             self._past = _total([self._past, Stats(0, 0, 0, 0, *counted, counts)])
             for job in replica.jobs.values():

@@ -5,7 +5,12 @@ import weakref
 from dataclasses import replace
 from pathlib import Path
 
+from treadle.cluster.block_files import BlockFiles
+from treadle.cluster.fingerprint import exact_fingerprint, fingerprint
+from treadle.cluster.handover import Handover
 from treadle.cluster.options import ClusterOptions
+from treadle.cluster.peers import Peers
+from treadle.cluster.prompt_cache import PromptCache
 from treadle.engine.engine import Engine
 from treadle.engine.loader import Checkpoint, load_engine
 from treadle.engine.messages import Service
@@ -13,11 +18,12 @@ from treadle.engine.options import EngineOptions
 from treadle.engine.ranks import Ranks
 from treadle.engine.seat import Seat
 from treadle.engine.thread import EngineThread
+from treadle.errors import LoadError
 from treadle.frontend import Frontend, read_frontend
 
 log = logging.getLogger(__name__)
 
-HANDOVER_SHARE = 0.1  # of the machine's memory, for blocks on their way between instances
+TRANSIT_SHARE = 0.1  # of the machine's memory, for blocks on their way into or out of the cache
 
 
 def load(
@@ -41,24 +47,29 @@ def load_service(
     replica: int = 0,
     seat: Seat | None = None,
 ) -> tuple[Frontend, Service]:
-    if not cluster.kv_role:
-        frontend, engine = load(model, options, chat_template, seat)
-        return frontend, EngineThread(engine)
-    from treadle.cluster.fingerprint import fingerprint
-    from treadle.cluster.handover import Handover
-    from treadle.cluster.peers import Peers
-
-    own = seat or Seat.whole()
-    on_ray = options.tensor_parallel_size > 1 and options.distributed_executor_backend == "ray"
+    if cluster.prompt_cache_dir and not options.enable_prefix_caching:
+        raise LoadError("--prompt-cache-dir needs the prefix cache.")
+    own, count = seat or Seat.whole(), options.tensor_parallel_size
+    on_ray = count > 1 and options.distributed_executor_backend == "ray"
 
     def find_peers(card: int, count: int) -> Peers:
         return Peers.of(cluster, replica, range(card, card + count), options.device)
 
-    peers = None if on_ray else find_peers(own.card, options.tensor_parallel_size)
+    peers = find_peers(own.card, count) if cluster.kv_role and not on_ray else None
     frontend, engine = load(model, options, chat_template, seat)
-    peers = peers or find_peers((engine.runner.ranks.seat or own).card, 1)  # as Ray has chosen
-    marks = fingerprint(Checkpoint.read(model, options), options, engine.runner.backend)
-    return frontend, Handover(engine, cluster, peers, marks, int(own.memory * HANDOVER_SHARE))
+    service: Service = EngineThread(engine)
+    backend, most_bytes = engine.runner.backend, int(own.memory * TRANSIT_SHARE)
+    if cluster.prompt_cache_dir:
+        folder, size = Path(cluster.prompt_cache_dir).expanduser(), cluster.prompt_cache_size
+        marks = exact_fingerprint(Checkpoint.read(model, options), options, backend)
+        files = BlockFiles(folder, int(size * 2**30), marks)
+        service = PromptCache(service, engine, most_bytes, files)
+        log.info("Prompts are kept in %s, up to %g GiB", folder, size)
+    if cluster.kv_role:
+        peers = peers or find_peers((engine.runner.ranks.seat or own).card, 1)  # as Ray has chosen
+        marks = fingerprint(Checkpoint.read(model, options), options, backend)
+        service = Handover(service, engine, most_bytes, cluster, peers, marks)
+    return frontend, service
 
 
 def _lead(

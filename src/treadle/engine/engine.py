@@ -20,7 +20,6 @@ class Engine:
         self.runner = runner
         self._pacer, self._profiler = pacer, profiler
         self._num_computed_tokens = 0
-        self.hands_over = False  # for the requests that ask it to
 
     @property
     def has_work(self) -> bool:
@@ -69,16 +68,16 @@ class Engine:
 
     def _update(self, work: Work, result: Result) -> Output | None:
         sequence = work.sequence
+        sequence.prompt_scores += result.prompt_scores
         self.scheduler.complete(work)
         self._num_computed_tokens += work.end - work.start
-        sequence.prompt_scores += result.prompt_scores
         if work.end < len(sequence.tokens):
             return None
         request, is_first = sequence.request, not sequence.num_generated
         output = sequence.extend(result.tokens, result.scores)
-        count = request.hands_over and request.num_portable_blocks(self.scheduler.block_size)
-        if is_first and count and self.hands_over:
-            output.prefix = Prefix(0, self.runner.read_blocks(sequence.blocks[:count]))
+        first, end = request.copies_from, request.num_portable_blocks(self.scheduler.block_size)
+        if is_first and first is not None and first < end:
+            output.prefix = Prefix(first, self.runner.read_blocks(sequence.blocks[first:end]))
         if output.finish_reason:
             self.abort(output.request_id)
         return output

@@ -55,7 +55,8 @@ class Request:
     images: tuple[Image, ...] = ()
     guide: Guide | None = None  # at its start, and shared: a sequence advances a copy
     resumed: tuple[int, ...] = ()  # generated already, by an engine that is gone
-    hands_over: bool = False  # its first output carries the prompt's blocks
+    hands_over: bool = False  # its prompt's blocks are for another instance
+    copies_from: int | None = None  # its first output carries the prompt's blocks from this one on
     ticket: Ticket | None = None  # for blocks that need not be computed here
 
     def num_portable_blocks(self, block_size: int) -> int:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from treadle.engine.block_pool import BlockPool, block_key, root_key
 from treadle.engine.images import overlapping
 from treadle.engine.messages import Prefix, Request
+from treadle.engine.score_cache import ScoreCache
 from treadle.engine.sequence import Sequence
 
 
@@ -31,6 +32,7 @@ class Scheduler:
         prefix_caching: bool,
     ) -> None:
         self.pool = BlockPool(num_blocks)
+        self._scores = ScoreCache()
         self.block_size = block_size
         self.max_num_seqs = max_num_seqs
         self.max_num_batched_tokens = max_num_batched_tokens
@@ -72,10 +74,17 @@ class Scheduler:
         keys = self._keys(sequence, work.start, work.end)
         for index, key in enumerate(keys, work.start // self.block_size):
             sequence.blocks[index] = self.pool.publish(sequence.blocks[index], key)
+            first, end = max(index * self.block_size - 1, 0), (index + 1) * self.block_size - 1
+            if len(sequence.prompt_scores) >= end > first:  # the first token has no score
+                self._scores.put(key, sequence.prompt_scores[first:end])
+
+    def prompt_keys(self, request: Request) -> list[bytes]:
+        """Of the blocks before its last token. Any thread may ask."""
+        return self._keys(Sequence(request), 0, len(request.prompt) - 1)
 
     def count_cached(self, request: Request) -> int:
-        """Blocks of its prompt. Any thread may ask, and the answer may not last."""
-        return len(self.pool.find_prefix(self._keys(Sequence(request), 0, len(request.prompt) - 1)))
+        """Any thread may ask, and the answer may not last."""
+        return len(self.pool.find_prefix(self.prompt_keys(request)))
 
     def _make_room(self) -> None:
         """Gives running sequences the blocks for their new tokens, at the newest ones' expense."""
@@ -97,6 +106,8 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self.max_num_seqs:
             return None
         request_id, sequence = next(iter(self.waiting.items()))
+        if self._recall_scores(sequence) in upcoming:
+            return None  # one step later, its scores may be known too
         keys = self._keys(sequence, 0, sequence.first_logits_position)
         cached = self.pool.find_prefix(keys)
         if len(cached) < len(keys) and keys[len(cached)] in upcoming:
@@ -116,6 +127,18 @@ class Scheduler:
             sequence.num_cached_tokens = sequence.num_computed
         self.running[request_id] = self.waiting.pop(request_id)
         return sequence
+
+    def _recall_scores(self, sequence: Sequence) -> bytes | None:
+        """Gives it those that are known. Returns the key of the first block that lacks them."""
+        num_best, scores = sequence.request.params.prompt_logprobs, sequence.prompt_scores
+        if num_best is None or sequence.num_generated:
+            return None
+        for key in self._keys(sequence, len(scores) + 1, len(sequence.tokens)):
+            if (known := self._scores.get(key, num_best)) is None:
+                return key
+            lacking = self.block_size - (len(scores) + 1) % self.block_size
+            scores += known[-lacking:]
+        return None
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)

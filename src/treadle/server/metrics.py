@@ -25,6 +25,9 @@ OWN_COUNTERS = {
     "handover_leases_expired": "Those whose blocks were dropped first.",
     "handover_blocks_pulled": "Blocks that were fetched from another instance.",
     "handover_fallbacks": "Prompts that were computed here because that failed.",
+    "prompt_cache_blocks_read": "Blocks that came back from the disk.",
+    "prompt_cache_blocks_written": "Blocks that were saved there.",
+    "prompt_cache_failed_writes": "Prompts that could not be saved.",
 }
 
 

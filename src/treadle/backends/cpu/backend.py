@@ -61,6 +61,9 @@ class CpuBackend:
             + (f", weights placed on {len(set(nodes))} NUMA nodes" if nodes else "")
         )
 
+    def arithmetic(self) -> str:
+        return self.instruction_set
+
     def free_memory(self) -> int:
         return machine.available_memory()
 

@@ -95,6 +95,9 @@ class TorchBackend:
             f"{modes[self._programs.mode]}; computing in {_name(self.dtype)}, because {self._why}"
         )
 
+    def arithmetic(self) -> str:
+        return f"{self.device.card()}, PyTorch {torch.__version__}"
+
     def free_memory(self) -> int:
         free, total = self.device.memory()
         return max(free - int(total * (1 - self._utilization)), 0)

@@ -1,0 +1,102 @@
+"""Keeps prompts' KV blocks on disk, so that they outlast the pool and the server."""
+
+import logging
+import math
+import queue
+import threading
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import takewhile
+
+from treadle.cluster.block_files import BlockFiles
+from treadle.cluster.courier import Courier
+from treadle.engine.engine import Engine
+from treadle.engine.messages import Add, Deliver, Output, Prefix, Service
+
+log = logging.getLogger(__name__)
+
+
+class PromptCache(Courier):
+    gauge = "prompt_cache_held_bytes"
+
+    def __init__(self, inner: Service, engine: Engine, most_bytes: int, files: BlockFiles) -> None:
+        super().__init__(inner, engine, most_bytes)
+        self._files, self._failing = files, False
+        self._reading = threading.Semaphore(2)
+        # By request: its blocks' keys, and whether an outer service wants the copies too.
+        self._saving: dict[int, tuple[list[bytes], bool]] = {}
+        self._unsaved = queue.SimpleQueue[tuple[list[bytes], Prefix | None] | None]()
+        self._writer = threading.Thread(target=self._save_all, daemon=True)
+
+    def start(self, deliver: Deliver) -> None:
+        super().start(deliver)
+        self._writer.start()
+
+    def stop(self, seconds: float) -> None:
+        super().stop(seconds)
+        self._unsaved.put(None)
+        self._writer.join(seconds)
+
+    def _add(self, message: Add) -> None:
+        first = message.requests[0]
+        if first.num_portable_blocks(self._engine.scheduler.block_size):
+            self._saving[first.id] = [], first.copies_from is not None
+            self._detour.add(message.requests, partial(self._look_up, message))
+        else:
+            self._inner.send(message)
+
+    def _forget(self, request_id: int) -> None:
+        self._saving.pop(request_id, None)
+
+    def _look_up(self, message: Add) -> Add:
+        (first, *others), pulled = message
+        with self._reading:
+            keys = self._engine.scheduler.prompt_keys(first)
+            cached = len(self._engine.scheduler.pool.find_prefix(keys))
+            stored = len(list(takewhile(self._files.has, keys)))
+            if stored > cached and not pulled and first.params.prompt_logprobs is None:
+                with suppress(MemoryError):
+                    blocks = self._reserve(stored - cached)
+                    found = map(self._files.read, keys[cached:], blocks)
+                    count = len(list(takewhile(bool, found)))
+                    pulled, stored = Prefix(cached, blocks[:count]), cached + count
+                    self._count("prompt_cache_blocks_read", count)
+        if saving := self._saving.get(first.id):
+            saving[0].extend(keys)
+        if first.copies_from is None:
+            first = replace(first, copies_from=stored)
+        return Add([first, *others], pulled)
+
+    def _take(self, output: Output) -> None:
+        if saving := self._saving.pop(output.request_id, None):
+            (keys, passed_on), prefix = saving, output.prefix
+            output.prefix = prefix if passed_on else None
+            with suppress(MemoryError):  # the disk is behind
+                self._unsaved.put((keys, prefix and Prefix(prefix[0], self._charge(prefix[1][:]))))
+
+    def _save_all(self) -> None:
+        while self._save(self._unsaved.get()):
+            self._deliver([])
+
+    def _save(self, job: tuple[list[bytes], Prefix | None] | None) -> bool:
+        """Last block first, so that a prefix outlives its continuations."""
+        if not job:
+            return False
+        keys, prefix = job
+        keys = keys[: self._files.capacity(math.prod(self._block_shape))]
+        for key in keys:  # or making room for the new blocks might remove these
+            self._files.touch(key)
+        try:
+            for index, key in reversed(list(enumerate(keys))):
+                if prefix and index >= prefix.first and not self._files.has(key):
+                    self._files.write(key, prefix.contents[index - prefix.first])
+                    self._count("prompt_cache_blocks_written", 1)
+                    self._failing = False
+                self._files.touch(key)
+        except OSError as error:
+            if not self._failing:
+                log.warning("Prompts are not being saved to disk: %s", error.strerror)
+            self._failing = True
+            self._count("prompt_cache_failed_writes", 1)
+        return True
