@@ -11,7 +11,7 @@ serve: .venv/.treadle
 	$(BIN)/treadle serve "$(MODEL)" $(ARGS)
 
 test: .venv/.treadle .venv/.test
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.treadle .venv/.lint
 	$(BIN)/ruff check

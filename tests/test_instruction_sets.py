@@ -60,7 +60,7 @@ def arm_program(tmp_path_factory):
     ("cpu", "sets"),
     [
         ("cortex-a53", ["neon"]),
-        ("neoverse-n1", ["neon", "neon_dotprod"]),
+        pytest.param("neoverse-n1", ["neon", "neon_dotprod"], marks=pytest.mark.slow),
         ("max", ["neon", "neon_dotprod", "neon_i8mm"]),
     ],
 )

@@ -33,7 +33,7 @@ CASES = [
     (SMOLLM, {}),
     (SMOLLM, INT8),
     (SMOLLM, INT4),
-    (GRANITE, {}),
+    pytest.param((GRANITE, {}), marks=pytest.mark.slow),
 ]
 
 

@@ -16,6 +16,8 @@ import pytest
 from helpers import PASSAGE, TREADLE, is_running, wait_until
 from serving import serve
 
+pytestmark = pytest.mark.slow
+
 HEAD, WORKER = "192.0.2.1", "192.0.2.2"
 SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",

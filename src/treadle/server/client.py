@@ -1,6 +1,7 @@
 """The event loop's side of the engine."""
 
 import asyncio
+import math
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 
@@ -10,14 +11,20 @@ from treadle.server.metrics import Metrics, Timing
 from treadle.server.wire import StatusError
 from treadle.text.choice import Choice, Delta
 
-MAX_UNREAD = 8192  # outputs that one call's client may fall behind by
+MAX_UNREAD = 8192  # outputs that a stream's client may fall behind by
 WATCH_SECONDS = 1.0
+
+
+class _Outputs(asyncio.Queue[Output]):
+    def __init__(self, most: float) -> None:
+        super().__init__()
+        self.most = most  # unlike maxsize, it leaves room for an error
 
 
 class EngineClient:
     def __init__(self, service: Service, model: str, step_timeout: float) -> None:
         self.service, self._step_timeout = service, step_timeout
-        self._queues: dict[int, asyncio.Queue[Output]] = {}
+        self._queues: dict[int, _Outputs] = {}
         self._loop = loop = asyncio.get_running_loop()
         self._watching = False
         self.metrics = Metrics(model, self.stats)
@@ -35,9 +42,11 @@ class EngineClient:
         stats = self.service.stats()
         return replace(stats, num_waiting=max(len(self._queues) - stats.num_running, 0))
 
-    async def generate(self, choices: list[Choice]) -> AsyncGenerator[tuple[Choice, Delta]]:
+    async def generate(
+        self, choices: list[Choice], *, streams: bool = False
+    ) -> AsyncGenerator[tuple[Choice, Delta]]:
         """Yields the choices' pieces as they come. Closing or cancelling it aborts the rest."""
-        queue = asyncio.Queue[Output]()
+        queue = _Outputs(MAX_UNREAD if streams else math.inf)
         pending = {choice.request.id: (choice, Timing()) for choice in choices}
         self._queues |= dict.fromkeys(pending, queue)
         self.service.send(Add([choice.request for choice in choices]))
@@ -87,7 +96,7 @@ class EngineClient:
         for output in outputs:
             if not (queue := self._queues.get(output.request_id)):
                 continue
-            if queue.qsize() < MAX_UNREAD:
+            if queue.qsize() < queue.most:
                 queue.put_nowait(output)
             else:
                 self._fail([output.request_id], StatusError(408, "The client stopped reading."))

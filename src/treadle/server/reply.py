@@ -68,7 +68,7 @@ class Reply(Response):
         turn = asyncio.Lock()  # a long event takes several writes
         pinging = asyncio.create_task(ping())
         try:
-            async with aclosing(self._engine.generate(self._call.choices)) as pieces:
+            async with aclosing(self._engine.generate(self._call.choices, streams=True)) as pieces:
                 async for choice, delta in pieces:
                     if chunk := self._call.chunk(choice, delta):
                         async with turn:
