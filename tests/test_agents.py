@@ -263,6 +263,7 @@ def test_a_real_model_fills_a_pydantic_class():
     assert isinstance(json.loads(free.choices[0].message.content), dict)
 
 
+@pytest.mark.slow
 def test_a_real_model_calls_a_tool_and_uses_its_result():
     city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     function = {"name": "get_weather", "description": "The weather now.", "parameters": city}

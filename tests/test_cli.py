@@ -22,7 +22,7 @@ def ticks_in_a_second(pid):
     return cpu_ticks(pid) - before
 
 
-@pytest.mark.parametrize("model", [SMOLLM, GRANITE])
+@pytest.mark.parametrize("model", [SMOLLM, pytest.param(GRANITE, marks=pytest.mark.slow)])
 def test_serve_answers_then_idles_then_stops(model):
     with launch("serve", model, "--port", 0) as (process, server, log):
         assert re.search(r"kernels, \d+ thread.*in bfloat16\n.*KV cache: [\d,]+ tokens", log, re.S)

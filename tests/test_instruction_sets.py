@@ -37,6 +37,7 @@ def build(folder, *settings):
     return folder / "compare"
 
 
+@pytest.mark.slow
 def test_avx512_vnni_and_amx(tmp_path):
     if "avx2" not in _kernels.instruction_sets() or not Path("/usr/include/simde").exists():
         pytest.skip("needs AVX2 and libsimde-dev")
@@ -61,7 +62,7 @@ def arm_program(tmp_path_factory):
     [
         ("cortex-a53", ["neon"]),
         pytest.param("neoverse-n1", ["neon", "neon_dotprod"], marks=pytest.mark.slow),
-        ("max", ["neon", "neon_dotprod", "neon_i8mm"]),
+        pytest.param("max", ["neon", "neon_dotprod", "neon_i8mm"], marks=pytest.mark.slow),
     ],
 )
 def test_arm(arm_program, cpu, sets):

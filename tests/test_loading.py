@@ -158,7 +158,11 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])""")
 @pytest.mark.skipif(
     platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-user"
 )
-@pytest.mark.parametrize(("cpu", "isa"), [("Nehalem", "portable"), ("Haswell", "avx2")], ids=str)
+@pytest.mark.parametrize(
+    ("cpu", "isa"),
+    [("Nehalem", "portable"), pytest.param("Haswell", "avx2", marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_the_same_build_runs_on_older_cpus(tiny, cpu, isa, monkeypatch):
     code = f"""
 import treadle

@@ -24,6 +24,7 @@ from test_fp8 import save_pair
 from test_invariance import PARAMS, answers
 
 from treadle import LLM, LoadError, SamplingParams
+from treadle.cluster import leader
 from treadle.engine.loader import Checkpoint
 from treadle.engine.options import EngineOptions
 from treadle.engine.seat import Seat
@@ -92,6 +93,15 @@ def test_four_ranks_give_the_same_answer_under_load(deepseek, options):
     crowded = llm.generate(others[:8] + prompts + others[8:], noise[:8] + PARAMS + noise[8:])
     assert answers(crowded[8:11]) == alone
     assert llm._engine.stats().num_preemptions
+
+
+def test_ranks_without_shared_memory_give_the_same_bits(deepseek, monkeypatch):
+    """As between machines. The first chunks of a prompt select no rows."""
+    options = ranks(2, True) | {"max_num_batched_tokens": 40}
+    expected = answers(LLM(deepseek[0], **options).generate([TOKENS[:99]] * 3, PARAMS))
+    local = leader.on_this_machine
+    monkeypatch.setattr(leader, "on_this_machine", lambda *own: local(*own)._replace(memory=None))
+    assert answers(LLM(deepseek[0], **options).generate([TOKENS[:99]] * 3, PARAMS)) == expected
 
 
 @pytest.mark.parametrize(

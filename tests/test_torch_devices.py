@@ -11,10 +11,14 @@ import torch
 from helpers import TORCH, answer
 
 from treadle import LLM, LoadError
+from treadle.backends.torch import devices
 from treadle.backends.torch.devices import open_device
+from treadle.backends.torch.devices.cpu import Cpu
 from treadle.backends.torch.products import FP8, Product
 from treadle.backends.torch.programs import Programs
 from treadle.backends.torch.sampling import weigh
+from treadle.engine.options import EngineOptions
+from treadle.selftest import cases, checks
 
 no_cards = pytest.mark.skipif(torch.accelerator.is_available(), reason="there is an accelerator")
 
@@ -149,3 +153,22 @@ def test_ascend(monkeypatch):
     settings = torch.tensor([1, 2, 0.5, 0]).view(4, 1, 1)
     assert weigh(device, torch.zeros(1, 3), *settings, 3).tolist() == [[1, 0, 1]]
     assert [own.item() for own in vendor.npu_top_k_top_p.call_args.args[1:]] == [0.5, 2]
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(1, True), (1.04, False)])
+def test_the_selftest_notices_fp8_products_that_are_a_little_off(monkeypatch, factor, passes):
+    class Card(Cpu):
+        name = "cuda"
+
+        def __init__(self):
+            self.name = "cpu"
+            super().__init__()
+
+        def fp8_product(self, codes, scales, matrix):
+            exact = (codes.float() @ matrix.values[0].float().T) * scales * matrix.scales[0].T
+            return (factor * exact).to(matrix.dtype)
+
+    monkeypatch.setattr(devices, "Cuda", Card)
+    options = EngineOptions(backend="torch", device="cuda", dtype="bfloat16")
+    quantising = [case for case in cases.operations() if case.quantises]
+    assert {checks._compare_fp8(case, options).passed for case in quantising} == {passes}
