@@ -27,7 +27,7 @@ def rounded(values, scales, largest):
 
 def by_row(values, largest):
     peaks = np.abs(values).max(-1, keepdims=True).astype(np.float32)
-    return rounded(values, peaks / np.float32(largest), largest)
+    return rounded(values, peaks * np.float32(1 / largest), largest)
 
 
 @pytest.mark.parametrize("largest", [448, 240])

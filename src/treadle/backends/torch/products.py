@@ -57,7 +57,8 @@ def quantise(x: Tensor, static: Tensor | None, largest: float) -> tuple[Tensor, 
     """FP8 codes, and a scale for each row."""
     x = x.float()
     if static is None:
-        scales = (x.abs().max(-1, keepdim=True).values / largest).clamp(min=1e-30)
+        # CUDA would make a division this product, and one bit of a scale tips codes that tie.
+        scales = (x.abs().max(-1, keepdim=True).values * (1 / largest)).clamp(min=1e-30)
     else:
         scales = static.expand(*x.shape[:-1], 1).contiguous()
     return (x / scales).clamp(-largest, largest).to(FP8), scales
