@@ -5,7 +5,6 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
 from dataclasses import replace
-from itertools import groupby
 
 import numpy as np
 
@@ -48,8 +47,8 @@ class Courier(ABC):
 
     def send(self, message: Add | Abort) -> None:
         if isinstance(message, Add):
-            for _, group in groupby(message.requests, lambda request: id(request.prompt)):
-                self._add(Add(list(group), message.pulled))
+            for group in message.by_prompt():
+                self._add(Add(group, message.pulled))
         else:
             self._detour.abort(message)
             for request_id in message.request_ids:

@@ -36,18 +36,20 @@ def fingerprint(checkpoint: Checkpoint, options: EngineOptions, backend: Backend
     }
 
 
-def exact_fingerprint(
-    checkpoint: Checkpoint, options: EngineOptions, backend: Backend
-) -> dict[str, str]:
-    """Adds all else that can change a bit of a block, for those that are kept for later."""
+def exact_marks(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> dict[str, str]:
+    """All else that can change a bit of a block, for those that are kept for later."""
     folder = checkpoint.repository.folder
     shards = [] if options.load_format == "dummy" else shard_names(folder)
     # On the hub, a file's own name is its hash. Elsewhere its time shows an edit.
     paths = [(folder / name).resolve() for name in shards]
     files = [(p.name, p.parent.name == "blobs" or p.stat().st_mtime_ns) for p in paths]
     layout = options.tensor_parallel_size, options.enable_expert_parallel
-    own = {"files": repr(files), "layout": repr(layout), "build": _build_digest()}
-    return fingerprint(checkpoint, options, backend) | own | {"arithmetic": backend.arithmetic()}
+    return {
+        "files": repr(files),
+        "layout": repr(layout),
+        "build": _build_digest(),
+        "arithmetic": backend.arithmetic(),
+    }
 
 
 def _build_digest() -> str:

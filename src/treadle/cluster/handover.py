@@ -113,7 +113,7 @@ class Handover(Courier):
         if not self._peers.allows(ticket.host):
             raise PermissionError("it is not among --kv-peers, nor in the rank table")
         scheduler = self._engine.scheduler
-        first = scheduler.count_cached(request)
+        first = scheduler.count_cached(scheduler.prompt_keys(request))
         contents = self._reserve(request.num_portable_blocks(scheduler.block_size) - first)
         data, began = contents.reshape(-1).data, time.monotonic()
 

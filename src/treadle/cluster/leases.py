@@ -14,8 +14,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from treadle.backends.base import Blocks
-from treadle.cluster.link import Failure, Link, Message
-from treadle.cluster.rank_table import family
+from treadle.cluster.link import Failure, Link, Message, family
 from treadle.engine.messages import Ticket
 from treadle.errors import LoadError
 

@@ -66,6 +66,10 @@ class Link:
         return data
 
 
+def family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
 def _encode(value: Any) -> msgspec.msgpack.Ext | str:
     pack = msgspec.msgpack.encode
     if isinstance(value, PurePath):

@@ -53,7 +53,7 @@ class PromptCache(Courier):
         (first, *others), pulled = message
         with self._reading:
             keys = self._engine.scheduler.prompt_keys(first)
-            cached = len(self._engine.scheduler.pool.find_prefix(keys))
+            cached = self._engine.scheduler.count_cached(keys)
             stored = len(list(takewhile(self._files.has, keys)))
             if stored > cached and not pulled and first.params.prompt_logprobs is None:
                 with suppress(MemoryError):

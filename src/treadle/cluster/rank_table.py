@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from treadle.checkpoint.files import read_json
+from treadle.cluster.link import family
 from treadle.errors import LoadError
 
 VERSION = "1.2"
@@ -80,10 +81,6 @@ class RankTable(msgspec.Struct, kw_only=True):
     def _entries(self, role: str) -> list[Entry]:
         prefill, decode = self.prefill_device_list, self.decode_device_list
         return {"prefill": prefill, "decode": decode}.get(role, prefill + decode)
-
-
-def family(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
 def is_local(address: str) -> bool:

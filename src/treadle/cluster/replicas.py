@@ -8,7 +8,6 @@ import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import groupby
 
 import msgspec
 
@@ -130,7 +129,7 @@ class Replicas:
     def send(self, message: Add | Abort) -> None:
         with self._lock:
             if isinstance(message, Add):
-                for _, group in groupby(message.requests, lambda request: id(request.prompt)):
+                for group in message.by_prompt():
                     self._place([Job(request, 0) for request in group])
                 return
             for replica in self._running:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from treadle.cluster.block_files import BlockFiles
-from treadle.cluster.fingerprint import exact_fingerprint, fingerprint
+from treadle.cluster.fingerprint import exact_marks, fingerprint
 from treadle.cluster.handover import Handover
 from treadle.cluster.options import ClusterOptions
 from treadle.cluster.peers import Peers
@@ -27,10 +27,15 @@ TRANSIT_SHARE = 0.1  # of the machine's memory, for blocks on their way into or 
 
 
 def load(
-    model: str, options: EngineOptions, chat_template: str | None = None, seat: Seat | None = None
+    model: str, options: EngineOptions, chat_template: str | None = None
+) -> tuple[Frontend, Engine]:
+    return _load(Checkpoint.read(model, options), options, chat_template, None)
+
+
+def _load(
+    checkpoint: Checkpoint, options: EngineOptions, chat_template: str | None, seat: Seat | None
 ) -> tuple[Frontend, Engine]:
     """Reads the small files first, so that a fault in one shows before the weights load."""
-    checkpoint = Checkpoint.read(model, options)
     frontend = read_frontend(checkpoint, options, chat_template)
     if options.tensor_parallel_size == 1:
         engine, length = load_engine(checkpoint, options, frontend.tokenizer.size, Ranks(seat))
@@ -56,18 +61,22 @@ def load_service(
         return Peers.of(cluster, replica, range(card, card + count), options.device)
 
     peers = find_peers(own.card, count) if cluster.kv_role and not on_ray else None
-    frontend, engine = load(model, options, chat_template, seat)
+    checkpoint = Checkpoint.read(model, options)
+    frontend, engine = _load(checkpoint, options, chat_template, seat)
     service: Service = EngineThread(engine)
+    if not (cluster.prompt_cache_dir or cluster.kv_role):
+        return frontend, service
     backend, most_bytes = engine.runner.backend, int(own.memory * TRANSIT_SHARE)
+    marks = fingerprint(checkpoint, options, backend)
     if cluster.prompt_cache_dir:
         folder, size = Path(cluster.prompt_cache_dir).expanduser(), cluster.prompt_cache_size
-        marks = exact_fingerprint(Checkpoint.read(model, options), options, backend)
-        files = BlockFiles(folder, int(size * 2**30), marks)
+        files = BlockFiles(
+            folder, int(size * 2**30), marks | exact_marks(checkpoint, options, backend)
+        )
         service = PromptCache(service, engine, most_bytes, files)
         log.info("Prompts are kept in %s, up to %g GiB", folder, size)
     if cluster.kv_role:
         peers = peers or find_peers((engine.runner.ranks.seat or own).card, 1)  # as Ray has chosen
-        marks = fingerprint(Checkpoint.read(model, options), options, backend)
         service = Handover(service, engine, most_bytes, cluster, peers, marks)
     return frontend, service
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -106,6 +107,9 @@ class Stats:
 class Add(NamedTuple):
     requests: list[Request]
     pulled: Prefix | None = None  # of the prompt that they share
+
+    def by_prompt(self) -> list[list[Request]]:
+        return [list(own) for _, own in groupby(self.requests, lambda request: id(request.prompt))]
 
 
 class Abort(NamedTuple):

@@ -82,9 +82,9 @@ class Scheduler:
         """Of the blocks before its last token. Any thread may ask."""
         return self._keys(Sequence(request), 0, len(request.prompt) - 1)
 
-    def count_cached(self, request: Request) -> int:
+    def count_cached(self, keys: list[bytes]) -> int:
         """Any thread may ask, and the answer may not last."""
-        return len(self.pool.find_prefix(self.prompt_keys(request)))
+        return len(self.pool.find_prefix(keys))
 
     def _make_room(self) -> None:
         """Gives running sequences the blocks for their new tokens, at the newest ones' expense."""

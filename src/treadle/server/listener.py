@@ -10,6 +10,7 @@ import uvicorn
 from fastapi import FastAPI
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from treadle.cluster.link import family
 from treadle.errors import TreadleError
 from treadle.server.wire import StatusError, error_response
 
@@ -20,9 +21,8 @@ KEEP_ALIVE_SECONDS = 75  # above the 60 s for which proxies and clients keep an 
 
 
 def listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=2048)
+        return socket.create_server((host, port), family=family(host), backlog=2048)
     except (OSError, TypeError) as error:
         number = getattr(error, "errno", None) or 0
         reason = os.strerror(number) if number > 0 else "there is no such host"
