@@ -99,7 +99,8 @@ class Server:
             del backend.sample
 
     def num_unread_messages(self):
-        return self.app.state.engine.service._inbox.qsize()
+        service = self.app.state.engine.service
+        return getattr(service, "_inner", service)._inbox.qsize()
 
     def open_completion(self, **body):
         """Sends a request and returns its socket, for the test to read or to drop."""

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from helpers import PASSAGE, TORCH, assert_one_message, run, save_tiny, wait_until
 from safetensors.torch import load_file, save_file
-from serving import Server, launch, serve
+from serving import Server, Turnstile, launch, serve
 from test_vision import ask, data_url, folder, picture, saved  # noqa: F401 (a fixture)
 
 from treadle import LoadError
@@ -210,6 +210,21 @@ def test_a_slow_prefill_side_holds_up_no_other_request(tiny, prefill, expected, 
             if not abandoned:
                 assert b"200 OK" in connection.recv(100)
         wait_until(lambda: decode.metrics()[FALLBACKS] and decode.is_idle())
+
+
+def test_a_request_that_is_abandoned_on_either_side_leaves_nothing(prefill, decode, expected):
+    def abandon(server, body):
+        with Turnstile(server.engine.runner) as turnstile:
+            with server.open_completion(**body):
+                wait_until(lambda: turnstile.prompts)
+            wait_until(server.num_unread_messages)
+        wait_until(lambda: not server.engine.has_work and server.is_idle())
+
+    abandon(prefill, BODY | {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}})
+    abandon(decode, prefilled(prefill, BODY))
+    assert decode.metrics()["treadle:handover_blocks_pulled_total"] == PORTABLE // 16
+    assert prefill.is_idle()
+    assert decode.choices(**BODY) == expected
 
 
 def test_blocks_that_nobody_fetches_are_dropped(tiny):
