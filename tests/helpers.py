@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -161,6 +162,14 @@ def logprob_gaps(llm, model, tokens):
 def answer(model, **options):
     params = SamplingParams(temperature=0, logprobs=0, ignore_eos=True)
     return LLM(model, **options).generate("Hello", params)[0].outputs
+
+
+def eager(speculator):
+    """Has it draft whatever it can, as if that took no time."""
+    speculator._costs = SimpleNamespace(
+        token_seconds=1e9, of=lambda count, _: count, least_price=lambda _: 0, observe=lambda *_: 0
+    )
+    return speculator
 
 
 def children(pid):

@@ -25,7 +25,7 @@ from test_invariance import PARAMS, answers
 
 from treadle import LLM, LoadError, SamplingParams
 from treadle.cluster import leader
-from treadle.engine.loader import Checkpoint
+from treadle.engine.checkpoint import Checkpoint
 from treadle.engine.options import EngineOptions
 from treadle.engine.seat import Seat
 

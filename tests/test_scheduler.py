@@ -1,8 +1,10 @@
 """The scheduler and block pool, around a stand-in model that reads its context from the cache."""
 
 from collections import Counter
+from itertools import compress
 from types import SimpleNamespace
 
+from helpers import eager
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,6 +15,7 @@ from treadle.engine.messages import Request
 from treadle.engine.pacer import LEAST_TOKENS, Pacer
 from treadle.engine.runner import Result
 from treadle.engine.scheduler import Scheduler
+from treadle.engine.speculation.speculator import Speculator
 
 BLOCK = 4
 
@@ -27,29 +30,31 @@ class CheckingRunner:
     backend = SimpleNamespace(counts=dict)
 
     def __init__(self):
-        self.slots = {}
+        self.slots, self.most_rows = {}, 0
 
     def run(self, plan):
         results = []
-        for sequence, start, end in plan:
-            slots = [(sequence.blocks[p // BLOCK], p % BLOCK) for p in range(end)]
-            prefixes = [
-                (sequence.request.cache_salt, *sequence.tokens[: p + 1]) for p in range(end)
-            ]
+        for sequence, start, end, draft in plan:
+            tokens = [*sequence.tokens[:end], *draft]
+            slots = [(sequence.blocks[p // BLOCK], p % BLOCK) for p in range(len(tokens))]
+            prefixes = [(sequence.request.cache_salt, *tokens[: p + 1]) for p in range(len(tokens))]
             self.slots.update(zip(slots[start:], prefixes[start:], strict=True))
             assert [self.slots[slot] for slot in slots] == prefixes
             result = Result()
-            for p in range(max(start, sequence.first_logits_position), end):
-                if p + 1 < len(sequence.tokens):
+            for p in range(max(start, sequence.first_logits_position), len(tokens)):
+                if p + 1 < len(sequence.request.prompt):
                     result.prompt_scores.append(Score(0, p, []))
-                else:
+                elif tokens[: p + 1] == sequence.tokens:
                     result.tokens.append(next_token(sequence.tokens))
+                    sequence.append(result.tokens[-1])
             results.append(result)
+        self.most_rows = max(self.most_rows, sum(w.end - w.start + len(w.draft) for w in plan))
         return results
 
 
-def make_engine(blocks=64, seqs=8, budget=64, caching=True):
-    return Engine(Scheduler(blocks, BLOCK, seqs, budget, caching), CheckingRunner(), Pacer(60))
+def make_engine(blocks=64, seqs=8, budget=64, caching=True, speculator=None):
+    scheduler = Scheduler(blocks, BLOCK, seqs, budget, caching)
+    return Engine(scheduler, CheckingRunner(), Pacer(60), speculator=speculator)
 
 
 def request(id, prompt, max_tokens=1, salt="", scored=False):
@@ -82,9 +87,11 @@ events = st.lists(
 
 
 @settings(max_examples=300)
-@given(events, st.integers(10, 24), st.integers(1, 8), st.integers(1, 40), st.booleans())
-def test_random_arrivals_and_aborts(events, blocks, seqs, budget, caching):
-    engine = make_engine(blocks, seqs, budget, caching)
+@given(
+    events, st.integers(10, 24), st.integers(1, 8), st.integers(1, 40), st.booleans(), st.booleans()
+)
+def test_random_arrivals_and_aborts(events, blocks, seqs, budget, caching, drafts):
+    engine = make_engine(blocks, seqs, budget, caching, eager(Speculator(6)) if drafts else None)
     scheduler = engine.scheduler
     requests, aborted, outputs = [], set(), []
     for event in events:
@@ -95,9 +102,8 @@ def test_random_arrivals_and_aborts(events, blocks, seqs, budget, caching):
             engine.abort(event)
             aborted.add(event)
         else:
-            before = engine.stats().num_computed_tokens
             fresh = engine.step()
-            assert engine.stats().num_computed_tokens - before <= budget
+            assert engine.runner.most_rows <= budget
             assert not aborted & {output.request_id for output in fresh}
             outputs += fresh
         held = Counter(b for sequence in scheduler.running.values() for b in sequence.blocks)
@@ -143,8 +149,13 @@ def test_chunks_are_sized_by_time_only_while_answers_stream(monkeypatch):
 
     class SlowRunner:
         def run(self, plan):
-            steps.append(0.05 + sum(1 + p / 1000 for _, a, b in plan for p in range(a, b)) / 1000)
-            return [Result([0]) for _ in plan]
+            steps.append(
+                0.05 + sum(1 + p / 1000 for _, a, b, _ in plan for p in range(a, b)) / 1000
+            )
+            done = [work.end == len(work.sequence.tokens) for work in plan]
+            for work in compress(plan, done):
+                work.sequence.append(0)
+            return [Result([0] * own) for own in done]
 
     monkeypatch.setattr("time.perf_counter", lambda: sum(steps))
     engine = Engine(Scheduler(3000, BLOCK, 8, 512, False), SlowRunner(), Pacer(0.4))

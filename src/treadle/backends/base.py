@@ -13,6 +13,7 @@ from treadle.backends.weights import TensorSource, Weight
 
 # [rows, width] values on the device. The engine only ever indexes their rows.
 Array = Any
+Floats = NDArray[np.float32]
 Blocks = NDArray[np.uint8]  # of the KV cache: [blocks, heads, bytes]
 
 HEAD_ROWS = 128  # logits at a time: 78 MB for the largest vocabularies
@@ -35,6 +36,7 @@ class Batch:
     selected: list[int]  # indices into `tokens` of the rows whose hidden states are wanted
     replaced: list[int] = field(default_factory=list)  # indices into `tokens` of an image's
     embeddings: list[Array] = field(default_factory=list)  # their rows, when laid end to end
+    states: list[Floats] = field(default_factory=list)  # one for each token, for Ops.states
 
 
 class Patches(NamedTuple):
@@ -65,6 +67,7 @@ class Limits:
     vocab_size: int = 0
     patches: int = 0  # of an image
     patches_per_token: int = 1
+    takes_states: bool = False
 
 
 class Cost(NamedTuple):
@@ -115,8 +118,12 @@ class Team(NamedTuple):
 
 class Backend(Protocol):
     on_host: bool  # its memory is the machine's own
+    batch_invariant: bool  # a token's logits do not depend on the rest of the batch
     block_multiple: int  # of the tokens in a KV block
     cache_share: float  # of the memory that the weights leave
+
+    def sibling(self) -> "Backend":
+        """Shares the device, the team and the weights, but will have a KV cache of its own."""
 
     def describe(self) -> str: ...
 
@@ -170,3 +177,7 @@ class Backend(Protocol):
 
     def counts(self) -> dict[str, int]:
         """Of padding and of compilations, so far."""
+
+
+def weight_bytes(backend: Backend, weights: Sequence[Weight], source: TensorSource) -> int:
+    return sum(backend.weight_bytes(weight, source) for weight in weights)

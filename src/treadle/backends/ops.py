@@ -38,6 +38,9 @@ class Ops(Protocol[T]):
     def embed(self, table: Matrix) -> T:
         """The table's row for each token, or the embedding that the batch gives in its place."""
 
+    def states(self, width: int) -> T:
+        """The hidden state that the batch gives with each token."""
+
     def linear(self, x: T, matrix: Matrix, bias: Vector | None = None) -> T: ...
 
     def linear_per_head(self, x: T, matrix: Matrix) -> T:

@@ -32,6 +32,8 @@ RENAMED = {
     "-ep": "--enable-expert-parallel",
     "-cc": "--compilation-config",
     "-sc": "--speculative-config",
+    "--spec-model": "--speculative-model",
+    "--spec-tokens": "--num-speculative-tokens",
     "-ac": "--attention-config",
     "--splitwise-role": "--kv-role",
     "-h": "--help",
@@ -57,6 +59,7 @@ _VALUES: dict[str, dict[str, str | None]] = {
         "mixed": None,
     },
     "--distributed-executor-backend": {"uni": None},
+    "--speculative-model": {"[ngram]": None, "ngram": None},
     "--block-size": {"1": "16", "8": "16"},
 }
 

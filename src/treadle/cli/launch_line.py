@@ -129,6 +129,9 @@ def _translate(flag: Flag, options: Options) -> Iterator[str]:
             raise TreadleError(f"{name} must be a JSON object with a kv_role.")
         log.info("Of %s, only kv_role has a meaning in Treadle", name)
         yield from _translate(Flag("--kv-role", [role]), options)
+    elif name == "--speculative-config":
+        for own in _speculation_flags(_json_or_text("".join(values))):
+            yield from _translate(own, options)
     elif not (option := options.get(name)):
         _pass_over(flag, options)
     elif option.is_flag:
@@ -144,6 +147,19 @@ def _translate(flag: Flag, options: Options) -> Iterator[str]:
                 log.info("%s %s is taken as %s", name, value, ours or "the default")
             if ours is not None:
                 yield f"{name}={ours}"
+
+
+def _speculation_flags(config: Any) -> Iterator[Flag]:
+    """Lookups and prediction layers need no flag, and other kinds of drafter are not built."""
+    if not isinstance(config, dict):
+        raise TreadleError("--speculative-config must be a JSON object.")
+    if (method := config.get("method") or "draft_model") == "draft_model" and config.get("model"):
+        yield Flag("--speculative-model", [str(config["model"])])
+    elif method != "draft_model" and not re.search("ngram|mtp", str(method)):
+        log.warning("Treadle has no %s drafter, and drafts in its own ways", method)
+    if most := config.get("num_speculative_tokens"):
+        yield Flag("--num-speculative-tokens", [str(most)])
+    yield Flag("--speculation", [])
 
 
 def _listed(values: list[str]) -> list[str]:

@@ -9,7 +9,7 @@ from treadle.backends.base import Backend
 from treadle.backends.cpu import _kernels
 from treadle.backends.weights import read_floats
 from treadle.checkpoint.tensors import shard_names
-from treadle.engine.loader import Checkpoint
+from treadle.engine.checkpoint import Checkpoint
 from treadle.engine.options import EngineOptions
 
 INCIDENTAL = ("_name_or_path", "transformers_version")

@@ -6,7 +6,8 @@ import numpy as np
 
 from treadle.backends.base import Backend, Batch, Blocks, Team
 from treadle.cluster.link import Link, Message
-from treadle.engine.loader import Checkpoint, load_engine
+from treadle.engine.checkpoint import Checkpoint
+from treadle.engine.loader import load_engine
 from treadle.engine.options import EngineOptions
 from treadle.engine.ranks import Ranks
 from treadle.engine.seat import Seat
@@ -58,7 +59,8 @@ def follow(link: Link) -> None:
     seat.take()
     checkpoint = Checkpoint.read(join.model, join.options)
     ranks = Follower(link, join.team, seat)
-    runner = load_engine(checkpoint, join.options, join.vocab_size, ranks)[0].runner
+    engine, _ = load_engine(checkpoint, join.options, join.vocab_size, ranks)
+    runner, drafter = engine.runner, engine.speculator and engine.speculator.drafter
     with suppress(ConnectionError):
         while True:
             match link.receive(Step | Read | Contents):
@@ -66,7 +68,9 @@ def follow(link: Link) -> None:
                     if batch.replaced:  # the first rank adds the image
                         shape = len(batch.replaced), checkpoint.model.hidden_size
                         batch.embeddings.append(np.zeros(shape, np.float32))
-                    for _ in runner.logits(batch):
+                    for _ in (drafter.forward if drafter and batch.states else runner).logits(
+                        batch
+                    ):
                         pass
                 case Read(blocks):
                     link.send(Contents(blocks, runner.read_blocks(blocks)))

@@ -11,15 +11,18 @@ from treadle.cluster.handover import Handover
 from treadle.cluster.options import ClusterOptions
 from treadle.cluster.peers import Peers
 from treadle.cluster.prompt_cache import PromptCache
+from treadle.engine.checkpoint import Checkpoint
 from treadle.engine.engine import Engine
-from treadle.engine.loader import Checkpoint, load_engine
+from treadle.engine.loader import load_engine
 from treadle.engine.messages import Service
 from treadle.engine.options import EngineOptions
 from treadle.engine.ranks import Ranks
 from treadle.engine.seat import Seat
+from treadle.engine.speculation.choice import read_smaller_model
 from treadle.engine.thread import EngineThread
 from treadle.errors import LoadError
 from treadle.frontend import Frontend, read_frontend
+from treadle.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +40,21 @@ def _load(
 ) -> tuple[Frontend, Engine]:
     """Reads the small files first, so that a fault in one shows before the weights load."""
     frontend = read_frontend(checkpoint, options, chat_template)
+    if (name := options.speculative_model) and options.load_format != "dummy":
+        _check_tokens(frontend.tokenizer, name, options)
     if options.tensor_parallel_size == 1:
         engine, length = load_engine(checkpoint, options, frontend.tokenizer.size, Ranks(seat))
     else:
         engine, length = _lead(checkpoint, options, frontend.tokenizer.size, seat)
     return replace(frontend, max_model_len=length), engine
+
+
+def _check_tokens(own: Tokenizer, name: str, options: EngineOptions) -> None:
+    """Special tokens may differ, as between a model and one that was distilled into its kin."""
+    other = Tokenizer.load(read_smaller_model(name, options).repository.folder)
+    common = set(range(min(own.size, other.size))) - own.special_ids - other.special_ids
+    if sum(own.token_bytes(id) != other.token_bytes(id) for id in common) > len(common) // 100:
+        raise LoadError(f"{name} cannot draft for this model: its tokenizer is another.")
 
 
 def load_service(

@@ -18,7 +18,7 @@ def measure_input_peaks(
     backend, size = CpuBackend(), min(WINDOW, model.context_length)
     options = EngineOptions(max_model_len=size)
     num_blocks, _ = plan_cache(backend, model, source, options, backend.free_memory())
-    load_weights(backend, model, source)
+    load_weights(backend, model.weights, source)
     backend.allocate_cache(model.cache_shape, num_blocks, options.block_size)
     matrices = [own for own in model.weights if isinstance(own, Matrix) and not own.transposed]
     watches = list(map(backend.watch_inputs, matrices))

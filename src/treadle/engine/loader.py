@@ -2,65 +2,33 @@
 
 import logging
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
 
-from treadle.backends.base import Backend, Limits
+from treadle.backends.base import Backend, Limits, weight_bytes
 from treadle.backends.cpu.backend import CpuBackend
-from treadle.backends.weights import SCALE_GROUP, Matrix, TensorSource
-from treadle.checkpoint.config import Config
-from treadle.checkpoint.dummy import DummyTensors
-from treadle.checkpoint.fp8 import Fp8
-from treadle.checkpoint.hub import Repository
-from treadle.checkpoint.sliced import SlicedTensors
-from treadle.checkpoint.tensors import Tensors
+from treadle.backends.weights import Matrix, TensorSource, Weight
 from treadle.engine.backends import choose_backend
+from treadle.engine.checkpoint import Checkpoint
 from treadle.engine.engine import Engine
-from treadle.engine.options import DTYPES, EngineOptions
+from treadle.engine.options import EngineOptions
 from treadle.engine.pacer import Pacer
 from treadle.engine.profiler import Profiler
 from treadle.engine.ranks import Ranks
 from treadle.engine.runner import Runner
 from treadle.engine.scheduler import Scheduler
+from treadle.engine.speculation.choice import choose_network, speculates
+from treadle.engine.speculation.drafter import Drafter
+from treadle.engine.speculation.speculator import Speculator
 from treadle.errors import LoadError
-from treadle.models import build_model
 from treadle.models.decoder import Decoder
-from treadle.models.share import Share
 from treadle.progress import track
 
 log = logging.getLogger(__name__)
 
 WORKING_MEMORY = 256 << 20  # activations, logits and requests
-
-
-class Checkpoint(NamedTuple):
-    """A model whose small files have been read."""
-
-    repository: Repository
-    config: Config
-    model: Decoder  # whole
-
-    @classmethod
-    def read(cls, name: str, options: EngineOptions) -> "Checkpoint":
-        repository = Repository(name, options.revision, options.download_dir)
-        config = Config.read(repository.folder / "config.json").overridden(options.hf_overrides)
-        return cls(repository, config, build_model(config))
-
-    def part(self, rank: int, options: EngineOptions) -> Decoder:
-        if options.tensor_parallel_size == 1:
-            return self.model
-        grouped = options.quantization or Fp8.from_config(self.config)
-        share = Share(rank, options.tensor_parallel_size, options.enable_expert_parallel)
-        return self.model.divided(share=replace(share, unit=SCALE_GROUP) if grouped else share)
-
-    def dummy(self, options: EngineOptions) -> TensorSource:
-        is_fp8 = Fp8.from_config(self.config) is not None
-        return SlicedTensors(DummyTensors(DTYPES[options.dtype] or self.config.dtype, is_fp8))
-
-    def source(self, options: EngineOptions) -> TensorSource:
-        if options.load_format == "dummy":
-            return self.dummy(options)
-        return SlicedTensors(open_tensors(*self))
 
 
 def load_engine(
@@ -77,9 +45,13 @@ def load_engine(
     if options.load_format != "dummy" and not checkpoint.repository.has_weights:
         plan_cache(backend, model, checkpoint.dummy(options), options, free)  # before the download
     source = checkpoint.source(options)
-    num_blocks, max_model_len = map(ranks.least, plan_cache(backend, model, source, options, free))
+    drafting = choose_network(backend, model, source, options, vocab_size, ranks.rank)
+    plan = partial(plan_cache, backend, model, source, options)
+    if drafting and not options.speculative_model:
+        drafting = drafting if ranks.least(_can_spare(plan, free, drafting.bytes)) else None
+    num_blocks, max_model_len = map(ranks.least, plan(free - (drafting.bytes if drafting else 0)))
     ranks.join(backend)
-    load_weights(backend, model, source)
+    load_weights(backend, model.weights, source)
 
     backend.allocate_cache(model.cache_shape, num_blocks, options.block_size)
     capacity = num_blocks * options.block_size
@@ -103,9 +75,30 @@ def load_engine(
     profiler = Profiler(backend) if options.profile and isinstance(backend, CpuBackend) else None
     prepare(backend, model, options, max_model_len, vocab_size)
     runner = Runner(backend, model, vocab_size, ranks)
+    drafter = None
+    if drafting:
+        log.info(
+            "Drafting with %s", options.speculative_model or "the multi-token-prediction layer"
+        )
+        load_weights(backend, drafting.network.weights, drafting.source)
+        own_ranks = Ranks() if options.speculative_model else ranks
+        drafter = Drafter(backend.sibling(), drafting.network, vocab_size, own_ranks)
+        runner.keeps_states = drafter.takes_states
+    most = options.num_speculative_tokens
+    speculator = Speculator(most, drafter) if speculates(backend, options) else None
     ranks.least(0)  # a rank that failed to load says so before any waits for it
     backend.warm_up(options.skip_warmup)
-    return Engine(scheduler, runner, pacer, profiler), max_model_len
+    return Engine(scheduler, runner, pacer, profiler, speculator), max_model_len
+
+
+def _can_spare(plan: Callable[[int], tuple[int, int]], free: int, wanted: int) -> int:
+    """A prediction layer that nobody asked for must not cost the model any of its context."""
+    _, length = plan(free)
+    with suppress(LoadError):
+        if plan(free - wanted)[1] == length:
+            return 1
+    log.info("The multi-token-prediction layer stays out: it needs a lower --max-model-len")
+    return 0
 
 
 def prepare(
@@ -118,14 +111,6 @@ def prepare(
     unit = model.vision.merge**2
     patches = unit * min(options.max_image_tokens, length)
     backend.prepare(Limits(*sizes, vocab_size, patches, unit), [model.rope, model.vision.rope])
-
-
-def open_tensors(repository: Repository, config: Config, model: Decoder) -> Tensors:
-    fp8 = Fp8.from_config(config)
-    repository.download_weights()
-    tensors = Tensors(repository.folder, fp8)
-    tensors.check([part for weight in model.weights for part in weight.parts], model.spare_prefixes)
-    return tensors
 
 
 def format_bytes(count: float) -> str:
@@ -144,7 +129,7 @@ def plan_cache(
             f"--max-model-len is {length:,}, but the model's context is {model.context_length:,}."
         )
 
-    weights = sum(backend.weight_bytes(weight, source) for weight in model.weights)
+    weights = weight_bytes(backend, model.weights, source)
     block_bytes = size * backend.token_bytes(model.cache_shape)
     fitting = (free - weights - WORKING_MEMORY) // block_bytes
     if fitting < 1:
@@ -175,9 +160,9 @@ def plan_cache(
     return num_blocks, min(length, num_blocks * size)
 
 
-def load_weights(backend: Backend, model: Decoder, source: TensorSource) -> None:
+def load_weights(backend: Backend, weights: list[Weight], source: TensorSource) -> None:
     sizes = Counter[str]()
-    for weight in track(model.weights, "Loading weights"):
+    for weight in track(weights, "Loading weights"):
         backend.load(weight, source)
         if isinstance(weight, Matrix):
             sizes[backend.weight_format(weight, source)] += backend.weight_bytes(weight, source)

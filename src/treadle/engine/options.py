@@ -51,6 +51,9 @@ class EngineOptions:
     block_size: int = 16
     num_gpu_blocks_override: int | None = None
     enable_prefix_caching: bool = True
+    speculation: bool | None = None
+    speculative_model: str | None = None
+    num_speculative_tokens: int = 15
     max_image_tokens: int = 1280
     allowed_media_domains: list[str] | None = None
     threads: int | None = None
@@ -78,6 +81,8 @@ class EngineOptions:
                 raise LoadError(f"{flag(name)} must be one of {listed}, not {value!r}.")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise LoadError("--gpu-memory-utilization must be above 0, and at most 1.")
+        if self.speculative_model and self.speculation is False:
+            raise LoadError("Give --speculative-model or --no-speculation, not both.")
         optional = {
             "max_model_len": 2**30,
             "num_gpu_blocks_override": 2**30,
@@ -90,6 +95,7 @@ class EngineOptions:
             "max_image_tokens": 2**30,
             "block_size": 2**16,
             "tensor_parallel_size": 256,
+            "num_speculative_tokens": 64,
         }
         for name, most in (optional | required).items():
             value = getattr(self, name)

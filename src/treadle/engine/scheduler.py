@@ -18,6 +18,7 @@ class Work(NamedTuple):
     sequence: Sequence
     start: int
     end: int
+    draft: tuple[int, ...] = ()  # guesses at the tokens from `end` on
 
 
 class Scheduler:
@@ -68,11 +69,19 @@ class Scheduler:
             upcoming.update(self._keys(sequence, start, end))
         return plan
 
-    def complete(self, work: Work) -> None:
-        sequence = work.sequence
-        sequence.num_computed = work.end
-        keys = self._keys(sequence, work.start, work.end)
-        for index, key in enumerate(keys, work.start // self.block_size):
+    def with_draft(self, work: Work, draft: list[int]) -> Work:
+        """With as much of it as free blocks can hold. A guess preempts nobody."""
+        blocks = work.sequence.blocks
+        while len(blocks) * self.block_size < work.end + len(draft) and self.pool.num_free:
+            blocks.append(self.pool.allocate())
+        return work._replace(draft=tuple(draft[: len(blocks) * self.block_size - work.end]))
+
+    def complete(self, sequence: Sequence, start: int, end: int) -> None:
+        """Takes these tokens as computed, and takes back the blocks that only a draft needed."""
+        sequence.num_computed = end
+        while self._missing_blocks(sequence) < 0:
+            self.pool.release([sequence.blocks.pop()])
+        for index, key in enumerate(self._keys(sequence, start, end), start // self.block_size):
             sequence.blocks[index] = self.pool.publish(sequence.blocks[index], key)
             first, end = max(index * self.block_size - 1, 0), (index + 1) * self.block_size - 1
             if len(sequence.prompt_scores) >= end > first:  # the first token has no score

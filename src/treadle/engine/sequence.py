@@ -28,6 +28,8 @@ class Sequence:
         self.block_keys: list[bytes] = []
         self.prompt_scores: list[Score] = []
         self.started = 0.0
+        self.finish_reason: FinishReason | None = None
+        self._error: RequestError | None = None
         self._guide: Guide | None = None
         self._counts = Counter(request.resumed)  # of generated tokens
         self._seen = set(self.tokens) if request.params.repetition_penalty != 1 else set()
@@ -35,6 +37,10 @@ class Sequence:
     @property
     def num_generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def num_left(self) -> int:
+        return self.request.max_tokens - self.num_generated
 
     @property
     def is_streaming(self) -> bool:
@@ -48,50 +54,59 @@ class Sequence:
         return len(self.prompt_scores)
 
     def next_draw(self) -> Draw:
+        draw = self.draw()
+        draw.allowed = self._allowed(self.num_generated < self.request.params.min_tokens)
+        return draw
+
+    def draw(self, ahead: int = 0) -> Draw:
+        """Without the grammar. Further ahead, only the random number is what it will be."""
         request, params = self.request, self.request.params
         bias = dict(params.logit_bias or {})
         if params.presence_penalty or params.frequency_penalty:
             for token, count in self._counts.items():
                 penalty = params.presence_penalty + params.frequency_penalty * count
                 bias[token] = bias.get(token, 0) - penalty
-        early = self.num_generated < params.min_tokens
-        if early:
+        if self.num_generated < params.min_tokens:
             bias |= dict.fromkeys(request.stop_ids, -math.inf)
-        allowed = self._allowed(early)
         if params.temperature < MIN_TEMPERATURE:
-            return Draw(params.repetition_penalty, self._seen, bias, allowed, temperature=0)
+            return Draw(params.repetition_penalty, self._seen, bias, temperature=0)
         return Draw(
             params.repetition_penalty,
             self._seen,
             bias,
-            allowed,
+            None,
             min(params.temperature, 1 / MIN_TEMPERATURE),
             max(params.top_k, 0),
             params.top_p,
             params.min_p,
-            _uniform(request.seed, request.choice, len(self.tokens)),
+            _uniform(request.seed, request.choice, len(self.tokens) + ahead),
         )
 
-    def extend(self, tokens: list[int], scores: list[Score]) -> Output:
-        """Takes what a step produced once it had reached the end of the known tokens."""
-        self.tokens += tokens
-        self._counts.update(tokens)
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        self._counts[token] += 1
         if self._seen:
-            self._seen.update(tokens)
-        reason: FinishReason | None = None
-        if tokens and tokens[-1] in self.request.stop_ids:
-            reason = "stop"
-        elif self._guide:
-            try:
-                reason = "stop" if any(map(self._guide.advance, tokens)) else None
-            except RequestError as error:
-                return Output(self.request.id, finish_reason="stop", error=error)
-        if not reason and self.num_generated >= self.request.max_tokens:
-            reason = "length"
+            self._seen.add(token)
+        try:
+            if token in self.request.stop_ids or (self._guide and self._guide.advance(token)):
+                self.finish_reason = "stop"
+            elif self.num_left <= 0:
+                self.finish_reason = "length"
+        except RequestError as error:
+            self.finish_reason, self._error = "stop", error
+
+    def output(self, tokens: list[int], scores: list[Score]) -> Output:
+        """For a step that has reached the end of the known tokens, and appended these."""
         prompt_scores, self.prompt_scores = self.prompt_scores, []
-        cached = self.num_cached_tokens or 0
         return Output(
-            self.request.id, tokens, scores, prompt_scores, cached, reason, started=self.started
+            self.request.id,
+            tokens[:-1] if self._error else tokens,
+            scores,
+            prompt_scores,
+            self.num_cached_tokens or 0,
+            self.finish_reason if tokens else "length",
+            self._error,
+            self.started,
         )
 
     def _allowed(self, early: bool) -> NDArray[np.bool_] | None:

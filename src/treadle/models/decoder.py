@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from treadle.backends.ops import Ops, T
 from treadle.backends.weights import Matrix, Precision, Split
@@ -19,12 +20,37 @@ MAX_LAYERS = 1024
 BuildLayer = Callable[[Scope, int], tuple[AttentionLayer, Layer]]
 
 
+class Prediction(NamedTuple):
+    """Where a family's checkpoints may have a multi-token-prediction layer."""
+
+    build_layer: BuildLayer
+    block: str
+    embedding_norm: str
+    state_norm: str
+    projection: str
+    final_norm: str
+
+
 class Block:
-    def __init__(self, config: Config, scope: Scope, index: int, build: BuildLayer) -> None:
+    def __init__(
+        self, config: Config, scope: Scope, index: int, build: BuildLayer, scale: float = 1.0
+    ) -> None:
         hidden = config.size("hidden_size")
         self.attention_norm = Norm(config, scope, "input_layernorm", hidden)
         self.mlp_norm = Norm(config, scope, "post_attention_layernorm", hidden)
         self.attention, self.mlp = build(scope, index)
+        self._shared, self._scale = scope.share.ranks > 1, scale
+
+    def __call__(self, ops: Ops[T], x: T, rotation: T, *, last: bool) -> T:
+        """The last returns only the selected rows: the others have no more to give to the cache."""
+        attended = self.attention(ops, self.attention_norm(ops, x), rotation)
+        if last:
+            x, attended = ops.select(x), ops.select(attended)
+        x = self._add(ops, x, self.attention.output(ops, attended))
+        return self._add(ops, x, self.mlp(ops, self.mlp_norm(ops, x)))
+
+    def _add(self, ops: Ops[T], x: T, update: T) -> T:
+        return ops.add(x, ops.sum_ranks(update) if self._shared else update, self._scale)
 
 
 class Decoder:
@@ -37,9 +63,10 @@ class Decoder:
         residual_scale: float = 1.0,
         logit_scale: float = 1.0,
         build_vision: Callable[[Scope], VisionTower] | None = None,
+        prediction: Prediction | None = None,
         share: Share = WHOLE,
     ) -> None:
-        self.share = share
+        self.config, self.share, self.prediction = config, share, prediction
         self.divided: Callable[..., Decoder] = partial(  # takes `share`
             Decoder,
             config,
@@ -48,6 +75,7 @@ class Decoder:
             residual_scale=residual_scale,
             logit_scale=logit_scale,
             build_vision=build_vision,
+            prediction=prediction,
         )
         if (activation := config.get("hidden_act", str, "silu")) not in ("silu", "swish"):
             raise config.error(f"hidden_act {activation!r} is not supported. Treadle runs silu")
@@ -55,7 +83,6 @@ class Decoder:
         self.hidden_size = hidden = config.size("hidden_size")
         self.context_length = context_length(config)
         self.embedding_scale = embedding_scale
-        self.residual_scale = residual_scale
         self.logit_scale = logit_scale
 
         root = Scope(share=share)
@@ -69,7 +96,7 @@ class Decoder:
 
         self.embedding = table("model.embed_tokens")
         self.blocks = [
-            Block(config, root / "model.layers" / index, index, build_layer)
+            Block(config, root / "model.layers" / index, index, build_layer, residual_scale)
             for index in range(config.size("num_hidden_layers", most=MAX_LAYERS))
         ]
         self.norm = Norm(config, root, "model.norm", hidden)
@@ -91,17 +118,15 @@ class Decoder:
         drafting = range(count, count + min(config.count("num_nextn_predict_layers"), MAX_LAYERS))
         self.spare_prefixes = tuple(f"model.layers.{index}." for index in drafting)
 
+    def embed(self, ops: Ops[T]) -> T:
+        x = ops.embed(self.embedding)
+        return ops.scale(ops.sum_ranks(x) if self.share.ranks > 1 else x, self.embedding_scale)
+
     def trunk(self, ops: Ops[T]) -> T:
         """The final hidden states of the batch's selected rows."""
-        total: Callable[[T], T] = ops.sum_ranks if self.share.ranks > 1 else lambda x: x
-        x = ops.scale(total(ops.embed(self.embedding)), self.embedding_scale)
-        rotation = ops.rotation(self.rope)
+        x, rotation = self.embed(ops), ops.rotation(self.rope)
         for block in self.blocks:
-            attended = block.attention(ops, block.attention_norm(ops, x), rotation)
-            if block is self.blocks[-1]:  # the other rows have nothing more to give to the cache
-                x, attended = ops.select(x), ops.select(attended)
-            x = ops.add(x, total(block.attention.output(ops, attended)), self.residual_scale)
-            x = ops.add(x, total(block.mlp(ops, block.mlp_norm(ops, x))), self.residual_scale)
+            x = block(ops, x, rotation, last=block is self.blocks[-1])
         return self.norm(ops, x)
 
     def head(self, ops: Ops[T], hidden: T) -> T:

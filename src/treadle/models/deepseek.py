@@ -3,7 +3,7 @@
 from treadle.backends.ops import Routing
 from treadle.backends.weights import Rows, Split, Vector
 from treadle.checkpoint.config import Config
-from treadle.models.decoder import Decoder
+from treadle.models.decoder import Decoder, Prediction
 from treadle.models.experts import MAX_EXPERTS, Experts, declare_experts
 from treadle.models.latent_attention import LatentAttention
 from treadle.models.layers import GatedMLP, Layer
@@ -35,11 +35,13 @@ def build(config: Config) -> Decoder:
     bias = config.flag("mlp_bias")
 
     def layer(scope: Scope, index: int) -> tuple[LatentAttention, Layer]:
+        every = config.size("moe_layer_freq", 1)
+        if index < config.count("first_k_dense_replace") or index % every:
+            return LatentAttention(config, scope, index), GatedMLP(config, scope / "mlp", bias=bias)
+        return sparse_layer(scope, index)
+
+    def sparse_layer(scope: Scope, index: int) -> tuple[LatentAttention, Layer]:
         attention, scope = LatentAttention(config, scope, index), scope / "mlp"
-        if index < config.count("first_k_dense_replace") or index % config.size(
-            "moe_layer_freq", 1
-        ):
-            return attention, GatedMLP(config, scope, bias=bias)
         count = config.size("n_routed_experts", most=MAX_EXPERTS)
         steering = Rows(f"{scope.prefix}gate.e_score_correction_bias", (count,), 0, 1)
         width = config.count("n_shared_experts") * config.size("moe_intermediate_size")
@@ -50,7 +52,9 @@ def build(config: Config) -> Decoder:
             GatedMLP(config, scope / "shared_experts", width, bias=bias) if width else None,
         )
 
-    return Decoder(config, layer)
+    block = f"model.layers.{config.size('num_hidden_layers')}"
+    names = (f"{block}.{name}" for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm"))
+    return Decoder(config, layer, prediction=Prediction(sparse_layer, block, *names))
 
 
 def _routing(config: Config, count: int, v3: bool) -> Routing:

@@ -1,9 +1,11 @@
 """ERNIE-4.5, dense and MoE: rope on adjacent pairs, and a bias on the choice of experts."""
 
+from functools import partial
+
 from treadle.backends.ops import Routing
 from treadle.backends.weights import Rows, Split, Vector
 from treadle.checkpoint.config import Config
-from treadle.models.decoder import Decoder
+from treadle.models.decoder import Decoder, Prediction
 from treadle.models.experts import MAX_EXPERTS, Experts, declare_experts
 from treadle.models.layers import Attention, GatedMLP, Layer
 from treadle.models.scope import Scope
@@ -22,7 +24,7 @@ def build(config: Config) -> Decoder:
     config = config.with_defaults(**DEFAULTS, **own)
     bias = config.flag("use_bias")
 
-    def layer(scope: Scope, index: int) -> tuple[Attention, Layer]:
+    def layer(scope: Scope, index: int, sparse: bool = sparse) -> tuple[Attention, Layer]:
         attention = Attention(
             config, scope, index, qkv_bias=bias, output_bias=bias, adjacent_rope=True
         )
@@ -30,7 +32,9 @@ def build(config: Config) -> Decoder:
             return attention, _experts(config, scope / "mlp", bias)
         return attention, GatedMLP(config, scope / "mlp", bias=bias)
 
-    return Decoder(config, layer)
+    names = ("mtp_block.0", "mtp_emb_norm.0", "mtp_hidden_norm.0", "mtp_linear_proj.0", "norm")
+    prediction = Prediction(partial(layer, sparse=False), *(f"model.{name}" for name in names))
+    return Decoder(config, layer, prediction=prediction)
 
 
 def _has_experts(config: Config, index: int) -> bool:

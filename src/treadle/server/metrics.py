@@ -13,6 +13,11 @@ from treadle.text.choice import Choice
 LABELS = ("model_name", "engine")
 SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 4) for step in (1, 2.5, 5, 7.5)]
 COUNTS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+DRAFT_COUNTERS = {
+    "drafts": "Steps of a request that had drafted tokens.",
+    "draft_tokens": "Tokens that were drafted.",
+    "accepted_tokens": "Those that were right.",
+}
 OWN_COUNTERS = {
     "rows": "Rows that a PyTorch device computed, padding included.",
     "padding_rows": "Those that were padding.",
@@ -38,6 +43,7 @@ class Timing:
     arrived: float = field(default_factory=time.monotonic)
     first: float = 0.0
     latest: float = 0.0
+    tokens: int = 0
 
 
 class Metrics:
@@ -68,7 +74,7 @@ class Metrics:
         for reason in ("stop", "length", "abort", "error"):
             self.count_ending(reason, 0)
         self._first = histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self._between = histogram("inter_token_latency_seconds", "From one token to the next.")
+        self._between = histogram("inter_token_latency_seconds", "From one output to the next.")
         self._per_token = histogram(
             "request_time_per_output_token_seconds", "Its mean, by request."
         )
@@ -85,7 +91,8 @@ class Metrics:
     def count_output(self, choice: Choice, output: Output, timing: Timing) -> None:
         """After the choice has taken it."""
         now, request = time.monotonic(), choice.request
-        self._generated.inc(len(output.tokens))
+        self._generated.inc(len(choice.answer.tokens) - timing.tokens)
+        timing.tokens = len(choice.answer.tokens)  # a stop string may have cut the output short
         if timing.first:
             self._between(now - timing.latest)
         else:
@@ -132,6 +139,10 @@ class Metrics:
                 "vllm:num_preemptions",
                 "Requests that lost their blocks.",
                 stats.num_preemptions,
+            ),
+            *(
+                (counter, f"vllm:spec_decode_num_{name}", help, stats.counts.get(name, 0))
+                for name, help in DRAFT_COUNTERS.items()
             ),
             *(
                 (counter, f"treadle:{name}", help, stats.counts.get(name, 0))

@@ -71,8 +71,6 @@ class Choice:
 
     def advance(self, output: Output) -> Delta:
         """A stop string can end the choice before the engine does. The caller then aborts it."""
-        if output.error:
-            raise output.error
         self.prompt_scores += output.prompt_scores
         if not self.answer.tokens:
             self.num_cached_tokens, self.ticket = output.num_cached_tokens, output.ticket
@@ -82,6 +80,8 @@ class Choice:
             if delta.stop_reason is not None:
                 delta.finish_reason = "stop"
                 break
+        if output.error and delta.stop_reason is None:
+            raise output.error
         if delta.finish_reason and not isinstance(delta.stop_reason, str):
             self._parse(delta, "", last=True)
             delta.text += self._stops.flush()

@@ -1,3 +1,4 @@
+import copy
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -12,13 +13,14 @@ from treadle.backends.base import (
     Chunk,
     Cost,
     Draw,
+    Floats,
     Limits,
     Patches,
     Score,
     Team,
 )
 from treadle.backends.cpu import _kernels, machine
-from treadle.backends.cpu.recorder import Floats, Gather, Recorder, Value
+from treadle.backends.cpu.recorder import Gather, Recorder, Value
 from treadle.backends.cpu.store import NO_ROWS, WeightStore
 from treadle.backends.ops import Ops, Rope
 from treadle.backends.weights import Matrix, TensorSource, Weight
@@ -31,7 +33,7 @@ class CpuBackend:
     """Implements Backend. `dtype`, which may be int8 or int4, overrides the checkpoint's."""
 
     block_multiple = _kernels.PAGE_SLOTS
-    on_host = True
+    on_host = batch_invariant = True
     cache_share = 0.5  # the machine has other work to do
 
     def __init__(
@@ -52,6 +54,9 @@ class CpuBackend:
         self._team: _kernels.Team | Gather | None = None
         self._recorders: list[Recorder] = []
         self._sampling_seconds = 0.0
+
+    def sibling(self) -> "CpuBackend":
+        return copy.copy(self)
 
     def describe(self) -> str:
         cpus, nodes = self.placement
@@ -202,6 +207,8 @@ class CpuBackend:
     ) -> Floats:
         embeddings = np.concatenate(batch.embeddings) if batch.embeddings else NO_ROWS
         rows = batch.tokens, batch.rope_positions, batch.chunks, batch.selected, batch.replaced
+        if recorder.given_states:
+            recorder.given_states.tensor.write(np.array(batch.states))
         recorder.program.run(*rows, embeddings, cache)
         return out.tensor.view()
 

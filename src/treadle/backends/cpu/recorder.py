@@ -7,14 +7,13 @@ from functools import partial, reduce
 from itertools import accumulate
 
 import numpy as np
-from numpy.typing import NDArray
 
+from treadle.backends.base import Floats
 from treadle.backends.cpu import _kernels
 from treadle.backends.cpu.store import WeightStore
 from treadle.backends.ops import Rope, Routing
 from treadle.backends.weights import Matrix, Vector
 
-Floats = NDArray[np.float32]
 Gather = Callable[[Floats], list[Floats]]  # from every rank, in order
 
 
@@ -40,6 +39,7 @@ class Recorder:
         self._team = team
         self.program = _kernels.Program(device, timed)
         self.labels: list[str] = []  # of the program's calls
+        self.given_states: Value | None = None  # to be written before each run
         self._weights = weights
         self._spare: list[_kernels.Buffer] = []
 
@@ -64,6 +64,10 @@ class Recorder:
 
     def embed(self, table: Matrix) -> Value:
         return self._record("embed", table.inputs, table)
+
+    def states(self, width: int) -> Value:
+        self.given_states = Value(_kernels.Tensor(width, _kernels.Buffer()), width)
+        return self.given_states
 
     def linear(self, x: Value, matrix: Matrix, bias: Vector | None = None) -> Value:
         out = self._record("linear", matrix.outputs, x, matrix, bias or [])

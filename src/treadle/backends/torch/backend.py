@@ -1,6 +1,8 @@
+import copy
 import logging
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -45,6 +47,7 @@ class TorchBackend:
     """Implements Backend. The keywords are those of EngineOptions."""
 
     block_multiple = PAGE
+    batch_invariant = False
 
     def __init__(
         self,
@@ -81,6 +84,11 @@ class TorchBackend:
         self._resident = Resident(device, self.dtype, self._weights, experts)
         self._warm_ups: list[Callable[[], object]] = []
         self._thread = threading.get_ident()
+
+    def sibling(self) -> "TorchBackend":
+        twin = copy.copy(self)
+        twin._resident = replace(self._resident)
+        return twin
 
     def describe(self) -> str:
         modes = {
@@ -164,6 +172,7 @@ class TorchBackend:
         self._buckets = Buckets(limits, self._padded)
         self._layout = Layout(self._buckets, self._block_size, self._slots)
         self._layout.image_width = limits.width * bool(limits.patches)
+        self._layout.state_width = limits.width * limits.takes_states
         self._hidden = self.device.zeros((limits.tokens + 1, limits.width), torch.float32)
         for rope in ropes:
             self._resident.add_rope(rope)

@@ -131,10 +131,17 @@ class TrunkOps(TorchOps):
     """Takes the tensors of a Pass."""
 
     def __init__(
-        self, resident: Resident, rows: Tensor, pages: Tensor, sees: Tensor, images: Tensor
+        self,
+        resident: Resident,
+        rows: Tensor,
+        pages: Tensor,
+        sees: Tensor,
+        images: Tensor,
+        states: Tensor,
     ) -> None:
         super().__init__(resident, rows[4:])
         self._tokens, self._slots, self._images = rows[0], rows[2], images
+        self._states = states
         self._context = Context(resident.device, rows[1], pages, sees)
 
     def embed(self, table: Matrix) -> Tensor:
@@ -145,6 +152,9 @@ class TrunkOps(TorchOps):
         if not self._images.numel():
             return x
         return x.masked_fill(self._tokens[:, None] < 0, 0) + self._images
+
+    def states(self, width: int) -> Tensor:
+        return self._states
 
     def attention(
         self,

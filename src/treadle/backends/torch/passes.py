@@ -28,6 +28,7 @@ class Pass(NamedTuple):
     pages: Ints  # [3, pages]: the page, its first position, and in decoding the row that owns it
     sees: NDArray[np.bool_]  # [rows, pages], for prompts
     images: NDArray[np.float32]  # [rows, width] in place of the tokens that are -1, for prompts
+    states: NDArray[np.float32]  # [rows, width], if the batch gives them
 
 
 class _Run(NamedTuple):
@@ -38,14 +39,15 @@ class _Run(NamedTuple):
 class Layout:
     def __init__(self, buckets: Buckets, block_size: int, spare_slot: int) -> None:
         self._buckets, self._block_size, self._spare_slot = buckets, block_size, spare_slot
-        self.image_width = 0
+        self.image_width = self.state_width = 0
 
     def blank(self, decoding: bool, num_rows: int, num_spans: int) -> Pass:
         count, prompt_rows = num_spans * SPAN // PAGE, 0 if decoding else num_rows
         rows, pages = np.zeros((4 + AXES, num_rows), np.int64), np.zeros((3, count), np.int64)
         rows[2], rows[3], pages[1] = self._spare_slot, self._buckets.limits.tokens, NEVER
         images = np.zeros((prompt_rows, self.image_width), np.float32)
-        return Pass(rows, pages, np.zeros((prompt_rows, count), np.bool_), images)
+        states = np.zeros((num_rows, self.state_width), np.float32)
+        return Pass(rows, pages, np.zeros((prompt_rows, count), np.bool_), images, states)
 
     def passes(self, batch: Batch) -> Iterator[Pass]:
         count = len(batch.tokens)
@@ -66,6 +68,8 @@ class Layout:
                 rows[0], rows[3], rows[4:] = tokens[taken], outputs[taken], rope[:, taken]
                 if images is not None and len(replaced := np.flatnonzero(rows[0] < 0)):
                     laid.images[replaced] = images[np.searchsorted(batch.replaced, taken[replaced])]
+                if batch.states:
+                    laid.states[: len(taken)] = [batch.states[index] for index in taken]
                 yield laid
 
     def _groups(self, decoding: bool, runs: list[_Run]) -> Iterator[list[_Run]]:

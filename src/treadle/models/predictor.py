@@ -1,0 +1,26 @@
+"""A multi-token-prediction layer: from a token, and the hidden state that it was drawn from, to the
+token after it. It borrows the model's embedding and head."""
+
+from treadle.backends.ops import Ops, T
+from treadle.backends.weights import Split
+from treadle.models.decoder import Block, Decoder, Prediction
+from treadle.models.layers import Linear, Norm
+from treadle.models.scope import Scope
+
+
+class Predictor:
+    def __init__(self, model: Decoder, where: Prediction) -> None:
+        config, root, hidden = model.config, Scope(share=model.share), model.hidden_size
+        self.weights, self.hidden_size, self.rope = root.weights, hidden, model.rope
+        self.head, self._embed = model.head, model.embed
+        self._embedding_norm = Norm(config, root, where.embedding_norm, hidden)
+        self._state_norm = Norm(config, root, where.state_norm, hidden)
+        self._projection = Linear(root, {where.projection: hidden}, 2 * hidden, Split.REPLICATED)
+        self._block = Block(config, root / where.block, 0, where.build_layer)
+        self._norm = Norm(config, root, where.final_norm, hidden)
+        self.cache_shape = self._block.attention.cache_shape
+
+    def trunk(self, ops: Ops[T]) -> T:
+        states = self._state_norm(ops, ops.states(self.hidden_size))
+        x = self._projection(ops, ops.concat(self._embedding_norm(ops, self._embed(ops)), states))
+        return self._norm(ops, self._block(ops, x, ops.rotation(self.rope), last=True))
