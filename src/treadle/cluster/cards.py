@@ -2,14 +2,8 @@
 
 import os
 
+from treadle.backends.visibility import VARIABLES
 from treadle.errors import LoadError
-
-VARIABLES = {
-    "npu": "ASCEND_RT_VISIBLE_DEVICES",
-    "hpu": "HABANA_VISIBLE_MODULES",
-    "cuda": "CUDA_VISIBLE_DEVICES",
-    "xpu": "ZE_AFFINITY_MASK",
-}
 
 
 def visible_cards(device: str | None) -> list[str]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
+from treadle.backends.visibility import VARIABLES
 from treadle.errors import LoadError
 
 if TYPE_CHECKING:
@@ -23,7 +24,6 @@ class Device:
     name: ClassVar[str]  # PyTorch's device type
     install: ClassVar[str]  # what to install, for an error message
     module: ClassVar[str] = "torch"  # importing it registers the device
-    visible_variable: ClassVar[str] = ""  # by which the vendor's runtime hides cards
     collectives: ClassVar[str] = "gloo"  # torch.distributed's backend
     compiler: ClassVar[str] = "inductor"  # torch.compile's backend
     compiles_every_shape: ClassVar[bool] = False  # even when it runs eagerly
@@ -48,6 +48,10 @@ class Device:
                 f"PyTorch finds no {self.name} card{self.visibility()}. "
                 f"It needs the card's driver, and {self.install}."
             )
+
+    @property
+    def visible_variable(self) -> str:
+        return VARIABLES.get(self.name, "")
 
     def visibility(self) -> str:
         visible = os.environ.get(self.visible_variable)

@@ -9,7 +9,7 @@ from treadle.backends.torch.products import Product, aligned
 
 class Cuda(CapturingDevice):
     name, install = "cuda", "a build of PyTorch for CUDA"
-    visible_variable, collectives = "CUDA_VISIBLE_DEVICES", "nccl"
+    collectives = "nccl"
     graph_class, pins_memory = "CUDAGraph", True
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ from treadle.backends.torch.products import Product, quantise
 class Gaudi(Device):
     name, module = "hpu", "habana_frameworks.torch"
     install = "the Intel Gaudi software, with its own build of PyTorch"
-    visible_variable, collectives = "HABANA_VISIBLE_MODULES", "hccl"
+    collectives = "hccl"
     compiler, compiles_every_shape = "hpu_backend", True
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ FUSED_TOP_K = 1024  # the largest k that every release of the fused filter takes
 class Ascend(CapturingDevice):
     name, module = "npu", "torch_npu"
     install = "CANN with its set_env.sh sourced, and the torch_npu that matches PyTorch"
-    visible_variable, collectives = "ASCEND_RT_VISIBLE_DEVICES", "hccl"
+    collectives = "hccl"
     graph_class, compiler, pins_memory = "NPUGraph", "aot_eager", True
 
     def __init__(self) -> None:

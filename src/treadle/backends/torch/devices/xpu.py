@@ -5,5 +5,5 @@ from treadle.backends.torch.device import Device
 
 class Xpu(Device):
     name, install = "xpu", "a build of PyTorch for XPU"
-    visible_variable, collectives = "ZE_AFFINITY_MASK", "xccl"
+    collectives = "xccl"
     pins_memory = True
