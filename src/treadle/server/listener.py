@@ -24,7 +24,9 @@ def listen(host: str, port: int) -> socket.socket:
     try:
         return socket.create_server((host, port), family=family(host), backlog=2048)
     except (OSError, TypeError) as error:
-        number = getattr(error, "errno", None) or 0
+        # A failed look-up is raised again with its own kind of number, which on macOS is positive.
+        unknown = isinstance(error.__context__, socket.gaierror)
+        number = 0 if unknown else getattr(error, "errno", None) or 0
         reason = os.strerror(number) if number > 0 else "there is no such host"
         raise TreadleError(f"Cannot listen on {host}, port {port}: {reason}.") from None
 
