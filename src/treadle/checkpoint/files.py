@@ -1,19 +1,30 @@
-"""Reads a checkpoint's small text files."""
+"""Reads files, with errors that name them."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
 from treadle.errors import LoadError
 
 
-def read_text(path: Path) -> str:
-    """Takes UTF-8, or UTF-16 with its byte order mark, and any line ending."""
+@contextmanager
+def reading(path: Path) -> Iterator[BufferedReader]:
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        with path.open("rb") as file:
+            yield file
     except OSError as error:
         raise LoadError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_text(path: Path) -> str:
+    """Takes UTF-8, or UTF-16 with its byte order mark, and any line ending."""
+    with reading(path) as file:
+        data = file.read()
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeError:
         raise LoadError(f"{path} is not UTF-8 text.") from None
     if "\0" in text:  # such as UTF-16 without its mark

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from treadle.checkpoint.files import reading
 from treadle.checkpoint.stored import DTYPES, Stored
 from treadle.errors import LoadError
 
@@ -35,16 +36,14 @@ def make_header(tensors: Mapping[str, tuple[str, tuple[int, ...]]]) -> bytes:
 
 def read_header(path: Path) -> dict[str, Stored]:
     try:
-        size = path.stat().st_size
-        with path.open("rb") as file:
+        with reading(path) as file:
+            size = path.stat().st_size
             length = int.from_bytes(file.read(8), "little")
             if 8 + length > size or length > MAX_HEADER_BYTES:
                 raise LoadError(f"{path} is cut off, or is not a safetensors file.")
             header = msgspec.json.decode(file.read(length), type=dict[str, Any])
         header.pop("__metadata__", None)
         entries = msgspec.convert(header, dict[str, _Entry])
-    except OSError as error:
-        raise LoadError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise LoadError(f"{path} has a broken header: {error}.") from None
 

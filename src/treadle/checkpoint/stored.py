@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends.weights import FLOAT8
+from treadle.checkpoint.files import reading
 from treadle.errors import LoadError
 
 # By their names in safetensors.
@@ -35,11 +36,8 @@ class Stored:
     def read(self, first: int, count: int) -> NDArray[Any]:
         """Flat. It reads instead of mapping, so the files never count as memory."""
         values = np.empty(count, DTYPES[self.dtype])
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset + first * values.itemsize)
-                if file.readinto(values.view(np.uint8).data) != values.nbytes:
-                    raise LoadError(f"{self.path} was cut off while it was being read.")
-        except OSError as error:
-            raise LoadError(f"Cannot read {self.path}: {error.strerror}.") from None
+        with reading(self.path) as file:
+            file.seek(self.offset + first * values.itemsize)
+            if file.readinto(values.view(np.uint8).data) != values.nbytes:
+                raise LoadError(f"{self.path} was cut off while it was being read.")
         return values

@@ -1,5 +1,6 @@
 """A checkpoint's tensors, across its shards."""
 
+import os
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from treadle.backends.weights import FLOAT8, Rows
 from treadle.checkpoint import safetensors, torch_zip
-from treadle.checkpoint.files import read_json
+from treadle.checkpoint.files import read_json, reading
 from treadle.checkpoint.fp8 import SCALE_SUFFIXES, Fp8
 from treadle.checkpoint.stored import DTYPES, Stored
 from treadle.errors import LoadError
@@ -60,7 +61,7 @@ class Tensors:
                 )
 
     def dtype(self, rows: Rows) -> np.dtype[Any]:
-        stored = self._find(rows.name)
+        stored = self.find(rows.name)
         if stored.shape != rows.shape:
             raise LoadError(
                 f"{rows.name} in {stored.path} has the shape {list(stored.shape)}, "
@@ -71,7 +72,7 @@ class Tensors:
         return DTYPES[stored.dtype]
 
     def read(self, rows: Rows) -> NDArray[Any]:
-        flat = self._find(rows.name).read(rows.first * rows.width, rows.count * rows.width)
+        flat = self.find(rows.name).read(rows.first * rows.width, rows.count * rows.width)
         return flat.reshape(rows.count, rows.width)
 
     def scales(self, rows: Rows) -> NDArray[np.float32]:
@@ -80,26 +81,26 @@ class Tensors:
     def input_scale(self, rows: Rows) -> float | None:
         if (name := rows.name.removesuffix("weight") + "input_scale") not in self.stored:
             return None
-        stored = self._find(name)
+        stored = self.find(name)
         scales = stored.read(0, stored.size).astype(np.float32)
         if not (scales.size and np.isfinite(scales).all() and (scales > 0).all()):
             raise LoadError(f"{name} must be positive and finite.")
         stacked = len(rows.shape) > 2 and scales.size == rows.shape[0]  # one for each expert
         return float(scales[rows.first // rows.shape[-2]] if stacked else scales.max())
 
-    def _scale(self, name: str) -> Stored:
-        for suffix in SCALE_SUFFIXES:
-            if name + suffix in self.stored:
-                return self._find(name + suffix)
-        raise LoadError(f"{name} is FP8, but the checkpoint in {self._folder} has no scale for it.")
-
-    def _find(self, name: str) -> Stored:
+    def find(self, name: str) -> Stored:
         stored = self.stored.get(name)
         if stored is None:
             raise LoadError(f"The checkpoint in {self._folder} has no tensor {name}.")
         if stored.dtype not in DTYPES:
             raise LoadError(f"{name} is {stored.dtype}; Treadle reads {', '.join(DTYPES)}.")
         return stored
+
+    def _scale(self, name: str) -> Stored:
+        for suffix in SCALE_SUFFIXES:
+            if name + suffix in self.stored:
+                return self.find(name + suffix)
+        raise LoadError(f"{name} is FP8, but the checkpoint in {self._folder} has no scale for it.")
 
 
 def _read_index(path: Path) -> list[str]:
@@ -115,13 +116,9 @@ def _read_index(path: Path) -> list[str]:
 
 
 def _read_header(path: Path) -> dict[str, Stored]:
-    try:
-        with path.open("rb") as file:
-            start = file.read(8)
-    except FileNotFoundError:
-        raise LoadError(f"{path} is missing.") from None
-    except OSError as error:
-        raise LoadError(f"Cannot read {path}: {error.strerror}.") from None
-    if start == b"version ":
-        raise LoadError(f"{path} is a Git LFS pointer, not the weights: run git lfs pull.")
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on too long a name)
+        raise LoadError(f"{path} is missing.")
+    with reading(path) as file:
+        if file.read(8) == b"version ":
+            raise LoadError(f"{path} is a Git LFS pointer, not the weights: run git lfs pull.")
     return torch_zip.read_header(path) if path.suffix == ".bin" else safetensors.read_header(path)

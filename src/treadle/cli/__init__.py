@@ -6,11 +6,12 @@ import sys
 
 import typer
 
-from treadle.cli import eval
 from treadle.cli.bench import bench
 from treadle.cli.chat import chat
 from treadle.cli.convert import convert
+from treadle.cli.divergence import divergence
 from treadle.cli.doctor import doctor
+from treadle.cli.gsm8k import gsm8k
 from treadle.cli.launch_line import LaunchCommand
 from treadle.cli.ranktable import ranktable
 from treadle.cli.selftest import selftest
@@ -30,7 +31,11 @@ app.command()(bench)
 app.command()(doctor)
 app.command()(selftest)
 app.command()(ranktable)
-app.add_typer(eval.app, name="eval")
+
+evaluations = typer.Typer(help="Measure a model's quality.", no_args_is_help=True)
+evaluations.command()(gsm8k)
+evaluations.command()(divergence)
+app.add_typer(evaluations, name="eval")
 
 
 def main() -> None:

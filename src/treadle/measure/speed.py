@@ -13,52 +13,10 @@ import numpy as np
 from treadle.measure.client import Client, ServerError
 
 # Common enough to be one token each in any tokenizer.
-WORDS = [
-    "the",
-    "of",
-    "and",
-    "to",
-    "in",
-    "is",
-    "that",
-    "for",
-    "it",
-    "with",
-    "as",
-    "was",
-    "on",
-    "be",
-    "by",
-    "at",
-    "this",
-    "have",
-    "from",
-    "or",
-    "one",
-    "had",
-    "not",
-    "but",
-    "what",
-    "all",
-    "were",
-    "when",
-    "we",
-    "there",
-    "can",
-    "an",
-    "your",
-    "which",
-    "their",
-    "said",
-    "if",
-    "will",
-    "each",
-    "about",
-    "how",
-    "up",
-    "out",
-    "them",
-]
+WORDS = (  # noqa: SIM905
+    "the of and to in is that for it with as was on be by at this have from or one had not but "
+    "what all were when we there can an your which their said if will each about how up out them"
+).split()
 
 
 @dataclass(frozen=True)

@@ -63,20 +63,20 @@ class ImageReader:
                 "Text may not hold that token, and the template must write one for each image.",
                 "messages",
             )
-        tokens, images, added, pixels = list(tokens), [], 0, 0
+        widened, images, pixels = list(tokens), [], 0
         for place, (field, url) in zip(places, urls.items(), strict=True):
+            start, room = place + len(widened) - len(tokens), max_tokens - len(widened) + 1
             try:
                 with _open(self._fetch(url)) as file:
                     if (pixels := pixels + file.width * file.height) > MAX_REQUEST_PIXELS:
                         raise ValueError(f"the request has more than {MAX_REQUEST_PIXELS:,} pixels")
                     with self._decoding:
-                        image = self._read(file, place + added, max_tokens - len(tokens) + 1)
+                        image = self._read(file, start, room)
             except ValueError as error:
                 raise RequestError(f"Cannot use the image in {field}: {error}.", field) from None
-            tokens[image.start : image.start + 1] = [self._token] * (image.end - image.start)
-            added += image.end - image.start - 1
+            widened[start : start + 1] = [self._token] * (image.end - start)
             images.append(image)
-        return tokens, tuple(images)
+        return widened, tuple(images)
 
     def _read(self, file: PIL.Image.Image, start: int, room: int) -> Image:
         """Everything that its size can rule out is checked before it is decoded."""
@@ -100,9 +100,7 @@ class ImageReader:
         rows, columns = round(height / side), round(width / side)
         if rows * columns * side**2 > self._most:
             shrink = math.sqrt(height * width / self._most)
-            return max(math.floor(height / shrink / side), 1), max(
-                math.floor(width / shrink / side), 1
-            )
+            return max(int(height / shrink / side), 1), max(int(width / shrink / side), 1)
         if rows * columns * side**2 < self._least:
             grow = math.sqrt(self._least / (height * width))
             return math.ceil(height * grow / side), math.ceil(width * grow / side)

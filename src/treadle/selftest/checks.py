@@ -98,10 +98,8 @@ def _load(backend: Backend, case: Case) -> Callable[[Batch], Any]:
     backend.allocate_cache(case.cache, 72, 16)
     limits, ropes = replace(LIMITS, width=case.width), [case.rope]
     if case.vision:
-        limits, ropes = (
-            replace(limits, patches=256, patches_per_token=4),
-            [*ropes, case.vision.rope],
-        )
+        limits = replace(limits, patches=256, patches_per_token=4)
+        ropes.append(case.vision.rope)
     backend.prepare(limits, ropes)
     return backend.compile_trunk(case.trunk)
 

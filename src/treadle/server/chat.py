@@ -6,7 +6,7 @@ from treadle.backends.base import MAX_LOGPROBS
 from treadle.engine.sampling import INT32, checked_integer
 from treadle.errors import RequestError
 from treadle.frontend import Frontend
-from treadle.server.protocol import Call, finite
+from treadle.server.call import Call, finite
 from treadle.server.tools import ToolsBody
 from treadle.server.wire import Json
 from treadle.text.choice import Choice, Delta

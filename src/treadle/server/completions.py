@@ -4,7 +4,8 @@ from typing import cast
 
 from treadle.errors import RequestError
 from treadle.frontend import Frontend
-from treadle.server.protocol import Body, Call, finite
+from treadle.server.body import Body
+from treadle.server.call import Call, finite
 from treadle.server.wire import Json
 from treadle.text.choice import Choice, Delta, Token
 

@@ -4,23 +4,20 @@ import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import TypeVar
 
 from fastapi import Request, Response
 
 from treadle.frontend import Frontend
+from treadle.server.call import Call
 from treadle.server.capacity import Capacity
 from treadle.server.client import EngineClient
 from treadle.server.options import ServerOptions
-from treadle.server.protocol import Call
 from treadle.server.reply import Reply
-from treadle.server.wire import ForModel, Json, StatusError, decode_body, json_response
+from treadle.server.wire import B, Json, StatusError, decode_body, json_response
 
 MAX_BODY_BYTES = 32 << 20
 MAX_HELD_BYTES = 256 << 20
 READ_SECONDS = 60.0
-
-B = TypeVar("B", bound=ForModel)
 
 
 class Intake:

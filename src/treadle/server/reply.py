@@ -9,8 +9,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from treadle.errors import TreadleError
+from treadle.server.call import Call
 from treadle.server.client import EngineClient
-from treadle.server.protocol import Call
 from treadle.server.wire import Json, error_json, error_response, json_response
 
 PING_SECONDS = 5.0  # keeps proxies from closing a stream that waits in the queue or on its prompt

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Literal
 
 from treadle.errors import RequestError
-from treadle.server.protocol import Body
+from treadle.server.body import Body
 from treadle.server.wire import Json
 from treadle.text.markup import PLAIN_JSON, CallMarkup, Tool, Turn
 

@@ -6,15 +6,10 @@ import typer
 
 from treadle.checkpoint.files import read_text
 from treadle.cli.flags import ModelFlags, takes_model
-from treadle.cli.gsm8k import gsm8k
 from treadle.errors import TreadleError
 from treadle.measure.divergence import measure_divergence
 
-app = typer.Typer(help="Measure a model's quality.", no_args_is_help=True)
-app.command()(gsm8k)
 
-
-@app.command()
 @takes_model
 def divergence(
     model: ModelFlags,
