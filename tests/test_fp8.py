@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from treadle import LLM, LoadError, SamplingParams, TreadleError
 from treadle.backends.cpu.backend import CpuBackend
-from treadle.convert import checkpoint
+from treadle.convert import writer
 from treadle.convert.checkpoint import convert_checkpoint
 
 FP8 = torch.float8_e4m3fn
@@ -133,7 +133,7 @@ def read_all(folder):
 @pytest.mark.parametrize("by_block", [True, False])
 @pytest.mark.parametrize("source_is_fp8", [False, True])
 def test_convert(tmp_path, monkeypatch, source_is_fp8, by_block, largest):
-    monkeypatch.setattr(checkpoint, "SHARD_BYTES", 300_000)
+    monkeypatch.setattr(writer, "SHARD_BYTES", 300_000)
     fp8, twin = save_pair(tmp_path, "deepseek_v3", "block")
     out = tmp_path / "out"
     convert_checkpoint(str(fp8 if source_is_fp8 else twin), out, by_block, largest, None)
@@ -191,7 +191,7 @@ def test_an_interrupted_conversion_leaves_nothing(tiny, tmp_path, monkeypatch):
         assert not list(tmp_path.rglob("config.json"))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(checkpoint, "track", interrupt)
+    monkeypatch.setattr(writer, "track", interrupt)
     with pytest.raises(KeyboardInterrupt):
         convert_checkpoint(str(tiny), tmp_path / "out", True, 448, None)
     assert not list(tmp_path.iterdir())

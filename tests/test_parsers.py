@@ -13,6 +13,7 @@ from treadle.text import markup
 from treadle.text.chat_template import ChatTemplate
 from treadle.text.choice import Delta
 from treadle.text.markup import Markup, Tool, Turn
+from treadle.text.messages import normalise
 from treadle.text.reasoning import ReasoningParser
 from treadle.text.tool_calls import ToolCallParser
 
@@ -155,7 +156,7 @@ def test_a_template_implies_the_parser_that_reads_its_own_calls(name, reasons, c
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "content": "RESULT", "tool_call_id": call["id"]},
     ]
-    written = template.render(messages).partition("QUESTION")[2]
+    written = template.render(normalise(messages)).partition("QUESTION")[2]
     if calls:
         written = written[written.index("{") :] if calls.bare else written
         assert parse(Turn(Markup(calls=calls), False, TOOLS), written)[2] == BOTH[:1]

@@ -11,16 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.checkpoint.config import Config
 from treadle.checkpoint.hub import has_tokenizer
+from treadle.engine.checkpoint import Checkpoint
 from treadle.engine.images import Image
-from treadle.engine.loader import Checkpoint
 from treadle.engine.messages import Guide, Request
 from treadle.engine.options import EngineOptions
 from treadle.engine.sampling import SamplingParams, StructuredOutputsParams, checked_integer
 from treadle.errors import RequestError
 from treadle.text.chat_template import ChatTemplate
 from treadle.text.choice import Choice
-from treadle.text.markup import END_THINK, THINK, Markup, Turn
+from treadle.text.markup import END_THINK, Markup, Turn
 from treadle.text.messages import Message, image_urls, normalise
+from treadle.text.reasoning import starts_thinking
 from treadle.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -88,18 +89,19 @@ class Frontend:
                 "Give one with --chat-template, or send a plain prompt.",
                 "messages",
             )
-        last = normalise(messages)[-1]["content"]
+        conversation = normalise(messages)
+        continued = conversation[-1]["content"] if continue_final_message else None
         if (urls := image_urls(messages)) and not self.image_reader:
             where = next(iter(urls))
             raise RequestError(f"{where} is an image, and this model reads only text.", where)
         variables = {**self.template_defaults, **(variables or {})}
         text = self.template.render(
-            messages,
+            conversation,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             variables=variables,
         )
-        thinking = _thinking(text, last if continue_final_message else None)
+        thinking = starts_thinking(text, continued)
         if thinking and variables.get("enable_thinking") is False and not continue_final_message:
             text, thinking = f"{text}\n{END_THINK}\n\n", False  # the template has no such switch
         prompt = self._encode(text, "messages", False)  # a template writes its own BOS
@@ -213,14 +215,6 @@ class Frontend:
                 problem = f"so {name} can be at most {room}, not {asked}"
                 raise RequestError(f"{context}. The prompt has {length}, {problem}.", name)
         return room if params.max_tokens is None else params.max_tokens
-
-
-def _thinking(prompt: str, continued: object) -> bool | None:
-    """Looks only at the assistant's own turn: a user's text may hold the tags too."""
-    if isinstance(continued, str) and continued.strip():
-        return continued.lstrip().startswith(THINK) and END_THINK not in continued
-    ending = prompt[-100:].rstrip()
-    return ending.endswith(THINK) if ending.endswith((THINK, END_THINK)) else None
 
 
 def read_frontend(

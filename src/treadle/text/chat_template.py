@@ -3,7 +3,7 @@
 import json
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
@@ -16,7 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from treadle.checkpoint.files import read_json, read_text
 from treadle.errors import LoadError, RequestError
 from treadle.text.markup import Markup
-from treadle.text.messages import Message, fit_calls, normalise
+from treadle.text.messages import fit_calls
 from treadle.text.tokenizer import Tokenizer
 
 
@@ -59,13 +59,13 @@ class ChatTemplate:
 
     def render(
         self,
-        messages: Sequence[Message],
+        conversation: list[dict[str, Any]],
         *,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        conversation = normalise(messages)
+        """Takes what `normalise` returns, and may change it."""
         if self.markup.calls:
             for message in conversation:
                 fit_calls(message, self.markup.calls, self._writes_calls)

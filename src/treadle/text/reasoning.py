@@ -4,6 +4,15 @@ from treadle.text.markup import END_RESPONSE, END_THINK, HERMES, RESPONSE, THINK
 from treadle.text.scanner import Reading, Scanner
 
 
+def starts_thinking(prompt: str, continued: object) -> bool | None:
+    """A Turn's `thinking`, given the content of any message that the answer continues. It looks
+    only at the assistant's own turn: a user's text may hold the tags too."""
+    if isinstance(continued, str) and continued.strip():
+        return continued.lstrip().startswith(THINK) and END_THINK not in continued
+    ending = prompt[-100:].rstrip()
+    return ending.endswith(THINK) if ending.endswith((THINK, END_THINK)) else None
+
+
 class ReasoningParser:
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
