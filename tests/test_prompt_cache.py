@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+import threading
 
 import pytest
 from helpers import PASSAGE, wait_until
@@ -13,7 +14,11 @@ from test_handover import BODY, PORTABLE, cached, prefilled
 
 from treadle import LLM, LoadError, SamplingParams
 from treadle.cluster import block_files
+from treadle.cluster.options import ClusterOptions
+from treadle.cluster.replicas import load_replicas
 from treadle.engine import score_cache
+from treadle.engine.messages import Add, Request
+from treadle.engine.options import EngineOptions
 
 
 def life(model, folder, body=BODY, size=10, **options):
@@ -80,6 +85,44 @@ def test_a_full_disk_is_logged_once_and_leaves_nothing(tiny, tmp_path, monkeypat
         assert server.choices(**BODY) == server.choices(**BODY)
         wait_until(lambda: server.metrics()["treadle:prompt_cache_failed_writes_total"] == 2)
     assert (caplog.text.count("No space left"), list(tmp_path.iterdir())) == (1, [])
+
+
+def test_many_damaged_files_cost_one_recomputation(tiny, saved):
+    folder, files, answer = saved
+    for path in files[3::2]:  # as after a power cut
+        path.write_bytes(b"")
+    assert [life(tiny, folder) for _ in "ab"] == [(answer, 3 * 16), (answer, PORTABLE)]
+
+
+def test_the_folder_may_be_deleted_under_a_server(tiny, tmp_path):
+    with serve(tiny, cluster={"prompt_cache_dir": str(folder := tmp_path / "prompts")}) as server:
+        folder.rmdir()
+        answer = server.choices(**BODY)
+    assert life(tiny, folder) == (answer, PORTABLE)
+
+
+def test_a_save_that_is_cut_short_keeps_the_prompts_start(tiny, tmp_path, monkeypatch):
+    def write(*arguments, write=block_files.BlockFiles.write):
+        if len(list(tmp_path.iterdir())) == 3:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(*arguments)
+
+    monkeypatch.setattr(block_files.BlockFiles, "write", write)
+    assert [life(tiny, tmp_path)[1] for _ in "ab"] == [0, 3 * 16]
+
+
+def test_a_replica_finishes_saving_before_it_is_ended(tiny, tmp_path, monkeypatch):
+    slow_disk = "import os, time; os.utime = lambda *_, **__: time.sleep(0.005)"
+    (tmp_path / "sitecustomize.py").write_text(slow_disk)
+    monkeypatch.syspath_prepend(tmp_path)
+    cluster = ClusterOptions(prompt_cache_dir=str(folder := tmp_path / "prompts"))
+    _, replicas = load_replicas(str(tiny), EngineOptions(), None, cluster, 60)
+    answered = threading.Event()
+    replicas.start(lambda outputs: outputs and answered.set())
+    replicas.send(Add([Request(0, [1] * (20 * 16 + 1), SamplingParams(), max_tokens=1)]))
+    answered.wait(60)
+    replicas.stop(60)
+    assert len(list(folder.glob("*.kv"))) == 20
 
 
 def test_two_servers_share_a_folder_and_hand_over_from_it(tiny, tmp_path):

@@ -11,9 +11,11 @@ import os
 import re
 import struct
 import tempfile
+import threading
 import time
 import zlib
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 from treadle.backends.base import Blocks
@@ -23,6 +25,7 @@ MAGIC, VERSION = b"TREADLKV", 1
 HEADER = struct.Struct("<8sII")
 OURS = re.compile(r"[0-9a-f]{64}\.kv(\.\w+\.part)?")  # nothing else is ever deleted
 SLACK = 0.1  # of the limit: what is freed at a time, and written between two looks at the folder
+READERS = 4  # threads for one prompt: page faults, copies and checksums all run outside the GIL
 
 
 class BlockFiles:
@@ -45,21 +48,28 @@ class BlockFiles:
     def has(self, key: bytes) -> bool:
         return os.access(self._path(key), os.R_OK)
 
-    def read(self, key: bytes, block: Blocks) -> bool:
-        """A file that is no good is removed, so that it will be written again."""
-        path, data = self._path(key), block.reshape(-1).data
-        with suppress(OSError):
-            with path.open("rb") as file:
-                header, count = file.read(HEADER.size), file.readinto(data)
-                is_ours = os.fstat(file.fileno()).st_uid == os.geteuid()
-            if is_ours and count == len(data) and header == _header(path, data):
-                return True
-            path.unlink()
-        return False
+    def read(self, keys: list[bytes], blocks: Blocks) -> int:
+        """Returns how many are good, from the first on. All the files that are not are removed,
+        so that one recomputation writes them again."""
+        paths, good = [self._path(key) for key in keys], [False] * len(keys)
+
+        def read_run(start: int, end: int) -> None:
+            for path in paths[start:end]:
+                _prefetch(path)
+            good[start:end] = map(_read, paths[start:end], blocks[start:end])
+
+        runs = pairwise(sorted({len(keys) * index // READERS for index in range(READERS + 1)}))
+        threads = [threading.Thread(target=read_run, args=run, daemon=True) for run in runs]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        return [*good, False].index(False)
 
     def write(self, key: bytes, block: Blocks) -> None:
         """Without a sync: after a power cut, the checksum tells."""
         path, data = self._path(key), block.reshape(-1).data
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)  # it may have been deleted
         if self._room < len(data):
             self._trim()
         self._room -= HEADER.size + len(data)
@@ -77,7 +87,6 @@ class BlockFiles:
             os.utime(self._path(key), ns=(time.time_ns(),) * 2)
 
     def _trim(self) -> None:
-        self._folder.mkdir(0o700, parents=True, exist_ok=True)
         files = []
         for entry in os.scandir(self._folder):
             with suppress(OSError):
@@ -94,6 +103,24 @@ class BlockFiles:
 
     def _path(self, key: bytes) -> Path:
         return self._folder / f"{hashlib.sha256(self._salt + key).hexdigest()}.kv"
+
+
+def _prefetch(path: Path) -> None:
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError), path.open("rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
+
+
+def _read(path: Path, block: Blocks) -> bool:
+    data = block.reshape(-1).data
+    with suppress(OSError), path.open("rb") as file:
+        header, count = file.read(HEADER.size), file.readinto(data)
+        is_ours = os.fstat(file.fileno()).st_uid == os.geteuid()
+        if is_ours and count == len(data) and header == _header(path, data):
+            return True
+    with suppress(OSError):
+        path.unlink()
+    return False
 
 
 def _header(path: Path, data: memoryview) -> bytes:

@@ -39,6 +39,11 @@ class Child:
             )
         self.link = Link(ours)
 
+    def wait(self, seconds: float) -> None:
+        """For it to end by itself."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+
     def end(self) -> None:
         self._process.kill()
         self._process.wait()

@@ -4,6 +4,7 @@ import logging
 import math
 import queue
 import threading
+import time
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -34,9 +35,10 @@ class PromptCache(Courier):
         self._writer.start()
 
     def stop(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
         super().stop(seconds)
         self._unsaved.put(None)
-        self._writer.join(seconds)
+        self._writer.join(deadline - time.monotonic())
 
     def _add(self, message: Add) -> None:
         first = message.requests[0]
@@ -58,8 +60,7 @@ class PromptCache(Courier):
             if stored > cached and not pulled and first.params.prompt_logprobs is None:
                 with suppress(MemoryError):
                     blocks = self._reserve(stored - cached)
-                    found = map(self._files.read, keys[cached:], blocks)
-                    count = len(list(takewhile(bool, found)))
+                    count = self._files.read(keys[cached:stored], blocks)
                     pulled, stored = Prefix(cached, blocks[:count]), cached + count
                     self._count("prompt_cache_blocks_read", count)
         if saving := self._saving.get(first.id):
@@ -72,31 +73,37 @@ class PromptCache(Courier):
         if saving := self._saving.pop(output.request_id, None):
             (keys, passed_on), prefix = saving, output.prefix
             output.prefix = prefix if passed_on else None
-            with suppress(MemoryError):  # the disk is behind
+            try:
                 self._unsaved.put((keys, prefix and Prefix(prefix[0], self._charge(prefix[1][:]))))
+            except MemoryError:  # the disk is behind
+                self._count("prompt_cache_failed_writes", 1)
 
     def _save_all(self) -> None:
         while self._save(self._unsaved.get()):
             self._deliver([])
 
     def _save(self, job: tuple[list[bytes], Prefix | None] | None) -> bool:
-        """Last block first, so that a prefix outlives its continuations."""
+        """First block first, so that a save that is cut short is still of use."""
         if not job:
             return False
         keys, prefix = job
         keys = keys[: self._files.capacity(math.prod(self._block_shape))]
-        for key in keys:  # or making room for the new blocks might remove these
-            self._files.touch(key)
+        self._keep(keys)  # or making room for the new blocks might remove these
         try:
-            for index, key in reversed(list(enumerate(keys))):
+            for index, key in enumerate(keys):
                 if prefix and index >= prefix.first and not self._files.has(key):
                     self._files.write(key, prefix.contents[index - prefix.first])
                     self._count("prompt_cache_blocks_written", 1)
                     self._failing = False
-                self._files.touch(key)
         except OSError as error:
             if not self._failing:
                 log.warning("Prompts are not being saved to disk: %s", error.strerror)
             self._failing = True
             self._count("prompt_cache_failed_writes", 1)
+        self._keep(keys)
         return True
+
+    def _keep(self, keys: list[bytes]) -> None:
+        """Last block first, so that a prefix outlives its continuations."""
+        for key in reversed(keys):
+            self._files.touch(key)

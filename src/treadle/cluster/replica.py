@@ -41,6 +41,10 @@ class Cancel(Message):
     request_ids: list[int]
 
 
+class Stop(Message):
+    seconds: float
+
+
 class Report(Message):
     outputs: list[Output]
     stats: Stats
@@ -53,9 +57,11 @@ def serve_orders(link: Link) -> None:
         begin.model, begin.options, begin.chat_template, begin.cluster, begin.index, begin.seat
     )
     reporting = threading.Lock()  # so that no stats overtake newer ones
-    compilers = threading.Semaphore(2)
+    compilers, stopping = threading.Semaphore(2), threading.Event()
 
     def report(outputs: list[Output]) -> None:
+        if stopping.is_set():  # nobody may be reading, and a full socket would hold up the saving
+            return
         with reporting:
             if fault := service.fault(float("inf")):
                 link.send(Failure(fault))  # in place of errors: the requests can go on elsewhere
@@ -86,7 +92,11 @@ def serve_orders(link: Link) -> None:
     threading.Thread(target=watch, daemon=True).start()
     compiling = Detour(service.send)
     while True:
-        match link.receive(Order | Cancel):
+        match link.receive(Order | Cancel | Stop):
+            case Stop(seconds):
+                stopping.set()
+                service.stop(seconds)
+                return
             case Cancel(request_ids):
                 compiling.abort(Abort(request_ids))
             case Order(request, choices, grammar):

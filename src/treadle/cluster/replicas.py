@@ -15,8 +15,8 @@ from treadle.cluster.affinity import SeenPrefixes, prefix_keys
 from treadle.cluster.child import Child
 from treadle.cluster.link import Failure, Message
 from treadle.cluster.options import ClusterOptions
-from treadle.cluster.replica import Begin, Cancel, Order, Ready, Report, serve_orders
-from treadle.engine.loader import Checkpoint
+from treadle.cluster.replica import Begin, Cancel, Order, Ready, Report, Stop, serve_orders
+from treadle.engine.checkpoint import Checkpoint
 from treadle.engine.messages import Abort, Add, Deliver, Output, Request, Stats
 from treadle.engine.options import EngineOptions
 from treadle.engine.seat import Seat
@@ -97,6 +97,7 @@ class Replicas:
         self._step_timeout = step_timeout
         self._lock, self._stopping = threading.RLock(), threading.Event()
         self._all = [Replica(begin) for begin in begins]  # by index, also while they load
+        self._running: list[Replica] = []
         try:
             for replica in self._all:
                 replica.wait_until_ready()
@@ -113,8 +114,16 @@ class Replicas:
             threading.Thread(target=self._supervise, args=[replica], daemon=True).start()
 
     def stop(self, seconds: float) -> None:
+        """Those that keep prompts on disk get this long to finish saving them."""
+        deadline = time.monotonic() + seconds
         with self._lock:
             self._stopping.set()
+            saving = [own for own in self._running if own.begin.cluster.prompt_cache_dir]
+        for replica in saving:
+            replica.outbox.put(Stop(seconds))
+        for replica in saving:
+            replica.child.wait(deadline - time.monotonic())
+        with self._lock:
             for replica in self._all:
                 replica.end()
 
