@@ -55,6 +55,11 @@ def test_fastdeploys_line_for_gaudi(tiny_copy):
         ),
         ("M --max-model-len -1 --block-size 8 -q fp8", {}),
         ("M -q wint4 --kv-cache-dtype fp8", {"quantization": "int4", "kv_cache_dtype": "int8"}),
+        (
+            """M -sc '{"model": "small", "num_speculative_tokens": 3}'""",
+            {"speculation": True, "speculative_model": "small", "num_speculative_tokens": 3},
+        ),
+        ("M --speculative-config.method mtp --speculative-model [ngram]", {"speculation": True}),
         ("M --enable-prefix-caching False", {"enable_prefix_caching": False}),
         ('M --allowed-origins \'["a", "b"]\'', {"allowed_origins": ["a", "b"]}),
         ("--tokens-only M --lora-target-modules a b --tokenizer M", {}),
