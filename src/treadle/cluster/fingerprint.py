@@ -21,7 +21,7 @@ def fingerprint(checkpoint: Checkpoint, options: EngineOptions, backend: Backend
     config, source = checkpoint.config, checkpoint.source(options)
     values, formats = hashlib.sha256(), hashlib.sha256()
     for weight in checkpoint.model.weights:
-        formats.update(backend.weight_format(weight, source).partition(" (")[0].encode())
+        formats.update(backend.weight_format(weight, source).encode())
         for part in weight.parts:
             for row in (0, part.count - 1):
                 values.update(read_floats(source, part.cut(row, 1)).tobytes())
@@ -54,5 +54,5 @@ def exact_marks(checkpoint: Checkpoint, options: EngineOptions, backend: Backend
 
 def _build_digest() -> str:
     source = Path(__file__).parents[1]
-    paths = [Path(_kernels.__file__), *sorted((source / "models").glob("*.py"))]
+    paths = [Path(_kernels.__file__), *sorted(source.rglob("*.py"))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

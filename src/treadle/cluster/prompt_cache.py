@@ -10,12 +10,16 @@ from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 
+import numpy as np
+
 from treadle.cluster.block_files import BlockFiles
 from treadle.cluster.courier import Courier
 from treadle.engine.engine import Engine
 from treadle.engine.messages import Add, Deliver, Output, Prefix, Service
 
 log = logging.getLogger(__name__)
+
+READY_BYTES = 256 << 20  # of the pool
 
 
 class PromptCache(Courier):
@@ -29,6 +33,11 @@ class PromptCache(Courier):
         self._saving: dict[int, tuple[list[bytes], bool]] = {}
         self._unsaved = queue.SimpleQueue[tuple[list[bytes], Prefix | None] | None]()
         self._writer = threading.Thread(target=self._save_all, daemon=True)
+        # The first write to fresh memory takes longer than reading the files does.
+        count = min(READY_BYTES // math.prod(self._block_shape), engine.scheduler.pool.num_blocks)
+        zeros = np.zeros((1, *self._block_shape), np.uint8)
+        for block in range(count):
+            engine.runner.write_blocks([block], zeros)
 
     def start(self, deliver: Deliver) -> None:
         super().start(deliver)
