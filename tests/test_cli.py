@@ -22,6 +22,10 @@ def ticks_in_a_second(pid):
     return cpu_ticks(pid) - before
 
 
+def test_version():
+    assert re.fullmatch(r"treadle \d\S+\n", run("--version").stdout)
+
+
 @pytest.mark.parametrize("model", [SMOLLM, pytest.param(GRANITE, marks=pytest.mark.slow)])
 def test_serve_answers_then_idles_then_stops(model):
     with launch("serve", model, "--port", 0) as (process, server, log):

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from importlib.metadata import version
 
 import typer
 
@@ -44,6 +45,8 @@ def main() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("treadle").setLevel(logging.INFO)
     words = sys.argv[1:]
+    if words == ["--version"]:
+        return print("treadle", version("treadle"))
     if words and words[0].startswith("-") and words[0] != "--help":
         words.insert(0, "serve")  # the other engines' server modules and images take flags alone
     try:

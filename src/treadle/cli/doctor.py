@@ -14,7 +14,7 @@ def doctor() -> None:
         "Cores": f"{len(cores)} physical, {cpus} logical, on {nodes} NUMA node{'s' * (nodes > 1)}",
         "Instruction sets": ", ".join(_kernels.instruction_sets()),
         "Memory available": format_bytes(backend.free_memory()),
-        "Huge pages": "on" if machine.huge_pages() else "off, which slows decoding",
+        "Huge pages": "on" if machine.huge_pages() else "off, which slows decoding on Linux",
         "Treadle would use": backend.describe(),
         "Memory bandwidth": f"{limits.bytes / 1e9:.1f} GB/s",
         "Vector float32 peak": f"{limits.float_operations / 1e9:,.0f} GFLOP/s",

@@ -110,7 +110,7 @@ def serve(
     # This ends a load. uvicorn has its own handler, and raises the signal again after draining.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     from treadle.server.app import create_app
-    from treadle.server.listener import Server, listen
+    from treadle.server.listener import Server, allow_many_connections, listen
 
     if not all(key.strip() for key in api_key or ()):
         raise typer.BadParameter("A key cannot be empty.", param_hint="--api-key")
@@ -139,6 +139,7 @@ def serve(
     )
     if not kv_role and (kv_host or kv_port or kv_peers or rank_table):
         log.warning("Without --kv-role, the rank table and the other --kv flags are ignored")
+    allow_many_connections()
     wanted = [port] if metrics_port is None or metrics_port == port != 0 else [port, metrics_port]
     with ExitStack() as stack:  # first, so that a busy port costs no load
         sockets = [stack.enter_context(listen(host, own)) for own in wanted]

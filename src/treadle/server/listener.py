@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import os
+import resource
 import socket
+from contextlib import suppress
 from typing import Any
 
 import uvicorn
@@ -29,6 +31,16 @@ def listen(host: str, port: int) -> socket.socket:
         number = 0 if unknown else getattr(error, "errno", None) or 0
         reason = os.strerror(number) if number > 0 else "there is no such host"
         raise TreadleError(f"Cannot listen on {host}, port {port}: {reason}.") from None
+
+
+def allow_many_connections() -> None:
+    """Each is an open file, and the usual limit on those is far below the queue's."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (1 << 16, 10_240):  # macOS refuses more than the second
+        most = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
+            return
 
 
 class Server(uvicorn.Server):
