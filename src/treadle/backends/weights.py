@@ -68,16 +68,12 @@ class Matrix:
     gated: bool = False
     precision: Precision = Precision.NORMAL
     transposed: bool = False
+    per_head: bool = False  # its experts are attention heads, and not a mixture
     first: int | None = None  # if set, other ranks hold the other experts, or a table's other rows
 
     @property
     def parts(self) -> list[Rows]:
         return [part for expert in self.experts for part in expert]
-
-    @property
-    def is_experts(self) -> bool:
-        """Of a mixture. The other matrices that have several are latent attention's, by head."""
-        return self.split is Split.EXPERT and self.precision is Precision.NORMAL
 
     @property
     def inputs(self) -> int:

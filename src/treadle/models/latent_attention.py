@@ -36,10 +36,11 @@ class LatentAttention:
             ]
 
         def declare(
-            *experts: tuple[Rows, ...], split: Split = Split.EXPERT, transposed: bool = False
+            *experts: tuple[Rows, ...], per_head: bool = True, transposed: bool = False
         ) -> Matrix:
+            split = Split.EXPERT if per_head else Split.COLUMN
             return scope.declare(
-                Matrix(experts, split, precision=Precision.HIGH, transposed=transposed)
+                Matrix(experts, split, False, Precision.HIGH, transposed, per_head)
             )
 
         self.query_rank = config.count("q_lora_rank")
@@ -56,7 +57,7 @@ class LatentAttention:
         name = "q_b_proj" if self.query_rank else "q_proj"
         plain_rows, rope_rows = by_head(name, self.query_rank or hidden, plain, self.rope_dim)
         self.query_widths = self.heads * plain, self.heads * self.rope_dim
-        self.queries = declare((*plain_rows, *rope_rows), split=Split.COLUMN)
+        self.queries = declare((*plain_rows, *rope_rows), per_head=False)
         key_rows, value_rows = by_head("kv_b_proj", self.rank, plain, value)
         self.into_latent = declare(*zip(key_rows), transposed=True)
         self.out_of_latent = declare(*zip(value_rows))

@@ -33,7 +33,7 @@ from treadle.backends.torch.passes import NEVER, Layout
 from treadle.backends.torch.programs import Programs
 from treadle.backends.torch.sampling import DeviceRows, Sampler
 from treadle.backends.torch.store import WeightStore
-from treadle.backends.weights import Matrix, TensorSource, Weight
+from treadle.backends.weights import Split, TensorSource, Weight
 from treadle.errors import LoadError
 from treadle.progress import track
 
@@ -118,8 +118,6 @@ class TorchBackend:
                 if activations == "none"
                 else f" with {activations} scales"
             )
-        if isinstance(weight, Matrix) and weight.is_experts:
-            name += f" ({self._resident.experts_for(activations)} experts)"
         return name
 
     def weight_bytes(self, weight: Weight, source: TensorSource) -> int:
@@ -168,6 +166,12 @@ class TorchBackend:
 
     def prepare(self, limits: Limits, ropes: Sequence[Rope]) -> None:
         self._weights.report_unused_flag()
+        if kinds := {
+            self._resident.experts_for(product.activations)
+            for matrix, product in self._weights.matrices.items()
+            if matrix.split is Split.EXPERT and not matrix.per_head
+        }:
+            log.info("Experts are %s", " or ".join(sorted(kinds)))
         self._limits, self._padded = limits, self._programs.mode != "eager"
         self._buckets = Buckets(limits, self._padded)
         self._layout = Layout(self._buckets, self._block_size, self._slots)

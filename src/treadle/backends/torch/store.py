@@ -16,7 +16,6 @@ from treadle.backends.weights import (
     Matrix,
     Precision,
     Rows,
-    Split,
     TensorSource,
     Vector,
     Weight,
@@ -42,8 +41,11 @@ class WeightStore:
         if isinstance(weight, Vector) or weight.precision is Precision.EXACT:
             return torch.float32
         # Latent attention's matrices for each head are not used the way that they were scaled.
-        per_head = weight.split is Split.EXPERT and not weight.is_experts
-        return FP8 if dtypes == {FLOAT8} and not (per_head or weight.transposed) else self._dtype
+        return (
+            FP8
+            if dtypes == {FLOAT8} and not (weight.per_head or weight.transposed)
+            else self._dtype
+        )
 
     def activations(self, weight: Weight, source: TensorSource) -> str:
         if self.dtype(weight, source) != FP8:
