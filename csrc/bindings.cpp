@@ -50,6 +50,8 @@ void bind_storage(nb::module_& module) {
       .value("float16", Format::kFloat16)
       .value("bfloat16", Format::kBfloat16)
       .value("float8_e4m3fn", Format::kFloat8)
+      .value("packed_bfloat16", Format::kPackedBfloat16)
+      .value("int16", Format::kInt16)
       .value("int8", Format::kInt8)
       .value("int6", Format::kInt6)
       .value("int4", Format::kInt4);

@@ -30,6 +30,7 @@ CASES = [
     ("deepseek_v3", {"quantization": "int8"}),
     ("deepseek_v2", INT4),
     ("qwen2_moe", INT4),
+    ("qwen3_moe", {"quantization": "int16"}),
     (SMOLLM, {}),
     (SMOLLM, INT8),
     (SMOLLM, INT4),

@@ -54,6 +54,22 @@ def test_gated_linear(bench, normal, dtype):
     assert_allclose(actual, expected, rtol=1e-5, atol=3e-5)
 
 
+@pytest.mark.parametrize("zeros", [0.003, 0.5], ids=["patched", "too many to patch"])
+def test_bfloat16_loses_nothing_however_it_is_packed(bench, isa, normal, zeros):
+    weights = normal(70, 192) * np.logspace(-20, 20, 70)[:, None]
+    rare = np.random.default_rng(0).random(weights.shape)
+    weights[rare < zeros], weights[rare > 0.998], weights[5] = 0, weights[rare > 0.998] / 1e7, 0
+    weights, x = weights.astype(ml_dtypes.bfloat16), normal(30, 192)
+    assert_array_equal(bench.on_batch(lambda ops, x: x, weights)((0, range(70), [])), weights)
+    narrow, wide = (bench.matrix([own]) for own in (weights, weights.astype(np.float32)))
+    for count in () if isa == "amx" else (1, 3, 10, 30):  # tiles sum in an order of their own
+        packed, plain = (
+            bench.apply(lambda ops, x, own=own: ops.linear(x, own), x[:count])
+            for own in (narrow, wide)
+        )
+        assert_array_equal(packed, plain)
+
+
 def test_parts_of_different_dtypes_stay_exact(bench, normal):
     parts = [normal(9, 20).astype(dtype) for dtype in DTYPES]
     matrix = bench.matrix(parts)

@@ -1,7 +1,8 @@
-"""int8 and int4 weights and the int8 cache: their error, their size, and that sums are exact."""
+"""Integer weights and the int8 cache: their error, their size, and that sums are exact."""
 
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 from helpers import GRANITE, SMOLLM, Bench, shared_file
@@ -19,6 +20,7 @@ from treadle.models import build_model
 
 # The error's share of a product's norm, on normal values: about 2^-bits times 1.4 to 2.5.
 FORMATS = [
+    ("int16", Precision.NORMAL, 0.00015),
     ("int8", Precision.NORMAL, 0.011),
     ("int4", Precision.HIGH, 0.027),
     ("int4", Precision.NORMAL, 0.087),
@@ -96,6 +98,16 @@ def test_zero_stays_zero_and_nan_stays_in_its_row(isa, normal, name, precision, 
 def test_embedding_reads_the_table_back(isa, normal, name, precision, error):
     table = normal(50, 150)
     assert relative_error(stored(name, precision, table), table) < error
+
+
+def test_int16_sums_do_not_overflow_and_nearly_all_bfloat16_is_exact(isa, normal):
+    runs = [np.arange(64) < width for width in range(1, 65)]
+    vectors = np.concatenate([runs, np.sign(normal(20, 64))]).astype(np.float32)
+    for scale in np.linspace(1, 2, 17, dtype=np.float32):  # across the scales' powers of two
+        actual = multiplier("int16", Precision.NORMAL, vectors * scale)(-vectors)
+        assert_allclose(actual, -vectors @ vectors.T * scale, atol=0.02)
+    table = normal(200, 128).astype(ml_dtypes.bfloat16)
+    assert (stored("int16", Precision.NORMAL, table) == table).mean() > 0.97
 
 
 @pytest.mark.parametrize("size", [22, 64, 136])

@@ -3,8 +3,7 @@
 // as code * scale in float32, so results equal those of the dequantised checkpoint bit for bit.
 #pragma once
 
-#include "formats/floats.h"
-#include "runtime/matrix.h"
+#include "formats/coded.h"
 
 namespace treadle::TREADLE_ISA {
 
@@ -12,22 +11,18 @@ namespace treadle::TREADLE_ISA {
 // That holds for subnormals too.
 inline constexpr float kFloat8Factor = 256;
 
-struct Float8 {
-  using Expanded = FloatFormat<Float32Pair, kScaleGroup>;
-  using Input = Expanded::Input;
-  static constexpr int kDepth = kScaleGroup, kRows = std::min(kTileRows, 4);
-  static constexpr int kStepFetches = Prefetcher::lines(kTilePanels * sizeof(Vec));
-  static constexpr int kFetches = (kDepth / 4 + 1) * kStepFetches;
+struct Float8Codes {
+  static constexpr int kStep = 4, kMostRows = 4;
 
   struct Block {
     Vec scales[kTilePanels];  // times kShift; first, because `top_byte` reads before its codes
-    Words codes[kDepth / 4][kTilePanels];  // four columns in a lane's four bytes
+    Words codes[kScaleGroup / 4][kTilePanels];  // four columns in a lane's four bytes
   };
 
   static void encode(Block& block, int panel, const Vec* columns, Vec scale) {
     require(!any(abs(scale) >= 256), "it has a scale of 256 or more");
     block.scales[panel] = scale * kShift;
-    for (int k = 0; k < kDepth; ++k) {
+    for (int k = 0; k < kScaleGroup; ++k) {
       uint16_t halves[kLanes];
       store_f16(halves, columns[k] / kFloat8Factor);
       Words half = widen_u16(halves), code = (half >> 8 & 0x80) | (half >> 7 & 0x7f);
@@ -36,42 +31,37 @@ struct Float8 {
     }
   }
 
-  static void decode(const Block& block, int panel, Vec* columns) {
-    for (int k = 0; k < kDepth; ++k) columns[k] = any_column(block, k / 4, k % 4, panel);
-  }
+  struct Reader {
+    explicit Reader(const Block& block) : block(block) {}
 
-  static TREADLE_INLINE void prepare(Input& input, const float* values, int count) {
-    Expanded::prepare(input, values, count);
-  }
+    // Zeros and subnormals are rare.
+    TREADLE_INLINE void for_columns(int step, auto body) const {
+      using Bytes = uint8_t __attribute__((vector_size(sizeof(Vec))));
+      Ints small{};
+      TREADLE_UNROLL for (Words codes : block.codes[step]) small |=
+          Ints(Bytes(codes & 0x78787878) == 0);
+      auto each = [&](auto column) {
+        TREADLE_UNROLL for (int i = 0; i < kStep; ++i) {
+          body(i, [&](int p) { return column(i, p); });
+        }
+      };
+      if (any(small != 0)) [[unlikely]]
+        each([&](int i, int p) { return any_column(block, step, i, p); });
+      else each([&](int i, int p) { return normal_column(block, step, i, p); });
+    }
 
-  static TREADLE_INLINE void expand(Expanded::Block& wide, const Block& block) {
-    for (int step = 0; step < kDepth / 4; ++step) {
-      for_columns(block, step, [&](int i, int p, Vec weights) {
-        wide.pairs[2 * step + i / 2][p].columns[i % 2] = weights;
+    const Block& block;
+  };
+
+  static TREADLE_INLINE void expand(FloatFormat<Float32Pair, kScaleGroup>::Block& wide,
+                                    const Block& block) {
+    for (int step = 0; step < kScaleGroup / kStep; ++step) {
+      Reader(block).for_columns(step, [&](int i, auto weights) {
+        TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) {
+          wide.pairs[2 * step + i / 2][p].columns[i % 2] = weights(p);
+        }
       });
     }
-  }
-
-  template <int Rows>
-  static TREADLE_INLINE void multiply(StripSums* totals, const Input* inputs, Stream<Block> blocks,
-                                      int depth, Prefetcher ahead) {
-    Vec sums[Rows][kTilePanels];
-    for_tile<Rows>([&](int r, int p) { sums[r][p] = totals[r][p]; });
-    for (int k = 0; k < depth; ++k, inputs += Rows) {
-      const Block& block = blocks[k];
-      ahead.next_block();
-      ahead.fetch<kStepFetches>();
-#pragma GCC unroll 1
-      for (int step = 0; step < kDepth / 4; ++step) {
-        ahead.fetch<kStepFetches>();
-        for_columns(block, step, [&](int i, int p, Vec weights) {
-          TREADLE_UNROLL for (int r = 0; r < Rows; ++r) {
-            sums[r][p] = fma(broadcast(inputs[r].values[4 * step + i]), weights, sums[r][p]);
-          }
-        });
-      }
-    }
-    for_tile<Rows>([&](int r, int p) { totals[r][p] = sums[r][p]; });
   }
 
  private:
@@ -93,17 +83,8 @@ struct Float8 {
     return code & 0x78000000 ? normal_column(block, step, i, panel)
                              : small * (block.scales[panel] / kShift);
   }
-
-  // Calls body(column, panel, weights) for four columns. Zeros and subnormals are rare.
-  static TREADLE_INLINE void for_columns(const Block& block, int step, auto body) {
-    using Bytes = uint8_t __attribute__((vector_size(sizeof(Vec))));
-    Ints small{};
-    TREADLE_UNROLL for (Words codes : block.codes[step]) small |=
-        Ints(Bytes(codes & 0x78787878) == 0);
-    if (any(small != 0)) [[unlikely]]
-      for_tile<4>([&](int i, int p) { body(i, p, any_column(block, step, i, p)); });
-    else for_tile<4>([&](int i, int p) { body(i, p, normal_column(block, step, i, p)); });
-  }
 };
+
+using Float8 = CodedFormat<Float8Codes, Float32Pair>;
 
 }  // namespace treadle::TREADLE_ISA

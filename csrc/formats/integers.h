@@ -4,7 +4,7 @@
 #pragma once
 
 #include "formats/codes.h"
-#include "formats/stream.h"
+#include "formats/floats.h"
 
 namespace treadle::TREADLE_ISA {
 
@@ -46,6 +46,30 @@ struct QuantisedInput {
   }
 };
 
+// A block's scale for each output, as bfloat16, two panels to a lane.
+struct Scales {
+  uint16_t halves[kTilePanels / 2][kLanes][2];
+
+  void set(int panel, Vec scale) {
+    for (int lane = 0; lane < kLanes; ++lane)
+      halves[panel / 2][lane][panel % 2] = uint16_t(Words(scale)[lane] >> 16);
+  }
+  TREADLE_INLINE Vec get(int panel) const {
+    return load<Bfloat16Pair>(halves[panel / 2]).get(panel % 2);
+  }
+
+  // Adds a block's sums of products, times both scales, to the totals.
+  template <int Rows>
+  TREADLE_INLINE void add(StripSums* totals, Ints (*sums)[kTilePanels], const auto* inputs) const {
+    Vec scales[kTilePanels];
+    TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) scales[p] = get(p);
+    for_tile<Rows>([&](int r, int p) {
+      totals[r][p] = fma(to_floats(sums[r][p]), scales[p] * inputs[r].scale, totals[r][p]);
+    });
+    fence();  // or GCC keeps a second copy of the totals on the stack
+  }
+};
+
 template <class Codes>
 struct IntegerFormat {
   using Input = QuantisedInput<Codes::kZero, Codes::kRunQuads>;
@@ -59,12 +83,7 @@ struct IntegerFormat {
 
   struct Block {
     Codes quarters[4];
-    uint16_t scales[kTilePanels / 2][kLanes][2];  // bfloat16, two panels to a lane
-
-    TREADLE_INLINE Vec scale(int panel) const {
-      Words both = load<Words>(scales[panel / 2]);
-      return Vec(panel % 2 ? both & 0xffff0000 : both << 16);
-    }
+    Scales scales;
   };
 
   static void encode(Block& block, int panel, Vec* columns) {
@@ -75,15 +94,14 @@ struct IntegerFormat {
       quads[q] = make_quad([&](int i) { return Codes::code(columns[4 * q + i] * inverse); });
     for (int quarter = 0; quarter < 4; ++quarter)
       block.quarters[quarter].set(panel, quads + 4 * quarter);
-    for (int lane = 0; lane < kLanes; ++lane)
-      block.scales[panel / 2][lane][panel % 2] = uint16_t(Words(scale / kGroup)[lane] >> 16);
+    block.scales.set(panel, scale / kGroup);
   }
 
   static void decode(const Block& block, int panel, Vec* columns) {
     for (int k = 0; k < kDepth; ++k) {
       Words top = block.quarters[k / 16].get(k / 4 % 4, panel) << (24 - k % 4 * 8);
       Ints level = Ints(top - (uint32_t(Codes::kZero) << 24)) >> 24;
-      columns[k] = to_floats(level) * block.scale(panel);
+      columns[k] = to_floats(level) * block.scales.get(panel);
     }
     rotate_back(columns);
   }
@@ -96,12 +114,7 @@ struct IntegerFormat {
       ahead.next_block();
       Ints sums[kRows][kTilePanels];
       sum_products<Rows>(sums, inputs, *block, ahead);
-      Vec scales[kTilePanels];
-      TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) scales[p] = block->scale(p);
-      for_tile<Rows>([&](int r, int p) {
-        totals[r][p] = fma(to_floats(sums[r][p]), scales[p] * inputs[r].scale, totals[r][p]);
-      });
-      fence();  // or GCC keeps a second copy of the totals on the stack
+      block->scales.template add<Rows>(totals, sums, inputs);
     }
   }
 
@@ -184,7 +197,7 @@ struct NarrowFormat : IntegerFormat<Codes> {
       Codes codes = block.quarters[quarter];
       for_tile<4>([&](int q, int p) { wide.quarters[quarter].quads[q][p] = codes.get(q, p); });
     }
-    std::memcpy(wide.scales, block.scales, sizeof block.scales);
+    wide.scales = block.scales;
   }
 };
 

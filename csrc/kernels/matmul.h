@@ -13,8 +13,8 @@ namespace treadle::TREADLE_ISA {
 inline constexpr int kSegmentBytes = 384 << 10, kMostSegmentRows = 192, kLeastSegmentRows = 48;
 // A slice of a strip stays in L1 while all of a segment's tiles read it.
 inline constexpr int kSliceBytes = 16 << 10;
-// How far to fetch ahead when a single tile reads the weights.
-inline constexpr int kStreamAheadBytes = 4 << 10;
+// How far to fetch ahead when a single tile reads the weights: measured on Zen 4, and on Zen 3.
+inline constexpr int kStreamAheadBytes = kLanes == 16 ? 16 << 10 : 4 << 10;
 
 // Consecutive output rows that use the same expert.
 struct Segment {
@@ -91,10 +91,12 @@ class Activations {
   Input* quantised_ = nullptr;
 };
 
+// Flattened, or sums that a lambda captures stay in memory.
 template <class F, int Rows>
-__attribute__((noinline)) void multiply_tile(StripSums* totals, const typename F::Input* inputs,
-                                             const Stream<typename F::Block>& blocks, int depth,
-                                             const Prefetcher& ahead) {
+__attribute__((noinline, flatten)) void multiply_tile(StripSums* totals,
+                                                      const typename F::Input* inputs,
+                                                      const Stream<typename F::Block>& blocks,
+                                                      int depth, const Prefetcher& ahead) {
   F::template multiply<Rows>(totals, inputs, blocks, depth, ahead);
 }
 

@@ -8,7 +8,17 @@
 namespace treadle {
 
 // How weights are stored. Checkpoints arrive in one of the first four.
-enum class Format { kFloat32, kFloat16, kBfloat16, kFloat8, kInt8, kInt6, kInt4 };
+enum class Format {
+  kFloat32,
+  kFloat16,
+  kBfloat16,
+  kFloat8,
+  kPackedBfloat16,
+  kInt16,
+  kInt8,
+  kInt6,
+  kInt4
+};
 
 // `experts` weight matrices of one shape, packed for one instruction set (see kernels/packing.h).
 // A gated matrix has a gate row and an up row for each output.

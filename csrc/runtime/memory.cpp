@@ -32,7 +32,12 @@ Memory Arena::take(size_t bytes) {
     used_ = 0;
   }
   used_ += bytes;
-  return Memory(chunk_, chunk_.get() + used_ - bytes);
+  // Its whole pages go back to the system when it is dropped, though the chunk lives on.
+  return Memory(chunk_.get() + used_ - bytes, [chunk = chunk_, bytes](std::byte* data) {
+    uintptr_t first = round_up(uintptr_t(data), kHugePage);
+    uintptr_t end = (uintptr_t(data) + bytes) / kHugePage * kHugePage;
+    if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
+  });
 }
 
 void Scratch::grow(size_t bytes) {

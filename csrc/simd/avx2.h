@@ -46,6 +46,12 @@ inline Halves dot(Halves sums, Words weights, Words activations) {
   return sums;
 }
 
+inline Ints dot_pairs(Ints sums, Words weights, Words activations) {
+  __m256i products = _mm256_madd_epi16(__m256i(weights), __m256i(activations));
+  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));
+  return sums;
+}
+
 inline Ints widen(Halves sums) {
   return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
 }

@@ -46,12 +46,20 @@ inline Words dot(Words sums, Words weights, Words activations) {
   return Words(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(activations)));
 }
 
+inline Ints dot_pairs(Ints sums, Words weights, Words activations) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(weights), __m512i(activations)));
+}
+
 inline Ints widen(Words sums) { return Ints(sums); }
 #else
 using DotSums = Halves;
 
 inline Halves dot(Halves sums, Words weights, Words activations) {
   return sums + Halves(_mm512_maddubs_epi16(__m512i(weights), __m512i(activations)));
+}
+
+inline Ints dot_pairs(Ints sums, Words weights, Words activations) {
+  return sums + Ints(_mm512_madd_epi16(__m512i(weights), __m512i(activations)));
 }
 
 inline Ints widen(Halves sums) {

@@ -38,6 +38,11 @@ inline Words look_up(const uint8_t* table, Words bytes) {
   return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(bytes)));
 }
 
+inline Ints dot_pairs(Ints sums, Words weights, Words activations) {
+  int16x8_t w = int16x8_t(weights), x = int16x8_t(activations);
+  return sums + Ints(vpaddq_s32(vmull_s16(vget_low_s16(w), vget_low_s16(x)), vmull_high_s16(w, x)));
+}
+
 #ifdef TREADLE_DOTPROD
 inline constexpr bool kSignedWeights = true;
 using DotSums = Words;

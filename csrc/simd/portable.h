@@ -41,6 +41,11 @@ inline Vec load_i8(const int8_t* source) {
                    24);
 }
 
+inline Ints dot_pairs(Ints sums, Words weights, Words activations) {
+  Ints low = (Ints(weights << 16) >> 16) * (Ints(activations << 16) >> 16);
+  return sums + low + (Ints(weights) >> 16) * (Ints(activations) >> 16);
+}
+
 inline Words look_up(const uint8_t* table, Words bytes) {
   using Bytes = uint8_t __attribute__((vector_size(16)));
   Bytes entries{};

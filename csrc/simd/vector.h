@@ -8,6 +8,7 @@
 //                            bytes to DotSums. Those are Words, or Halves that take two products
 //                            each and wrap round. Weights are unsigned unless kSignedWeights
 //   widen                    turns DotSums into one integer a lane
+//   dot_pairs                adds the products of each lane's two signed 16-bit halves to Ints
 #pragma once
 
 #include <cstdint>

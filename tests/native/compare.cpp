@@ -34,7 +34,7 @@ class Trial {
  public:
   explicit Trial(const Kernels& kernels) : kernels_(kernels) {
     for (Format format : {Format::kFloat32, Format::kFloat16, Format::kBfloat16, Format::kFloat8,
-                          Format::kInt8, Format::kInt6, Format::kInt4}) {
+                          Format::kInt16, Format::kInt8, Format::kInt6, Format::kInt4}) {
       linear(format, false);
       linear(format, true);
       experts(format);
@@ -119,7 +119,7 @@ class Trial {
     kernels_.route(step_, routes, tensor(40, 7), normal(7), {true, true, 0, 2.5f, 1, 1, 1});
     Matrix gate_up = matrix(format, 7, 45, 70, true), down = matrix(format, 7, 70, 45, false);
     kernels_.experts(step_, out, tensor(40, 70), routes, gate_up, down);
-    keep("experts", flat(out), format >= Format::kInt8 ? kRequantised : kRounding);
+    keep("experts", flat(out), format >= Format::kInt16 ? kRequantised : kRounding);
   }
 
   void attention(Cells cells) {

@@ -25,7 +25,7 @@ HELP = {
     "reasoning_parser": "Overrides what the chat template implies. none turns it off.",
     "tool_call_parser": "Overrides what the chat template implies. none turns it off.",
     "dtype": "bfloat16, float16 or float32. auto is the checkpoint's, or on a device its own.",
-    "quantization": "int8 or int4: quantise the weights as they load.",
+    "quantization": "int16, int8 or int4: quantise the weights as they load.",
     "kv_cache_dtype": "auto, float16, int16 or int8, which holds about twice the tokens.",
     "load_format": "auto or safetensors; dummy makes random weights from config.json alone.",
     "max_model_len": "The most tokens of prompt and answer. Default: the model's context.",

@@ -18,7 +18,7 @@ DTYPES = {
 }
 CHOICES: dict[str, Collection[str | None]] = {
     "dtype": DTYPES,
-    "quantization": (None, "int8", "int4"),
+    "quantization": (None, "int16", "int8", "int4"),
     "kv_cache_dtype": ("auto", "float16", "int16", "int8"),
     "load_format": ("auto", "safetensors", "dummy"),
     "backend": ("auto", "cpu", "torch"),

@@ -5,6 +5,7 @@
 #include_next <immintrin.h>
 #include <simde/x86/avx512/broadcast.h>
 #include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/dpwssd.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/madd.h>
 #include <simde/x86/avx512/maddubs.h>
@@ -84,6 +85,7 @@ inline void dot_bfloat16(int sums, int left, int right) {
 }  // namespace emulation
 
 #define _mm512_dpbusd_epi32 emulation::call<simde_mm512_dpbusd_epi32>
+#define _mm512_dpwssd_epi32 emulation::call<simde_mm512_dpwssd_epi32>
 #define _mm512_fmadd_ps emulation::call<simde_mm512_fmadd_ps>
 #define _mm512_madd_epi16 emulation::call<simde_mm512_madd_epi16>
 #define _mm512_maddubs_epi16 emulation::call<simde_mm512_maddubs_epi16>

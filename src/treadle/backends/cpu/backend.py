@@ -30,7 +30,7 @@ STREAM_BYTES = 1 << 30  # to measure bandwidth on: more than a processor's cache
 
 
 class CpuBackend:
-    """Implements Backend. `dtype`, which may be int8 or int4, overrides the checkpoint's."""
+    """Implements Backend. `dtype`, which may be an integer format, overrides the checkpoint's."""
 
     block_multiple = _kernels.PAGE_SLOTS
     on_host = batch_invariant = True

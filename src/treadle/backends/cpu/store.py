@@ -1,6 +1,7 @@
 """Streams weights from a checkpoint into the kernels' layout."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,7 @@ class WeightStore:
         return _kernels.Format[dtypes.pop()]
 
     def bytes(self, weight: Weight, source: TensorSource) -> int:
+        """At most: how well bfloat16 packs is known only once it has been read."""
         if isinstance(weight, Vector):
             return 4 * sum(part.width for part in weight.parts)
         return self._device.matrix_bytes(self.format(weight, source), *_dimensions(weight))
@@ -57,7 +59,17 @@ class WeightStore:
             parts = [read_floats(source, part)[0] for part in weight.parts]
             self._loaded[weight] = np.concatenate(parts)
             return
-        packed = self._device.matrix(self.format(weight, source), *_dimensions(weight))
+        format = self.format(weight, source)
+        if format is _kernels.Format.bfloat16:
+            with suppress(OverflowError):  # its weights are spread too widely, or many are zero
+                self._loaded[weight] = self._pack(weight, source, _kernels.Format.packed_bfloat16)
+                return
+        self._loaded[weight] = self._pack(weight, source, format)
+
+    def _pack(
+        self, weight: Matrix, source: TensorSource, format: _kernels.Format
+    ) -> _kernels.Matrix:
+        packed = self._device.matrix(format, *_dimensions(weight))
         if weight.first is not None:
             packed.start_at(weight.first)
         for expert, stack in enumerate(weight.experts):
@@ -71,7 +83,7 @@ class WeightStore:
                     except ValueError as error:
                         names = " or ".join(dict.fromkeys(part.name for part in half))
                         raise LoadError(f"Cannot load {names}: {error}.") from None
-        self._loaded[weight] = packed
+        return packed
 
 
 def _dimensions(matrix: Matrix) -> tuple[int, int, int, bool]:
