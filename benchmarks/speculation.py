@@ -53,12 +53,10 @@ def main():
     parser.add_argument("model")
     parser.add_argument("--quantization")
     parser.add_argument("--speculative-model")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=8)
     args = parser.parse_args()
-    engines = [
-        LLM(args.model, quantization=args.quantization, **options)
-        for options in ({"speculation": False}, {"speculative_model": args.speculative_model})
-    ]
+    llm = LLM(args.model, quantization=args.quantization, speculative_model=args.speculative_model)
+    speculators = None, llm._engine.speculator  # one engine: two differ by where their weights lie
     for name, (calls, params) in WORKLOADS.items():
         rates = [[], []]
         for round in range(args.rounds):
@@ -66,9 +64,10 @@ def main():
                 chats = [[{"role": "user", "content": question}] for question in questions]
                 answers = []
                 for side in (round % 2, 1 - round % 2):
-                    engines[side].chat(chats, replace(params, max_tokens=1))  # caches the prompts
+                    llm._engine.speculator = speculators[side]
+                    llm.chat(chats, replace(params, max_tokens=1))  # caches the prompts
                     start = time.perf_counter()
-                    outputs = engines[side].chat(chats, replace(params, seed=round))
+                    outputs = llm.chat(chats, replace(params, seed=round))
                     seconds = time.perf_counter() - start
                     answers.append([output.outputs[0] for output in outputs])
                     rates[side].append(sum(len(own.token_ids) for own in answers[-1]) / seconds)

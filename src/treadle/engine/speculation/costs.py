@@ -7,6 +7,7 @@ with the one before: a slow drift in the machine's speed or the contexts' length
 
 import math
 from collections import defaultdict
+from itertools import accumulate
 
 NOISE = 0.15  # in the log of the ratio of two steps' times
 OUTLIER = 0.4  # in the same unit
@@ -24,15 +25,19 @@ class _Estimate:
 
 
 class _Prices:
-    """Of a drafted token under one load, where a sequence's own token costs 1: a common part, and
-    one for each power of two of tokens drafted, since tiles and experts make the cost uneven."""
+    """Of a drafted token under one load, where a sequence's own token costs 1. Tiles and experts
+    make that uneven, so each doubling of the tokens drafted adds a term to it."""
 
     def __init__(self, sequences: int) -> None:
-        self.common = _Estimate(sequences / (sequences + 3), 0.2)
-        self.by_size = defaultdict[int, _Estimate](lambda: _Estimate(0, 0.08))
+        self.terms = [_Estimate(sequences / (sequences + 3), 0.2)]
+
+    def terms_of(self, drafted: int) -> list[_Estimate]:
+        while len(self.terms) < drafted.bit_length():
+            self.terms.append(_Estimate(0, 0.08))
+        return self.terms[: drafted.bit_length()]
 
     def of(self, drafted: int) -> float:
-        return max(self.common.value + self.by_size[drafted.bit_length()].value, LEAST_PRICE)
+        return max(sum(term.value for term in self.terms_of(drafted)), LEAST_PRICE)
 
 
 class Costs:
@@ -46,13 +51,11 @@ class Costs:
         return sequences + (drafted and drafted * self._prices(sequences).of(drafted))
 
     def least_price(self, sequences: int) -> float:
-        prices = self._prices(sequences)
-        return prices.common.value + min((own.value for own in prices.by_size.values()), default=0)
+        return min(accumulate(term.value for term in self._prices(sequences).terms))
 
     def observe(self, sequences: int, drafted: int, seconds: float) -> None:
         before, self._last = self._last, (sequences, drafted, seconds)
-        prices = self._prices(sequences)
-        for estimate in (prices.common, *prices.by_size.values()):
+        for estimate in self._prices(sequences).terms:
             estimate.drift()
         if before[0] == sequences and before[1] != drafted and min(seconds, before[2]) > 0:
             self._correct(sequences, before[1], drafted, seconds / before[2])
@@ -64,14 +67,14 @@ class Costs:
         surprise = min(max(surprise, -OUTLIER), OUTLIER)
         prices, slopes = self._prices(sequences), defaultdict[_Estimate, float](float)
         for sign, drafted in ((-1, before), (1, after)):
-            for estimate in (prices.common, prices.by_size[drafted.bit_length()]):
+            for estimate in prices.terms_of(drafted):
                 slopes[estimate] += sign * drafted / self.of(sequences, drafted)
         total = NOISE**2 + sum(estimate.variance * slope**2 for estimate, slope in slopes.items())
         for estimate, slope in slopes.items():
             gain = estimate.variance * slope / total
             estimate.value += gain * surprise
             estimate.variance *= 1 - gain * slope
-        prices.common.value = max(prices.common.value, LEAST_PRICE)
+        prices.terms[0].value = max(prices.terms[0].value, LEAST_PRICE)
 
     def _prices(self, sequences: int) -> _Prices:
         if not (prices := self._by_load.get(sequences.bit_length())):
