@@ -13,9 +13,10 @@ from treadle.engine.speculation.drafter import SEATS, Drafter, Reading
 from treadle.engine.speculation.lookup import Chance, Lookup
 
 MARGIN = 1.02  # a draft must promise this much more speed
+DRAFTER_MARGIN = 1.12  # and a drafter this much, since it must also catch up
 DRAFTER_CHANCE = 0.7  # until a sequence has shown its own
 # A drafter that has lost this many steps' time, net, rests until that is a small share of all time.
-OVERDRAFT, LOSS_SHARE = 16, 0.01
+OVERDRAFT, LOSS_SHARE = 8, 0.01
 
 
 @dataclass(slots=True)
@@ -142,7 +143,7 @@ class Speculator:
             if drafted > room or speed <= best:
                 break
             best, depth = speed, deeper
-        if not depth:
+        if best < lookups.speed * DRAFTER_MARGIN:
             return {}
         began = time.perf_counter()
         drafts = drafter.draft([guesses[index].reading for index in asked], depth)
