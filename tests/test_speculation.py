@@ -32,7 +32,7 @@ PARAMS = [
     BASE,
     replace(BASE, temperature=0.7, top_p=0.9, n=3, prompt_logprobs=1),
     replace(BASE, temperature=1.2, top_k=2, repetition_penalty=1.1, presence_penalty=0.3),
-    replace(BASE, frequency_penalty=0.2),
+    replace(BASE, frequency_penalty=0.2, logit_bias=FEW | {TINY_TOKENS + 9: 1}),
     replace(BASE, temperature=1, stop=["cab", "bbbbb"], n=4),
     replace(BASE, temperature=1, stop_token_ids=[66], min_tokens=20, n=4),
     replace(BASE, temperature=1, structured_outputs=StructuredOutputsParams(json=SCHEMA)),

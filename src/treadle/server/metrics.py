@@ -74,7 +74,7 @@ class Metrics:
         for reason in ("stop", "length", "abort", "error"):
             self.count_ending(reason, 0)
         self._first = histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self._between = histogram("inter_token_latency_seconds", "From one output to the next.")
+        self._between = histogram("inter_token_latency_seconds", "From one token to the next.")
         self._per_token = histogram(
             "request_time_per_output_token_seconds", "Its mean, by request."
         )
@@ -91,10 +91,12 @@ class Metrics:
     def count_output(self, choice: Choice, output: Output, timing: Timing) -> None:
         """After the choice has taken it."""
         now, request = time.monotonic(), choice.request
-        self._generated.inc(len(choice.answer.tokens) - timing.tokens)
-        timing.tokens = len(choice.answer.tokens)  # a stop string may have cut the output short
+        generated = len(choice.answer.tokens)  # a stop string may have cut the output short
+        added, timing.tokens = generated - timing.tokens, generated
+        self._generated.inc(added)
         if timing.first:
-            self._between(now - timing.latest)
+            for _ in range(added):
+                self._between((now - timing.latest) / added)
         else:
             timing.first = now
             self._first(now - timing.arrived)
@@ -104,7 +106,6 @@ class Metrics:
         timing.latest = now
         if not choice.answer.finish_reason:
             return
-        generated = len(choice.answer.tokens)
         self.count_ending(choice.answer.finish_reason)
         self._whole(now - timing.arrived)
         self._queued(output.started - timing.arrived)

@@ -101,6 +101,9 @@ class Drafter:
         """Draws with the model's own random numbers, so that the two tend to agree."""
         began, forward = time.perf_counter(), self.forward
         draws = [sequence.draw(ahead) for sequence in sequences]
+        for draw in draws:  # a smaller model may lack the padding that a request names
+            draw.bias = {id: bias for id, bias in draw.bias.items() if id < self._vocab_size}
+            draw.repeated = [id for id in draw.repeated if id < self._vocab_size]
         with forward.ranks.in_step():
             [logits] = forward.logits(batch)
             drawn = forward.backend.sample(logits, draws, self._vocab_size)
