@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import PADDED, PASSAGE, TINY_TOKENS, eager, save_tiny
+from helpers import PADDED, PASSAGE, TINY_TOKENS, eager, edit_json, save_tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -212,6 +212,12 @@ def test_a_checkpoint_without_its_prediction_layer_still_serves(tmp_path, caplog
     llm = LLM(save_tiny(tmp_path, "deepseek_v3"))
     assert not llm._engine.speculator.drafter
     assert "has no tensor model.layers.3.enorm" in caplog.text
+
+
+def test_a_model_whose_prediction_layer_cannot_even_be_built_still_serves(tmp_path):
+    save_tiny(tmp_path, "deepseek_v3", first_k_dense_replace=3)
+    edit_json(tmp_path / "config.json", "n_routed_experts")
+    assert not LLM(tmp_path)._engine.speculator.drafter
 
 
 @given(st.lists(st.sampled_from([0, 1, 0xD800]), min_size=2, max_size=14), st.integers(1, 13))

@@ -47,8 +47,9 @@ def load_engine(
     source = checkpoint.source(options)
     drafting = choose_network(backend, model, source, options, vocab_size, ranks.rank)
     plan = partial(plan_cache, backend, model, source, options)
-    if drafting and not options.speculative_model:
-        drafting = drafting if ranks.least(_can_spare(plan, free, drafting.bytes)) else None
+    if not options.speculative_model:  # the ranks have a prediction layer together, or not at all
+        able = _can_spare(plan, free, drafting.bytes) if drafting else 0
+        drafting = drafting if ranks.least(able) else None
     num_blocks, max_model_len = map(ranks.least, plan(free - (drafting.bytes if drafting else 0)))
     ranks.join(backend)
     load_weights(backend, model.weights, source)

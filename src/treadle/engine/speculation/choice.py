@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from treadle.backends.base import Backend, weight_bytes
-from treadle.backends.weights import TensorSource
+from treadle.backends.weights import FLOAT8, TensorSource
 from treadle.engine.checkpoint import Checkpoint
 from treadle.engine.options import EngineOptions
 from treadle.engine.speculation.drafter import SEATS, WINDOW
@@ -51,10 +51,11 @@ def choose_network(
             raise LoadError(f"{name} cannot draft: it must be a text model with every token.")
         network, source = smaller.model, smaller.source(options)
     elif model.prediction and speculates(backend, options) and options.load_format != "dummy":
-        network = Predictor(model, model.prediction)
         try:
+            network = Predictor(model, model.prediction)
             for part in (part for weight in network.weights for part in weight.parts):
-                source.dtype(part)
+                if source.dtype(part) == FLOAT8:
+                    source.scales(part.cut(0, 1))
         except LoadError as error:
             if model.config.count("num_nextn_predict_layers"):
                 log.info("No multi-token-prediction layer will draft. %s", error)

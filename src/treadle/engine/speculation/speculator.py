@@ -72,6 +72,9 @@ class Speculator:
         if self.drafter and not self._resting and self._costs.token_seconds:
             for index, draft in self._ask(self.drafter, guesses, mosts, outlook, room).items():
                 drafts[index], guesses[index].by_drafter = draft, True
+            for draft in drafts:  # those that it passed over have kept their lookups
+                del draft[room:]
+                room -= len(draft)
         return drafts
 
     def observe(self, plan: list[Work], results: list[Result], seconds: float) -> None:
