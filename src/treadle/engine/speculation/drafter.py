@@ -25,7 +25,7 @@ FIRST_READ = 256  # tokens
 MOST_ROWS = 512  # in a pass
 
 
-@dataclass
+@dataclass(eq=False)
 class Reading:
     """How much of a sequence the drafter knows."""
 
@@ -55,10 +55,11 @@ class Drafter:
         self._seats = [None if own is reading else own for own in self._seats]
 
     def draft(self, readings: list[Reading], count: int) -> dict[int, list[int]]:
-        """By request id. Those that have too much to catch up on wait for another step."""
+        """For at most SEATS, by request id. Those that have too much to catch up on wait for another
+        step."""
         batch, seated = Batch([], [], [], []), dict[int, Reading]()
-        for reading in readings[:SEATS]:
-            seat, tokens = self._seat(reading, readings[:SEATS], count), reading.sequence.tokens
+        for reading in readings:
+            seat, tokens = self._seat(reading, readings, count), reading.sequence.tokens
             if len(batch.tokens) + (unread := len(tokens) - reading.end) <= MOST_ROWS:
                 states = list(reading.states)[-unread:]
                 self._add(batch, seat, reading.end - reading.first, tokens[-unread:], states)
@@ -81,8 +82,7 @@ class Drafter:
         if seat is None or length - reading.end > known or length + count - reading.first > WINDOW:
             reading.first = reading.end = length - known
         if seat is None:
-            taken = set(map(id, staying))
-            seat = next(i for i, own in enumerate(self._seats) if id(own) not in taken)
+            seat = next(i for i, own in enumerate(self._seats) if own not in staying)
             self._seats[seat] = reading
         return seat
 
