@@ -55,8 +55,7 @@ class Drafter:
         self._seats = [None if own is reading else own for own in self._seats]
 
     def draft(self, readings: list[Reading], count: int) -> dict[int, list[int]]:
-        """For at most SEATS, by request id. Those that have too much to catch up on wait for another
-        step."""
+        """By request id, for at most SEATS. Those with too much to catch up on wait a step."""
         batch, seated = Batch([], [], [], []), dict[int, Reading]()
         for reading in readings:
             seat, tokens = self._seat(reading, readings, count), reading.sequence.tokens
