@@ -139,7 +139,7 @@ def test_dtype_widens_exactly_and_narrows_when_asked(tmp_path):
 
 def test_a_downloaded_model_starts_without_the_hub(monkeypatch):
     expected = answer(SMOLLM)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", None)
     assert answer(SMOLLM) == expected
     with pytest.raises(LoadError, match="not a folder, and downloading it from the hub failed"):
         LLM("nobody/nothing")

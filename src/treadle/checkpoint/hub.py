@@ -1,11 +1,14 @@
 """Finds a model's files: in a folder, in the Hugging Face cache, or on the hub."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from treadle.checkpoint.tensors import INDEX, PICKLE, SAFETENSORS, shard_names
 from treadle.errors import LoadError
 
+DOWNLOAD_THREADS = 8
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -38,8 +41,16 @@ class Repository:
         cached = self._cached()
         if cached and has_tokenizer(cached) and _has_weights(cached):
             self.folder = cached  # starts without the network
-        else:
-            self.folder = self._download(SMALL_FILES, revision)
+            return
+        try:
+            paths = self._download(SMALL_FILES, revision)
+        except LoadError:
+            if not cached:
+                raise
+            paths = [cached / "config.json"]  # offline, and it may be all that is needed
+        if not paths:
+            raise LoadError(f"{model} has no config.json on the hub.")
+        self.folder = paths[0].parent
 
     @property
     def has_weights(self) -> bool:
@@ -63,15 +74,18 @@ class Repository:
             return None
         return Path(config).parent if isinstance(config, str) else None
 
-    def _download(self, names: list[str], revision: str | None) -> Path:
-        from huggingface_hub import snapshot_download
+    def _download(self, names: list[str], revision: str | None) -> list[Path]:
+        """Download those of the named files that the repository has, and return their paths.
 
+        snapshot_download would list the files by commit hash, which some mirrors cannot do.
+        """
+        from huggingface_hub import hf_hub_download, list_repo_files
+
+        download = partial(hf_hub_download, self.name, revision=revision, cache_dir=self._cache)
         try:
-            return Path(
-                snapshot_download(
-                    self.name, revision=revision, cache_dir=self._cache, allow_patterns=names
-                )
-            )
+            present = list_repo_files(self.name, revision=self._revision)
+            with ThreadPoolExecutor(DOWNLOAD_THREADS) as pool:
+                return [Path(path) for path in pool.map(download, set(names) & set(present))]
         except Exception as error:  # the hub client lets its HTTP library's errors through
             reason = " ".join(str(error).split())
             raise LoadError(
