@@ -61,7 +61,7 @@ def parameter_facts(name, function):
 
 
 def class_facts(name, cls):
-    yield from (f"{name} is a {base.__name__}" for base in cls.__mro__[1:])
+    yield from (f"{name} derives from {base.__name__}" for base in cls.__mro__[1:-1])
     if dataclasses.is_dataclass(cls):
         yield f"{name} is a {'frozen' if cls.__dataclass_params__.frozen else 'mutable'} dataclass"
         yield from (f"{name} has the field {field.name}" for field in dataclasses.fields(cls))

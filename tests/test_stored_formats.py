@@ -20,8 +20,8 @@ PROMPT = "a foot works the lever"  # one KV block of 16 tokens, and six more
 BODY = {"prompt": PROMPT, "max_tokens": 1, "temperature": 0, "logprobs": 0}
 SECRET = "0123456789abcdef" * 2
 OPTIONS = {"threads": 1, "num_gpu_blocks_override": 16}
-# The samples come from one CPU. Another may round to bfloat16, whose steps are 2**-8 of a value.
-TOLERANCE = 0.03
+# Instruction sets differ by about 1e-5, which can tip a float16 in the cache by 2**-10 of its size.
+TOLERANCE = 0.005
 
 
 def logprobs(model):
