@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from treadle.backends.base import Draw
+from treadle.backends.base import SamplingMetadata
 from treadle.backends.cpu.backend import CpuBackend
 
 SHAPES = [(128, 7_168), (16, 151_936)]
@@ -42,7 +42,10 @@ def main() -> None:
     for rows, width in SHAPES:
         logits = torch.randn(rows, width) * 3
         for top_k, top_p in FILTERS:
-            draws = [Draw(top_k=top_k, top_p=top_p, uniform=u) for u in torch.rand(rows).tolist()]
+            draws = [
+                SamplingMetadata(top_k=top_k, top_p=top_p, uniform=u)
+                for u in torch.rand(rows).tolist()
+            ]
             calls = (
                 partial(backend.sample, logits.numpy(), draws, width),
                 partial(filter_by_sorting, logits, top_k, top_p),

@@ -1,16 +1,15 @@
+"""Defines the fixtures that many tests share. Those that need PyTorch import it when they run."""
+
 import math
 import shutil
 
 import hypothesis
 import numpy as np
 import pytest
-import torch
-from helpers import Bench, save_tiny
+from op_runner import OpRunner
 
 from treadle.backends.cpu import _kernels
 from treadle.backends.cpu.backend import CpuBackend
-from treadle.backends.torch import buckets, ops
-from treadle.models.vision import VisionTower
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -24,40 +23,50 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(params=_kernels.instruction_sets())
 def isa(request, monkeypatch):
+    """Run the test once for each instruction set that this CPU has."""
     monkeypatch.setenv("TREADLE_ISA", request.param)
     return request.param
 
 
 @pytest.fixture
-def bench(isa):
-    return Bench(CpuBackend(threads=3))
+def op_runner(isa):
+    return OpRunner(CpuBackend(threads=3))
 
 
 @pytest.fixture
 def normal():
+    """Return a function that makes seeded, normally distributed arrays of a given shape."""
     generator = np.random.default_rng(0)
     return lambda *shape: generator.standard_normal(shape, np.float32)
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """A small random Llama, not to be changed."""
+    """Return the folder of a small random Llama, which no test may change."""
+    from tiny_models import save_tiny
+
     return save_tiny(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture
 def tiny_copy(tiny, tmp_path):
+    """Return a copy of the small Llama, which the test may change."""
     return shutil.copytree(tiny, tmp_path / "model")
 
 
 @pytest.fixture
-def poisoned(monkeypatch):
-    """On PyTorch, fills padding with NaN, and the cache's spare page before every pass."""
+def nan_padding(monkeypatch):
+    """Fill PyTorch's padding rows and the cache's spare page with NaN before every pass."""
+    import torch
+
+    from treadle.backends.torch import buckets, ops
+    from treadle.layers.vision import VisionTower
+
     embed, encode, counts = ops.TrunkOps.embed, VisionTower.__call__, []
 
     def embed_with_nan(self, table):
         layers = self._resident.cache.layers
-        for stored in (own for layer in layers for own in layer):
+        for stored in (tensor for layer in layers for tensor in layer):
             stored[:, -buckets.PAGE :] = math.nan
         padding = self._slots == layers[0][0].shape[1] - buckets.PAGE
         counts.append(padding.sum())

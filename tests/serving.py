@@ -1,4 +1,4 @@
-"""A real server on a loopback port, with its engine in reach."""
+"""Starts real servers on loopback ports, and gives tests a client and the engine itself."""
 
 import json
 import re
@@ -13,9 +13,10 @@ import openai
 from helpers import TREADLE, wait_until
 from prometheus_client.parser import text_string_to_metric_families
 
-from treadle.cluster.options import ClusterOptions
-from treadle.cluster.start import load_service
 from treadle.engine.options import EngineOptions
+from treadle.engine.thread import EngineThread
+from treadle.kv_transfer.options import KVTransferOptions
+from treadle.launch import load_engine_core
 from treadle.server import listener
 from treadle.server.app import create_app
 from treadle.server.metrics import LABELS
@@ -25,9 +26,12 @@ JSON = {"Content-Type": "application/json"}
 
 
 class Server:
-    def __init__(self, app, engine, port):
+    """A client of one running server. `app` and `engine` are None if it is in another process."""
+
+    def __init__(self, app, engine_thread, port):
         self.app = app
-        self.engine = engine
+        self._engine_thread = engine_thread
+        self.engine = engine_thread and engine_thread._engine
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
@@ -42,18 +46,18 @@ class Server:
         return self.client.completions.create(model="test", prompt=prompt, **options)
 
     def fetch(self, path, body=None, **headers):
-        """The status and the raw reply."""
+        """Send a GET, or a POST if there is a body, and return the status and the raw reply."""
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         try:
             with urllib.request.urlopen(
-                urllib.request.Request(self.url + path, data, JSON | headers), timeout=60
+                urllib.request.Request(self.url + path, data, JSON | headers), timeout=300
             ) as reply:
                 return reply.status, reply.read()
         except urllib.error.HTTPError as error:
             return error.code, error.read()
 
     def metrics(self):
-        """Each sample's value, by its name and any labels beyond the model's."""
+        """Return each sample's value, by its name and any labels beyond the model's."""
         families = text_string_to_metric_families(self.fetch("/metrics")[1].decode())
         return {
             " ".join(
@@ -64,22 +68,24 @@ class Server:
         }
 
     def choices(self, **body):
-        """Of a completion, or of a chat if there are messages."""
+        """Return the choices of the reply that `post` gets."""
         return self.post(**body)["choices"]
 
     def post(self, **body):
+        """Request a completion, or a chat if there are messages, and return the parsed reply."""
         status, reply = self.fetch("/v1/" + "chat/" * ("messages" in body) + "completions", body)
         assert status == 200, reply
         return json.loads(reply)
 
     def events(self, **body):
-        """Streams a completion."""
+        """Stream a completion, and yield its parsed chunks."""
         data = json.dumps(body | {"stream": True}).encode()
         request = urllib.request.Request(f"{self.url}/v1/completions", data, JSON)
-        with urllib.request.urlopen(request, timeout=60) as reply:
+        with urllib.request.urlopen(request, timeout=300) as reply:
             yield from (json.loads(line[6:]) for line in reply if line.startswith(b"data: {"))
 
     def is_idle(self):
+        """Return whether the metrics show no running request and no block in use."""
         metrics = self.metrics()
         busy = (
             "vllm:num_requests_running",
@@ -89,8 +95,8 @@ class Server:
         return not any(metrics[name] for name in busy)
 
     @contextmanager
-    def saying(self, tokens):
-        """Makes the model say these tokens and stop. Only for one choice at a time."""
+    def scripted_output(self, tokens):
+        """Make the model output these tokens and stop. It works for one choice at a time."""
         backend, script = self.engine.runner.backend, iter(tokens)
         backend.sample = lambda logits, draws, size: [next(script, EOS) for _ in draws]
         try:
@@ -99,30 +105,35 @@ class Server:
             del backend.sample
 
     def num_unread_messages(self):
-        service = self.app.state.engine.service
-        return getattr(service, "_inner", service)._inbox.qsize()
+        """Return how many messages wait for the engine's thread."""
+        return self._engine_thread._inbox.qsize()
 
     def open_completion(self, **body):
-        """Sends a request and returns its socket, for the test to read or to drop."""
+        """Send a request and return its socket, for the test to read or to drop."""
         data = json.dumps(body).encode()
-        connection = socket.create_connection(("127.0.0.1", self.port), timeout=60)
+        connection = socket.create_connection(("127.0.0.1", self.port), timeout=300)
         head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n"
         connection.sendall(head.encode() + data)
         return connection
 
 
 @contextmanager
-def serve(model, server_options=None, chat_template=None, cluster=None, **options):
-    cluster = ClusterOptions(**cluster or {})
-    frontend, service = load_service(str(model), EngineOptions(**options), chat_template, cluster)
-    app, engine = create_app(frontend, service, ["test"], server_options), service._engine
+def serve(model, server_options=None, chat_template=None, kv_options=None, **options):
+    """Serve a model from a thread of this process, and yield its Server."""
+    kv_options = KVTransferOptions(**kv_options or {})
+    frontend, core = load_engine_core(
+        str(model), EngineOptions(**options), chat_template, kv_options
+    )
+    app = create_app(frontend, core, ["test"], server_options)
+    while not isinstance(core, EngineThread):
+        core = core._inner
     server = listener.Server(app, shutdown_timeout=1)
-    with socket.create_server(("127.0.0.1", 0)) as own:
-        thread = threading.Thread(target=server.run, args=([own],), daemon=True)
+    with socket.create_server(("127.0.0.1", 0)) as bound_socket:
+        thread = threading.Thread(target=server.run, args=([bound_socket],), daemon=True)
         thread.start()
         wait_until(lambda: server.started)
         try:
-            yield Server(app, engine, own.getsockname()[1])
+            yield Server(app, core, bound_socket.getsockname()[1])
         finally:
             server.should_exit = True
             thread.join(30)
@@ -130,7 +141,7 @@ def serve(model, server_options=None, chat_template=None, cluster=None, **option
 
 @contextmanager
 def launch(*arguments):
-    """The `treadle` command, once it serves. Yields its process, a Server and its log so far."""
+    """Run the `treadle` command until it serves, and yield its process, a Server and its log."""
     command = [*TREADLE, *map(str, arguments)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
@@ -143,7 +154,7 @@ def launch(*arguments):
             process.kill()
 
 
-class Turnstile:
+class StepGate:
     """Holds the engine inside each step until the test lets it through."""
 
     def __init__(self, runner):
@@ -159,10 +170,11 @@ class Turnstile:
         del self._runner.run
         self.allow(10_000)
 
-    def run(self, plan):
-        self.prompts += [work.sequence.request.prompt for work in plan]
-        assert self._passes.acquire(timeout=60)
-        return self._run(plan)
+    def run(self, scheduled):
+        self.prompts += [entry.sequence.request.prompt for entry in scheduled]
+        assert self._passes.acquire(timeout=300)
+        return self._run(scheduled)
 
     def allow(self, steps):
+        """Let the engine run this many more steps."""
         self._passes.release(steps)

@@ -8,12 +8,13 @@ import jsonschema
 import openai
 import pydantic
 import pytest
-from helpers import GRANITE, SMOLLM, save_tiny, save_tokenizer, shared_file, wait_until
+from helpers import GRANITE, SMOLLM, shared_file, wait_until
 from serving import serve
+from tiny_models import save_tiny, save_tokenizer
 
 from treadle import LLM, RequestError, SamplingParams, StructuredOutputsParams
 from treadle.text import markup
-from treadle.text.guide import MAX_DIGITS, GrammarCompiler
+from treadle.text.grammar_compiler import MAX_DIGITS, GrammarCompiler
 from treadle.text.tokenizer import Tokenizer
 
 MARKERS = ["<think>", "</think>", "<response>", "</response>"] + [
@@ -93,7 +94,7 @@ def test_reasoning_text_and_calls_whatever_stop_strings_are_set(qwen, model, sto
         "<think>\nHm.\n</think>\n\nOn it.\n"
         '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>',
     )
-    with qwen.saying([*said, 256, *said]):
+    with qwen.scripted_output([*said, 256, *said]):
         answers = both_ways(qwen, tools=TOOLS, stop=stop)
     assert answers == [("Hm.", "On it.", [("time", "{}")], "tool_calls")]
 
@@ -105,12 +106,12 @@ def test_a_template_that_opens_the_think_block(model):
             ("Hm, and so on", {"max_tokens": 3}, ("Hm,", "")),
             ("Yes.", {"reasoning_effort": "none"}, (None, "Yes.")),
         ]:
-            with server.saying(tokens(model, said)):
+            with server.scripted_output(tokens(model, said)):
                 message = server.chat("What is </think>?", **options).choices[0].message
             assert (getattr(message, "reasoning_content", None), message.content) == expected
     with (
         serve_as(model, "DeepSeek-R1", reasoning_parser="none") as server,
-        server.saying(tokens(model, "Hm.")),
+        server.scripted_output(tokens(model, "Hm.")),
     ):
         assert server.chat("Hi").choices[0].message.content == "Hm."
 

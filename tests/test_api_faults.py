@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 from helpers import wait_until
-from serving import Turnstile, serve
+from serving import StepGate, serve
 
 from treadle.server import reply
 from treadle.server.intake import MAX_BODY_BYTES
@@ -149,38 +149,38 @@ def test_extreme_but_valid_values_and_invalid_bytes(server):
 
 
 @pytest.fixture
-def turnstile(server):
-    with Turnstile(server.engine.runner) as turnstile:
-        yield turnstile
+def gate(server):
+    with StepGate(server.engine.runner) as gate:
+        yield gate
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("prompt", [[1], [1] * 1000], ids=["mid-answer", "mid-prefill"])
-def test_a_dropped_connection_stops_the_work(server, turnstile, prompt, stream):
+def test_a_dropped_connection_stops_the_work(server, gate, prompt, stream):
     with server.open_completion(prompt=prompt, max_tokens=1000, ignore_eos=True, stream=stream):
-        turnstile.allow(3)
-        wait_until(lambda: len(turnstile.prompts) == 4)
+        gate.allow(3)
+        wait_until(lambda: len(gate.prompts) == 4)
     wait_until(lambda: server.num_unread_messages() == 1)
-    turnstile.allow(1000)
-    wait_until(lambda: not server.engine.has_work)
-    assert len(turnstile.prompts) == 4
+    gate.allow(1000)
+    wait_until(lambda: not server.engine.has_unfinished_requests)
+    assert len(gate.prompts) == 4
 
 
-def test_a_request_dropped_in_the_queue_never_runs(server, turnstile):
+def test_a_request_dropped_in_the_queue_never_runs(server, gate):
     with server.open_completion(prompt=[1], max_tokens=5, ignore_eos=True) as first:
-        wait_until(lambda: turnstile.prompts)
+        wait_until(lambda: gate.prompts)
         with server.open_completion(prompt=[2]):
             wait_until(lambda: server.num_unread_messages() == 1)
         wait_until(lambda: server.num_unread_messages() == 2)
-        turnstile.allow(1000)
+        gate.allow(1000)
         assert b"200 OK" in first.recv(100)
-    assert turnstile.prompts == [[1]] * 5
+    assert gate.prompts == [[1]] * 5
 
 
-def test_health_answers_and_streams_carry_pings_during_a_step(server, turnstile, monkeypatch):
+def test_health_answers_and_streams_carry_pings_during_a_step(server, gate, monkeypatch):
     monkeypatch.setattr(reply, "PING_SECONDS", 0.01)
     with server.open_completion(prompt=[1] * 1000, stream=True) as connection:
-        wait_until(lambda: turnstile.prompts)
+        wait_until(lambda: gate.prompts)
         assert server.fetch("/health")[0] == 200
         with connection.makefile("rb") as lines:
             assert b": ping\n" in lines

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import GRANITE, SMOLLM, assert_one_message, edit_json, run, wait_until
+from helpers import GRANITE, SMOLLM, assert_clean_error, edit_json, run, wait_until
 from serving import launch
 
 
@@ -54,11 +54,11 @@ def test_chat_keeps_the_conversation():
 def test_a_busy_port(tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = run("serve", "--model", tiny, "--port", taken.getsockname()[1])
-    assert_one_message(result, "already in use")
+    assert_clean_error(result, "already in use")
 
 
 def test_a_model_that_cannot_run(tiny_copy):
-    assert_one_message(run("serve", tiny_copy / "absent", "--port", 0), "no folder")
+    assert_clean_error(run("serve", tiny_copy / "absent", "--port", 0), "no folder")
     edit_json(tiny_copy / "config.json", hidden_size=6 << 16, intermediate_size=1 << 22)
     result = run("serve", tiny_copy, "--port", 0, "--load-format", "dummy")
-    assert_one_message(result, "too large for memory")
+    assert_clean_error(result, "too large for memory")

@@ -6,18 +6,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import (
-    GRANITE,
-    PASSAGE,
-    SMOLLM,
-    answer,
-    edit_json,
-    logprob_gap,
-    logprob_gaps,
-    save_tiny,
-    shared_file,
-)
+from helpers import GRANITE, PASSAGE, SMOLLM, answer, edit_json, shared_file
+from reference import logprob_gaps
 from safetensors.torch import load_file, save_file
+from tiny_models import save_tiny
 
 from treadle import LLM, SamplingParams
 from treadle.checkpoint.config import Config
@@ -106,14 +98,14 @@ LARGE_FAMILIES = {
 @pytest.mark.parametrize(("model_type", "settings"), CASES.values(), ids=CASES)
 def test_random_checkpoints(tmp_path, model_type, settings):
     folder = save_tiny(tmp_path, model_type, **copy.deepcopy(settings))
-    assert logprob_gap(LLM(folder), folder, TOKENS) < 0.002
+    assert logprob_gaps(LLM(folder), folder, TOKENS).mean < 0.002
 
 
 @pytest.mark.parametrize(("model_type", "settings"), LARGE_FAMILIES.values(), ids=LARGE_FAMILIES)
 def test_the_large_families(tmp_path, model_type, settings):
     """A near tie between two experts can fall the other way once keys are rounded to float16."""
     folder = save_tiny(tmp_path, model_type, **copy.deepcopy(settings))
-    gap = logprob_gap(LLM(folder), folder, TOKENS)
+    gap = logprob_gaps(LLM(folder), folder, TOKENS).mean
     print(f"{model_type}: mean absolute difference {gap:.5f}")
     assert gap < 0.01
 
@@ -129,7 +121,7 @@ def test_layers_for_drafting_are_passed_over(tmp_path, model_type):
 
 
 def test_every_instruction_set(tiny, isa):
-    assert logprob_gap(LLM(tiny), tiny, TOKENS) < 0.002
+    assert logprob_gaps(LLM(tiny), tiny, TOKENS).mean < 0.002
 
 
 @pytest.mark.parametrize(("rope", "key"), [(LLAMA3, "rope_type"), (YARN, "type")])
@@ -175,7 +167,7 @@ def test_real_checkpoints(model):
     assert output.prompt_token_ids == prompt
     answer = output.outputs[0]
     assert answer.text == tokenizer.decode(answer.token_ids, skip_special_tokens=True)
-    own, likeliest = logprob_gaps(llm, model, prompt + answer.token_ids)
+    own, likeliest, *_ = logprob_gaps(llm, model, prompt + answer.token_ids)
     print(f"{model}: mean absolute difference {own:.5f}, with the five likeliest {likeliest:.5f}")
     assert own < 0.01
     assert likeliest < 0.01

@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import PASSAGE, Bench, answer, assert_one_message, edit_json, run, save_tiny
+from helpers import PASSAGE, answer, assert_clean_error, edit_json, run
 from numpy.testing import assert_array_equal
+from op_runner import OpRunner
 from safetensors.torch import load_file, save_file
+from tiny_models import save_tiny
 
 from treadle import LLM, LoadError, SamplingParams, TreadleError
 from treadle.backends.cpu.backend import CpuBackend
@@ -84,19 +86,19 @@ def scores(model, **options):
 
 
 @pytest.mark.parametrize("rows", [1, 3, 254])
-def test_every_finite_code_is_exact(bench, rows):
+def test_every_finite_code_is_exact(op_runner, rows):
     codes = np.delete(np.arange(256, dtype=np.uint8), [0x7F, 0xFF]).view(ml_dtypes.float8_e4m3fn)
     weights = np.stack([np.roll(codes, shift) for shift in range(254)])
-    matrix, identity = bench.matrix([weights]), np.eye(rows, 254, dtype=np.float32)
-    assert bench.backend.weight_format(matrix, bench) == "float8_e4m3fn"
-    actual = bench.apply(lambda ops, x: ops.linear(x, matrix), identity)
+    matrix, identity = op_runner.matrix([weights]), np.eye(rows, 254, dtype=np.float32)
+    assert op_runner.backend.weight_format(matrix, op_runner) == "float8_e4m3fn"
+    actual = op_runner.apply(lambda ops, x: ops.linear(x, matrix), identity)
     assert_array_equal(actual, weights.astype(np.float32).T[:rows])
 
 
 @pytest.mark.parametrize("code", [0x7F, 0xFF])
 def test_nan_is_refused(isa, code):
     with pytest.raises(LoadError, match="holds NaN"):
-        Bench(CpuBackend()).matrix([np.uint8([[1, 2, code]]).view(ml_dtypes.float8_e4m3fn)])
+        OpRunner(CpuBackend()).matrix([np.uint8([[1, 2, code]]).view(ml_dtypes.float8_e4m3fn)])
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -177,7 +179,7 @@ def test_calibration_matches_what_transformers_sees(tmp_path):
             module.register_forward_pre_hook(
                 lambda _, x, name=name: peaks.update({name: x[0].abs().max().item()})
             )
-    model(torch.tensor([LLM(source)._frontend.prompt(PASSAGE).tokens]))
+    model(torch.tensor([LLM(source)._frontend.text_prompt(PASSAGE).tokens]))
     written = read_all(tmp_path / "out")
     assert {name: written[f"{name}.input_scale"].item() * 240 for name in peaks} == pytest.approx(
         peaks, rel=0.01
@@ -198,7 +200,7 @@ def test_an_interrupted_conversion_leaves_nothing(tiny, tmp_path, monkeypatch):
 
 
 def test_convert_overwrites_nothing(tiny, tmp_path):
-    assert_one_message(run("convert", tiny, tiny), "inside the source")
+    assert_clean_error(run("convert", tiny, tiny), "inside the source")
     (tmp_path / "notes.txt").touch()
     with pytest.raises(TreadleError, match="already exists"):
         convert_checkpoint(str(tiny), tmp_path, True, 448, None)

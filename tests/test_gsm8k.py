@@ -7,7 +7,7 @@ from decimal import Decimal
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from helpers import assert_one_message, run, shared_file
+from helpers import assert_clean_error, run, shared_file
 from serving import serve
 
 from treadle import TreadleError
@@ -100,7 +100,7 @@ def test_a_failed_request_is_reported_and_not_scored(mock, data, tmp_path):
     (results := tmp_path / "result.jsonl").write_text("earlier\n")
     flags = "--data-path", data, "--num-shots", 2, "--parallel", 3, "--result-file", results
     result = run("eval", "gsm8k", "--port", mock.server_port, *flags)
-    assert_one_message(result, "1 of 4 requests failed")
+    assert_clean_error(result, "1 of 4 requests failed")
     assert "0.667 (2 of 3)" in result.stdout
     earlier, line = results.read_text().splitlines()
     assert earlier == "earlier"

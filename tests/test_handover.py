@@ -10,14 +10,15 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 import pytest
-from helpers import PASSAGE, TORCH, assert_one_message, run, save_tiny, wait_until
+from helpers import PASSAGE, TORCH, assert_clean_error, run, wait_until
 from safetensors.torch import load_file, save_file
-from serving import Server, Turnstile, launch, serve
+from serving import Server, StepGate, launch, serve
 from test_vision import ask, data_url, folder, picture, saved  # noqa: F401 (a fixture)
+from tiny_models import save_tiny
 
 from treadle import LoadError
-from treadle.cluster.options import ClusterOptions
-from treadle.cluster.peers import Peers
+from treadle.kv_transfer.options import KVTransferOptions
+from treadle.kv_transfer.peers import Peers
 
 BODY = {"prompt": PASSAGE, "max_tokens": 20, "seed": 1, "logprobs": 2, "min_tokens": 5, "n": 2}
 PORTABLE = (len(PASSAGE) - 1) // 16 * 16
@@ -47,13 +48,13 @@ def expected(tiny):
 
 @pytest.fixture
 def prefill(tiny):
-    with serve(tiny, cluster=PREFILL) as server:
+    with serve(tiny, kv_options=PREFILL) as server:
         yield server
 
 
 @pytest.fixture
 def decode(tiny):
-    with serve(tiny, cluster=DECODE) as server:
+    with serve(tiny, kv_options=DECODE) as server:
         yield server
         wait_until(server.is_idle)
 
@@ -70,8 +71,8 @@ def decode(tiny):
 def test_the_answer_is_a_single_instances(tmp_path, family, options):
     model = save_tiny(tmp_path, family)
     with (
-        serve(model, cluster={"kv_role": "both"}, **options) as first,
-        serve(model, cluster=DECODE, **options) as second,
+        serve(model, kv_options={"kv_role": "both"}, **options) as first,
+        serve(model, kv_options=DECODE, **options) as second,
     ):
         reply = second.post(**prefilled(first, BODY))
         assert len(PASSAGE) > cached(reply) >= len(PASSAGE) - options.get("block_size", 16)
@@ -83,8 +84,8 @@ def test_with_an_image_and_other_ranks_on_each_side(folder):  # noqa: F811
     body = {"messages": ask(data_url(saved(picture(250, 200)))), "temperature": 0}
     body |= {"max_tokens": 8, "logprobs": True}
     with (
-        serve(folder, cluster={"kv_role": "both"}, tensor_parallel_size=6) as wide,
-        serve(folder, cluster={"kv_role": "both"}) as narrow,
+        serve(folder, kv_options={"kv_role": "both"}, tensor_parallel_size=6) as wide,
+        serve(folder, kv_options={"kv_role": "both"}) as narrow,
     ):
         for salt, source, target in ("a", wide, narrow), ("b", narrow, wide):
             replies = (
@@ -128,7 +129,7 @@ def test_a_ticket_opens_only_its_own_prompt(
 
 def test_a_body_cannot_make_a_server_call_a_stranger(tiny, prefill, expected):
     with (
-        serve(tiny, cluster=DECODE | {"kv_peers": ["127.0.0.9"]}) as decode,
+        serve(tiny, kv_options=DECODE | {"kv_peers": ["127.0.0.9"]}) as decode,
         socket.create_server(("127.0.0.1", 0)) as stranger,
     ):
         body = with_ticket(prefilled(prefill, BODY), remote_port=stranger.getsockname()[1])
@@ -136,7 +137,7 @@ def test_a_body_cannot_make_a_server_call_a_stranger(tiny, prefill, expected):
         stranger.setblocking(False)
         with pytest.raises(BlockingIOError):
             stranger.accept()
-    default = Peers.of(ClusterOptions(kv_role="decode"), 0, range(1), None)
+    default = Peers.of(KVTransferOptions(kv_role="decode"), 0, range(1), None)
     assert [default.allows(own) for own in ("127.0.0.2", "192.0.2.1", "0.0.0.0")] == [1, 0, 0]
 
 
@@ -153,7 +154,7 @@ def test_another_model_is_noticed(tiny_copy, prefill, caplog, options, differenc
         tensors = load_file(path := tiny_copy / "model.safetensors")
         tensors["model.layers.1.mlp.up_proj.weight"] *= 1.1
         save_file(tensors, path)
-    with serve(tiny_copy, cluster=DECODE, **options) as decode:
+    with serve(tiny_copy, kv_options=DECODE, **options) as decode:
         assert cached(decode.post(**prefilled(prefill, BODY))) == 0
     assert f"differ in {difference}'" in caplog.text
 
@@ -201,7 +202,7 @@ def test_a_decode_side_that_is_killed_in_mid_transfer(tiny, prefill, expected):
 def test_a_slow_prefill_side_holds_up_no_other_request(tiny, prefill, expected, abandoned):
     stalled = threading.Event()
     with (
-        serve(tiny, cluster=DECODE | {"kv_timeout": 2}) as decode,
+        serve(tiny, kv_options=DECODE | {"kv_timeout": 2}) as decode,
         relay(prefilled(prefill, BODY), lambda _, down: (stalled.set(), down.recv(1))) as body,
     ):
         with decode.open_completion(**body) as connection:
@@ -214,11 +215,11 @@ def test_a_slow_prefill_side_holds_up_no_other_request(tiny, prefill, expected, 
 
 def test_a_request_that_is_abandoned_on_either_side_leaves_nothing(prefill, decode, expected):
     def abandon(server, body):
-        with Turnstile(server.engine.runner) as turnstile:
+        with StepGate(server.engine.runner) as gate:
             with server.open_completion(**body):
-                wait_until(lambda: turnstile.prompts)
+                wait_until(lambda: gate.prompts)
             wait_until(server.num_unread_messages)
-        wait_until(lambda: not server.engine.has_work and server.is_idle())
+        wait_until(lambda: not server.engine.has_unfinished_requests and server.is_idle())
 
     abandon(prefill, BODY | {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}})
     abandon(decode, prefilled(prefill, BODY))
@@ -228,7 +229,7 @@ def test_a_request_that_is_abandoned_on_either_side_leaves_nothing(prefill, deco
 
 
 def test_blocks_that_nobody_fetches_are_dropped(tiny):
-    with serve(tiny, cluster=PREFILL | {"kv_lease": 0.2}) as prefill:
+    with serve(tiny, kv_options=PREFILL | {"kv_lease": 0.2}) as prefill:
         prefilled(prefill, BODY)
         wait_until(prefill.is_idle)
         assert prefill.metrics()["treadle:handover_leases_expired_total"] == 1
@@ -289,7 +290,7 @@ def test_the_table_is_in_ascends_form(table):
     }
     assert (written["decode_device_list"][1], written["server_count"]) == (last, "1")
     counts = "--prefill-device-cnt", 1, "--decode-device-cnt", 0
-    assert_one_message(run("ranktable", "::1=::1", *counts, "--output", table), "File exists")
+    assert_clean_error(run("ranktable", "::1=::1", *counts, "--output", table), "File exists")
 
 
 @pytest.mark.parametrize(
@@ -298,19 +299,19 @@ def test_the_table_is_in_ascends_form(table):
 )
 def test_a_worker_takes_its_physical_devices_entry(table, monkeypatch, visible, role, ends):
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", visible)
-    cluster = ClusterOptions(kv_role=role, rank_table=str(table))
-    assert [Peers.of(cluster, n, range(n, n + 1), "npu").host for n in (0, 1)] == [
+    kv_options = KVTransferOptions(kv_role=role, rank_table=str(table))
+    assert [Peers.of(kv_options, n, range(n, n + 1), "npu").host for n in (0, 1)] == [
         f"127.0.1.{n}" for n in ends
     ]
 
 
 def test_a_device_that_the_table_lacks(table, monkeypatch):
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "4,2")
-    cluster = ClusterOptions(kv_role="decode", rank_table=str(table))
+    kv_options = KVTransferOptions(kv_role="decode", rank_table=str(table))
     with pytest.raises(LoadError, match=r"Device 2 of this machine is not in the .* has: 4, 5"):
-        Peers.of(cluster, 0, range(2), None)
+        Peers.of(kv_options, 0, range(2), None)
     with pytest.raises(LoadError, match="need 3 devices"):
-        Peers.of(cluster, 1, range(2, 3), None)
+        Peers.of(kv_options, 1, range(2, 3), None)
 
 
 def test_four_replicas_announce_their_own_addresses(tiny, table, monkeypatch, expected):

@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
-from helpers import GRANITE, PASSAGE, SMOLLM, save_tiny
+from helpers import GRANITE, PASSAGE, SMOLLM
+from tiny_models import save_tiny
 
 from treadle import LLM, SamplingParams
 
@@ -46,7 +47,7 @@ def case(request, tmp_path_factory):
         model = save_tiny(tmp_path_factory.mktemp(model), model, sliding_window=100)
     load = partial(LLM, model, **format)
     llm = load(enable_prefix_caching=False, threads=2)
-    tokens = llm._frontend.prompt(PASSAGE * 4).tokens
+    tokens = llm._frontend.text_prompt(PASSAGE * 4).tokens
     prompts = [tokens[:length] for length in LENGTHS]
     alone = [answers(llm.generate(*pair))[0] for pair in zip(prompts, PARAMS, strict=True)]
     return load, prompts, alone

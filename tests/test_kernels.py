@@ -5,8 +5,8 @@ from itertools import pairwise
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import Bench
 from numpy.testing import assert_allclose, assert_array_equal
+from op_runner import OpRunner
 
 from treadle.backends.base import Batch, CacheShape, Chunk
 from treadle.backends.cpu.backend import CpuBackend
@@ -30,13 +30,15 @@ def softmax(scores):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (37, 19), (64, 256), (101, 1203)])
-def test_linear_is_right_and_the_same_for_any_number_of_rows(bench, normal, dtype, outputs, inputs):
+def test_linear_is_right_and_the_same_for_any_number_of_rows(
+    op_runner, normal, dtype, outputs, inputs
+):
     parts = [(normal(count, inputs) / inputs**0.5).astype(dtype) for count in (outputs, 5, 18)]
     x, bias = normal(230, inputs), normal(outputs + 23)
-    matrix, vector = bench.matrix(parts), bench.vector(bias)
+    matrix, vector = op_runner.matrix(parts), op_runner.vector(bias)
 
     def linear(rows):
-        return bench.apply(lambda ops, x: ops.linear(x, matrix, vector), rows)
+        return op_runner.apply(lambda ops, x: ops.linear(x, matrix, vector), rows)
 
     whole = linear(x)
     assert_allclose(whole, product(x, np.concatenate(parts)) + bias, atol=2e-5)
@@ -45,43 +47,43 @@ def test_linear_is_right_and_the_same_for_any_number_of_rows(bench, normal, dtyp
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_gated_linear(bench, normal, dtype):
+def test_gated_linear(op_runner, normal, dtype):
     gates, ups = ((normal(107, 50) / 2).astype(dtype) for _ in range(2))
     x, biases = normal(15, 50), normal(2, 107)
-    matrix, bias = bench.matrix([gates, ups], gated=True), bench.vector(*biases)
+    matrix, bias = op_runner.matrix([gates, ups], gated=True), op_runner.vector(*biases)
     expected = gate(product(x, gates) + biases[0], product(x, ups) + biases[1])
-    actual = bench.apply(lambda ops, x: ops.linear(x, matrix, bias), x)
+    actual = op_runner.apply(lambda ops, x: ops.linear(x, matrix, bias), x)
     assert_allclose(actual, expected, rtol=1e-5, atol=3e-5)
 
 
 @pytest.mark.parametrize("zeros", [0.003, 0.5], ids=["patched", "too many to patch"])
-def test_bfloat16_loses_nothing_however_it_is_packed(bench, isa, normal, zeros):
+def test_bfloat16_loses_nothing_however_it_is_packed(op_runner, isa, normal, zeros):
     weights = normal(70, 192) * np.logspace(-20, 20, 70)[:, None]
     rare = np.random.default_rng(0).random(weights.shape)
     weights[rare < zeros], weights[rare > 0.998], weights[5] = 0, weights[rare > 0.998] / 1e7, 0
     weights, x = weights.astype(ml_dtypes.bfloat16), normal(30, 192)
-    assert_array_equal(bench.on_batch(lambda ops, x: x, weights)((0, range(70), [])), weights)
-    narrow, wide = (bench.matrix([own]) for own in (weights, weights.astype(np.float32)))
+    assert_array_equal(op_runner.on_batch(lambda ops, x: x, weights)((0, range(70), [])), weights)
+    narrow, wide = (op_runner.matrix([own]) for own in (weights, weights.astype(np.float32)))
     for count in () if isa == "amx" else (1, 3, 10, 30):  # tiles sum in an order of their own
         packed, plain = (
-            bench.apply(lambda ops, x, own=own: ops.linear(x, own), x[:count])
+            op_runner.apply(lambda ops, x, own=own: ops.linear(x, own), x[:count])
             for own in (narrow, wide)
         )
         assert_array_equal(packed, plain)
 
 
-def test_parts_of_different_dtypes_stay_exact(bench, normal):
+def test_parts_of_different_dtypes_stay_exact(op_runner, normal):
     parts = [normal(9, 20).astype(dtype) for dtype in DTYPES]
-    matrix = bench.matrix(parts)
-    actual = bench.apply(lambda ops, x: ops.linear(x, matrix), np.eye(20, dtype=np.float32))
+    matrix = op_runner.matrix(parts)
+    actual = op_runner.apply(lambda ops, x: ops.linear(x, matrix), np.eye(20, dtype=np.float32))
     assert_array_equal(actual.T, np.concatenate([part.astype(np.float32) for part in parts]))
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
-def test_every_16_bit_code_survives_packing(bench, dtype):
+def test_every_16_bit_code_survives_packing(op_runner, dtype):
     table = np.arange(1 << 16, dtype=np.uint16).view(dtype).reshape(256, 256)
-    bench.backend.allocate_cache(CacheShape(1, 1, 2), 16, 16)
-    rows = bench.on_batch(lambda ops, x: x, table)((0, range(256), range(16)))
+    op_runner.backend.allocate_cache(CacheShape(1, 1, 2), 16, 16)
+    rows = op_runner.on_batch(lambda ops, x: x, table)((0, range(256), range(16)))
     with np.errstate(invalid="ignore"):
         assert_array_equal(rows, table.astype(np.float32))
 
@@ -90,25 +92,25 @@ def test_every_16_bit_code_survives_packing(bench, dtype):
 def test_narrowing_rounds_to_nearest_even(isa, normal, dtype):
     table = normal(64, 64) * 2.0 ** np.arange(-30, 18, 0.75, dtype=np.float32)
     table[0, :4] = 1 + 2.0 ** np.array([-8, -11, -8, -11]) * [1, 1, 3, 3]  # ties
-    step = Bench(CpuBackend(dtype=dtype)).on_batch(lambda ops, x: x, table)
+    step = OpRunner(CpuBackend(dtype=dtype)).on_batch(lambda ops, x: x, table)
     with np.errstate(over="ignore"):
         assert_array_equal(step((0, range(64), [])), table.astype(dtype).astype(np.float32))
 
 
 @pytest.mark.parametrize("size", [7, 42])
-def test_norm(bench, normal, size):
+def test_norm(op_runner, normal, size):
     x, gains = normal(300, 42), normal(size)
-    vector = bench.vector(gains)
+    vector = op_runner.vector(gains)
     groups = x.reshape(300, -1, size).astype(np.float64)
     expected = groups / np.sqrt((groups**2).mean(-1, keepdims=True) + 0.1) * gains
-    actual = bench.apply(lambda ops, x: ops.norm(x, vector, 0.1), x)
+    actual = op_runner.apply(lambda ops, x: ops.rms_norm(x, vector, 0.1), x)
     assert_allclose(actual, expected.reshape(x.shape), atol=1e-5)
 
 
-def test_rope(bench, normal):
+def test_rope(op_runner, normal):
     x, frequencies = normal(9, 3 * 22), 0.5 ** np.arange(11)
     rope = Rope(tuple(frequencies), 1.2)
-    step = bench.on_batch(lambda ops, x: ops.rope(x, ops.rotation(rope)), x)
+    step = op_runner.on_batch(lambda ops, x: ops.rope(x, ops.rope_cos_sin(rope)), x)
     first, second = np.split(x.reshape(9, 3, 22), 2, axis=-1)
     turned = (
         (first + 1j * second)
@@ -120,11 +122,11 @@ def test_rope(bench, normal):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_experts(bench, normal, dtype):
+def test_experts(op_runner, normal, dtype):
     gates, ups = (normal(2, 7, 45, 30) / 5).astype(dtype)
     downs = (normal(7, 30, 45) / 7).astype(dtype)
-    gate_up = bench.matrix(*zip(gates, ups, strict=True), gated=True)
-    down = bench.matrix(*downs[:, None])
+    gate_up = op_runner.matrix(*zip(gates, ups, strict=True), gated=True)
+    down = op_runner.matrix(*downs[:, None])
     x, logits = normal(500, 30), normal(500, 7).round()  # rounded, for ties
 
     def mixture(ops, both):
@@ -138,15 +140,15 @@ def test_experts(bench, normal, dtype):
     weights = softmax(np.take_along_axis(logits, chosen, 1).astype(np.float64))
     expected = (np.take_along_axis(each, chosen[..., None], 1) * weights[..., None]).sum(1)
     both = np.hstack([x, logits])
-    whole = bench.apply(mixture, both)
+    whole = op_runner.apply(mixture, both)
     assert_allclose(whole, expected, atol=2e-5)
-    assert_array_equal(bench.apply(mixture, both[11:12]), whole[11:12])
+    assert_array_equal(op_runner.apply(mixture, both[11:12]), whole[11:12])
 
 
-def attention_step(bench, rows, heads, kv_heads, size, window=None, block_size=16):
-    bench.backend.allocate_cache(CacheShape(2, kv_heads, size), 128, block_size)
+def attention_step(op_runner, rows, heads, kv_heads, size, window=None, block_size=16):
+    op_runner.backend.allocate_cache(CacheShape(2, kv_heads, size), 128, block_size)
     widths = heads * size, kv_heads * size, kv_heads * size
-    return bench.on_batch(
+    return op_runner.on_batch(
         lambda ops, x: ops.attention(*ops.split(x, widths), 1, size**-0.5, window), rows
     )
 
@@ -155,10 +157,10 @@ def attention_step(bench, rows, heads, kv_heads, size, window=None, block_size=1
     ("heads", "kv_heads", "size", "window", "block_size"),
     [(9, 3, 64, None, 16), (2, 2, 22, None, 48), (14, 1, 80, 300, 32), (4, 2, 8, 5, 16)],
 )
-def test_attention(bench, normal, heads, kv_heads, size, window, block_size):
+def test_attention(op_runner, normal, heads, kv_heads, size, window, block_size):
     length = 700
     x = normal(length, (heads + 2 * kv_heads) * size).astype(np.float16)  # as the cache rounds
-    step = attention_step(bench, x, heads, kv_heads, size, window, block_size)
+    step = attention_step(op_runner, x, heads, kv_heads, size, window, block_size)
     blocks = np.random.default_rng(1).permutation(128).tolist()
 
     queries, keys, values = np.split(
@@ -178,8 +180,8 @@ def test_attention(bench, normal, heads, kv_heads, size, window, block_size):
         assert_array_equal(step((start, range(start, end), blocks)), whole[start:end])
 
 
-def test_sequences_that_share_a_prefix_attend_as_they_would_alone(bench, normal):
-    step = attention_step(bench, normal(1000, 5 * 32), 3, 1, 32)
+def test_sequences_that_share_a_prefix_attend_as_they_would_alone(op_runner, normal):
+    step = attention_step(op_runner, normal(1000, 5 * 32), 3, 1, 32)
     step((0, range(528), range(33)))
     pieces = [
         (16 * shared, range(600 + 30 * i, 600 + 30 * i + count), [*range(shared), 40 + i, 60 + i])
@@ -188,10 +190,10 @@ def test_sequences_that_share_a_prefix_attend_as_they_would_alone(bench, normal)
     assert_array_equal(step(*pieces), np.concatenate([step(piece) for piece in pieces]))
 
 
-def test_what_a_block_held_before_does_not_matter(bench, normal):
+def test_what_a_block_held_before_does_not_matter(op_runner, normal):
     x = normal(40, 3 * 16)
     x[20:30], x[30:] = np.nan, np.inf
-    step = attention_step(bench, x, 1, 1, 16)
+    step = attention_step(op_runner, x, 1, 1, 16)
     clean = step((0, range(5), [0]))
     step((0, range(22, 38), [0]))
     assert_array_equal(step((0, range(5), [0])), clean)
@@ -212,26 +214,26 @@ def test_what_a_block_held_before_does_not_matter(bench, normal):
         Batch([0], [0], [Chunk(0, 1, [0])], [1]),
     ],
 )
-def test_a_bad_batch_raises_and_the_next_one_runs(bench, normal, batch):
-    bench.backend.allocate_cache(CacheShape(1, 1, 4), 4, 16)
-    table = bench.matrix([normal(9, 4)])
+def test_a_bad_batch_raises_and_the_next_one_runs(op_runner, normal, batch):
+    op_runner.backend.allocate_cache(CacheShape(1, 1, 4), 4, 16)
+    table = op_runner.matrix([normal(9, 4)])
 
     def trunk(ops):
-        x = ops.rope(ops.embed(table), ops.rotation(Rope((1.0, 0.1))))
-        return ops.select(ops.attention(x, x, x, 0, 1.0, None))
+        x = ops.rope(ops.embed(table), ops.rope_cos_sin(Rope((1.0, 0.1))))
+        return ops.select_rows(ops.attention(x, x, x, 0, 1.0, None))
 
-    run = bench.backend.compile_trunk(trunk)
+    run = op_runner.backend.compile_trunk(trunk)
     with pytest.raises(ValueError):
         run(batch)
     assert run(Batch([8], [0], [Chunk(0, 1, [3])], [0])).shape == (1, 4)
 
 
-def test_latent_attention(bench, normal):
+def test_latent_attention(op_runner, normal):
     heads, size, rank, length = 5, 46, 36, 600
     x = normal(length, (heads + 1) * size).astype(np.float16)
     shape = CacheShape(1, 1, size, rank)
-    bench.backend.allocate_cache(shape, 64, 16)
-    step = bench.on_batch(
+    op_runner.backend.allocate_cache(shape, 64, 16)
+    step = op_runner.on_batch(
         lambda ops, x: ops.latent_attention(*ops.split(x, [heads * size, size]), 0, 0.2, rank), x
     )
     *queries, latents = x.reshape(length, -1, size).transpose(1, 0, 2).astype(np.float64)
@@ -241,4 +243,4 @@ def test_latent_attention(bench, normal):
     assert_allclose(whole, expected, atol=1e-5)
     for start, end in pairwise([0, 1, 255, 258, 599, 600]):
         assert_array_equal(step((start, range(start, end), range(63, -1, -1))), whole[start:end])
-    assert bench.backend.token_bytes(CacheShape(1, 1, 576, 512)) == 2 * 576
+    assert op_runner.backend.kv_bytes_per_token(CacheShape(1, 1, 576, 512)) == 2 * 576

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import TINY_TOKENS
+from tiny_models import TINY_TOKENS
 
 from treadle import LLM, RequestError, SamplingParams
 

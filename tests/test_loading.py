@@ -7,7 +7,8 @@ import sys
 import huggingface_hub
 import pytest
 import torch
-from helpers import GRANITE, SMOLLM, answer, edit_json, save_tiny, shared_file
+from helpers import GRANITE, SMOLLM, answer, edit_json, shared_file
+from tiny_models import save_tiny
 
 from treadle import LLM, LoadError
 from treadle.backends.cpu import machine

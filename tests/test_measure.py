@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import PASSAGE, assert_one_message, run, save_tiny
+from helpers import PASSAGE, assert_clean_error, run
 from serving import serve
+from tiny_models import save_tiny
 
 from treadle import LLM, SamplingParams
 from treadle.engine.options import EngineOptions
@@ -43,11 +44,11 @@ def test_bench_writes_a_table_json_and_a_plot(server, tmp_path):
 
 
 def test_bench_names_what_went_wrong(server, tmp_path):
-    assert_one_message(run("bench", server.port, "--output-len", 999), "400.*maximum context")
-    assert_one_message(run("bench", server.port, "--json", tmp_path / "no/x.json"), "Cannot write")
+    assert_clean_error(run("bench", server.port, "--output-len", 999), "400.*maximum context")
+    assert_clean_error(run("bench", server.port, "--json", tmp_path / "no/x.json"), "Cannot write")
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
-        assert_one_message(run("bench", unheard.getsockname()[1]), "did not answer")
+        assert_clean_error(run("bench", unheard.getsockname()[1]), "did not answer")
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,7 @@ def test_divergence_matches_transformers(tmp_path):
     folder = save_tiny(tmp_path, dtype=torch.float32)
     result = measure_divergence(str(folder), EngineOptions(dtype="bfloat16"), PASSAGE, 100, 3)
 
-    windows = torch.tensor(LLM(folder)._frontend.prompt(PASSAGE).tokens[:300]).view(3, 100)
+    windows = torch.tensor(LLM(folder)._frontend.text_prompt(PASSAGE).tokens[:300]).view(3, 100)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     with torch.no_grad():
         exact = model(windows).logits[:, 50:99].double().log_softmax(-1)
@@ -114,7 +115,7 @@ def test_divergence_command(tiny, tmp_path):
     assert re.search(r"scored +124\nMean KL divergence +0\.\d+.*top token +\d", plain, re.S)
     text.write_text(PASSAGE, encoding="utf-8-sig", newline="\r\n")
     assert run(*command).stdout == plain
-    assert_one_message(run(*command, "--windows", 99), "need 6,336")
-    assert_one_message(run(*command[:-1]), "nothing to compare")
+    assert_clean_error(run(*command, "--windows", 99), "need 6,336")
+    assert_clean_error(run(*command[:-1]), "nothing to compare")
     text.write_text(PASSAGE, encoding="utf-16-le")
-    assert_one_message(run(*command), "not UTF-8")
+    assert_clean_error(run(*command), "not UTF-8")

@@ -13,7 +13,7 @@ from http.client import HTTPConnection
 import openai
 import pytest
 from helpers import wait_until
-from serving import Turnstile, launch, serve
+from serving import StepGate, launch, serve
 
 from treadle.frontend import PIECE_LENGTH
 from treadle.server import client, intake, reply, wire
@@ -34,8 +34,8 @@ def server(tiny):
 def test_metrics_count_what_happened(server):
     for _ in range(2):
         server.complete([7] * 40, max_tokens=5, extra_body={"ignore_eos": True})
-    with Turnstile(server.engine.runner) as turnstile, server.open_completion(**LONG, n=6):
-        wait_until(lambda: turnstile.prompts)
+    with StepGate(server.engine.runner) as gate, server.open_completion(**LONG, n=6):
+        wait_until(lambda: gate.prompts)
         busy = server.metrics()
     wait_until(lambda: server.metrics()["vllm:request_success_total abort"] == 6)
     assert (busy["vllm:num_requests_running"], busy["vllm:num_requests_waiting"]) == (4, 2)
@@ -99,7 +99,7 @@ def test_keys_and_origins(tiny, server):
 
 def test_a_stuck_engine_fails_health_and_its_requests_until_it_moves(tiny):
     with serve(tiny, ServerOptions(step_timeout=0.2)) as server:
-        with Turnstile(server.engine.runner):
+        with StepGate(server.engine.runner):
             assert server.fetch(COMPLETIONS, LONG)[0] == 503
             assert b"stuck" in server.fetch("/health")[1]
         wait_until(lambda: server.fetch("/health")[0] == 200)
@@ -116,10 +116,10 @@ def test_a_dead_engine_fails_health_and_its_requests(server):
 def test_a_full_queue_refuses_at_once_and_recovers(server):
     assert server.fetch(COMPLETIONS, {"prompt": "Hi", "n": 9})[0] == 413
     with (
-        Turnstile(server.engine.runner) as turnstile,
+        StepGate(server.engine.runner) as gate,
         server.open_completion(prompt=[1] * 300, n=6),
     ):
-        wait_until(lambda: turnstile.prompts)
+        wait_until(lambda: gate.prompts)
         for prompt, n, unit in [("Hi", 3, "choices"), ([1] * 300, 1, "tokens")]:
             with pytest.raises(openai.RateLimitError, match=unit):
                 server.complete(prompt, n=n)
@@ -156,8 +156,13 @@ def test_a_client_that_stops_reading_is_dropped(server, monkeypatch, stream):
     monkeypatch.setattr(client, "MAX_UNREAD", 64)
     monkeypatch.setattr(reply, "WRITE_SECONDS", 1)
     with server.open_completion(**LONG, n=4, logprobs=100, stream=stream):
-        wait_until(lambda: server.engine.has_work)
-        wait_until(lambda: not server.app.state.intake.choices.used and not server.engine.has_work)
+        wait_until(lambda: server.engine.has_unfinished_requests)
+        wait_until(
+            lambda: (
+                not server.app.state.intake.choices.used
+                and not server.engine.has_unfinished_requests
+            )
+        )
     assert (server.engine.stats().num_computed_tokens < 4 * 2000) == stream
 
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from helpers import wait_until
 from playwright.sync_api import expect, sync_playwright
-from serving import Turnstile, serve
+from serving import StepGate, serve
 
 from treadle.server.options import ServerOptions
 from treadle.text.tokenizer import Tokenizer
@@ -40,7 +40,7 @@ def test_a_conversation(tiny, page):
         said = Tokenizer.load(tiny).encode(
             f"<think>{MARKUP}?</think>{MARKUP}", add_special_tokens=False
         )
-        with server.saying(said):
+        with server.scripted_output(said):
             ask(page, MARKUP)
             expect(page.locator(".note")).to_contain_text(f"{len(said) + 1} tokens")
         expect(page.locator(".answer")).to_have_text(MARKUP)
@@ -49,16 +49,16 @@ def test_a_conversation(tiny, page):
         expect(page.get_by_text(f"{MARKUP}?")).to_be_visible()
         expect(page.locator("#log img, #log b")).to_have_count(0)
 
-        with server.saying([70] * 99), Turnstile(server.engine.runner) as turnstile:
+        with server.scripted_output([70] * 99), StepGate(server.engine.runner) as gate:
             ask(page, "Go on")
-            turnstile.allow(5)
+            gate.allow(5)
             expect(page.locator(".answer").last).not_to_be_empty()
             expect(page.locator("#running")).to_have_text("1")
             page.get_by_role("button", name="Stop").click()
             expect(page.locator(".note").last).to_have_text("Stopped")
             wait_until(lambda: server.metrics()["vllm:request_success_total abort"] == 1)
         expect(page.locator("#running")).to_have_text("0")
-        assert len(turnstile.prompts[0]) > 2 * len(MARKUP)  # the earlier turn went along
+        assert len(gate.prompts[0]) > 2 * len(MARKUP)  # the earlier turn went along
 
         ask(page, "x" * 3000)
         expect(page.locator(".note").last).to_contain_text("maximum context length")

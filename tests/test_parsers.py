@@ -12,17 +12,18 @@ from treadle.checkpoint.hub import Repository
 from treadle.text import markup
 from treadle.text.chat_template import ChatTemplate
 from treadle.text.choice import Delta
-from treadle.text.markup import Markup, Tool, Turn
+from treadle.text.markup import Markup, OutputSpec, Tool
 from treadle.text.messages import normalise
 from treadle.text.reasoning import ReasoningParser
 from treadle.text.tool_calls import ToolCallParser
 
 TOOLS = (Tool("f", None), Tool("g", None))
-ERNIE = Turn(Markup(True, True, markup.HERMES), True, TOOLS)
-R1 = Turn(Markup(True, False, markup.DEEPSEEK), True, TOOLS)
-QWEN = Turn(Markup(True, False, markup.HERMES), None, TOOLS)
+ERNIE = OutputSpec(Markup(True, True, markup.HERMES), True, TOOLS)
+R1 = OutputSpec(Markup(True, False, markup.DEEPSEEK), True, TOOLS)
+QWEN = OutputSpec(Markup(True, False, markup.HERMES), None, TOOLS)
 MISTRAL, GRANITE_TURN, LLAMA = (
-    Turn(Markup(calls=own), None, TOOLS) for own in (markup.MISTRAL, markup.GRANITE, markup.LLAMA)
+    OutputSpec(Markup(calls=own), None, TOOLS)
+    for own in (markup.MISTRAL, markup.GRANITE, markup.LLAMA)
 )
 
 ARGUMENTS = r'{"a": "}\"]</tool_call> 雪", "b": [1, {"c": null}]}'
@@ -159,4 +160,4 @@ def test_a_template_implies_the_parser_that_reads_its_own_calls(name, reasons, c
     written = template.render(normalise(messages)).partition("QUESTION")[2]
     if calls:
         written = written[written.index("{") :] if calls.bare else written
-        assert parse(Turn(Markup(calls=calls), False, TOOLS), written)[2] == BOTH[:1]
+        assert parse(OutputSpec(Markup(calls=calls), False, TOOLS), written)[2] == BOTH[:1]

@@ -13,18 +13,18 @@ from test_families import TOKENS
 from test_handover import BODY, PORTABLE, cached, prefilled
 
 from treadle import LLM, LoadError, SamplingParams
-from treadle.cluster import block_files
-from treadle.cluster.options import ClusterOptions
-from treadle.cluster.replicas import load_replicas
-from treadle.engine import score_cache
-from treadle.engine.messages import Add, Request
+from treadle.engine import logprobs_cache
+from treadle.engine.messages import AddRequests, EngineSamplingParams, Request
 from treadle.engine.options import EngineOptions
+from treadle.kv_transfer import block_files
+from treadle.kv_transfer.options import KVTransferOptions
+from treadle.replicas.pool import load_replicas
 
 
 def life(model, folder, body=BODY, size=10, **options):
     """Of a server that answers one request."""
-    cluster = {"prompt_cache_dir": str(folder), "prompt_cache_size": size}
-    with serve(model, cluster=cluster, **options) as server:
+    kv_options = {"prompt_cache_dir": str(folder), "prompt_cache_size": size}
+    with serve(model, kv_options=kv_options, **options) as server:
         reply = server.post(**body)
     return reply["choices"], cached(reply)
 
@@ -81,7 +81,7 @@ def test_a_full_disk_is_logged_once_and_leaves_nothing(tiny, tmp_path, monkeypat
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(block_files, "_header", full)
-    with serve(tiny, cluster={"prompt_cache_dir": str(tmp_path)}) as server:
+    with serve(tiny, kv_options={"prompt_cache_dir": str(tmp_path)}) as server:
         assert server.choices(**BODY) == server.choices(**BODY)
         wait_until(lambda: server.metrics()["treadle:prompt_cache_failed_writes_total"] == 2)
     assert (caplog.text.count("No space left"), list(tmp_path.iterdir())) == (1, [])
@@ -95,7 +95,9 @@ def test_many_damaged_files_cost_one_recomputation(tiny, saved):
 
 
 def test_the_folder_may_be_deleted_under_a_server(tiny, tmp_path):
-    with serve(tiny, cluster={"prompt_cache_dir": str(folder := tmp_path / "prompts")}) as server:
+    with serve(
+        tiny, kv_options={"prompt_cache_dir": str(folder := tmp_path / "prompts")}
+    ) as server:
         folder.rmdir()
         answer = server.choices(**BODY)
     assert life(tiny, folder) == (answer, PORTABLE)
@@ -115,22 +117,24 @@ def test_a_replica_finishes_saving_before_it_is_ended(tiny, tmp_path, monkeypatc
     slow_disk = "import os, time; os.utime = lambda *_, **__: time.sleep(0.005)"
     (tmp_path / "sitecustomize.py").write_text(slow_disk)
     monkeypatch.syspath_prepend(tmp_path)
-    cluster = ClusterOptions(prompt_cache_dir=str(folder := tmp_path / "prompts"))
-    _, replicas = load_replicas(str(tiny), EngineOptions(), None, cluster, 60)
+    kv_options = KVTransferOptions(prompt_cache_dir=str(folder := tmp_path / "prompts"))
+    _, replicas = load_replicas(str(tiny), EngineOptions(), None, kv_options, 1, 60)
     answered = threading.Event()
     replicas.start(lambda outputs: outputs and answered.set())
-    replicas.send(Add([Request(0, [1] * (20 * 16 + 1), SamplingParams(), max_tokens=1)]))
+    replicas.send(
+        AddRequests([Request(0, [1] * (20 * 16 + 1), EngineSamplingParams(), max_tokens=1)])
+    )
     answered.wait(60)
     replicas.stop(60)
     assert len(list(folder.glob("*.kv"))) == 20
 
 
 def test_two_servers_share_a_folder_and_hand_over_from_it(tiny, tmp_path):
-    cluster = {"prompt_cache_dir": str(tmp_path), "kv_role": "both"}
+    kv_options = {"prompt_cache_dir": str(tmp_path), "kv_role": "both"}
     with (
-        serve(tiny, cluster=cluster) as first,
-        serve(tiny, cluster=cluster) as second,
-        serve(tiny, cluster={"kv_role": "decode", "kv_timeout": 60}) as decode,
+        serve(tiny, kv_options=kv_options) as first,
+        serve(tiny, kv_options=kv_options) as second,
+        serve(tiny, kv_options={"kv_role": "decode", "kv_timeout": 60}) as decode,
     ):
         answer, written = first.choices(**BODY), "treadle:prompt_cache_blocks_written_total"
         wait_until(lambda: first.metrics()[written] == PORTABLE // 16)
@@ -149,9 +153,9 @@ def test_scores_are_computed_once_for_a_shared_prefix(tiny, options):
     prompts = [TOKENS[:256] + TOKENS[n : 2 * n] for n in range(0, 40, 5)]
     cold, warm = LLM(tiny, enable_prefix_caching=False), LLM(tiny, **options)
 
-    def scores(llm, num_best, max_tokens=0):
+    def scores(llm, num_top, max_tokens=0):
         before = llm._engine.stats().num_computed_tokens
-        params = SamplingParams(max_tokens=max_tokens, prompt_logprobs=num_best, seed=1)
+        params = SamplingParams(max_tokens=max_tokens, prompt_logprobs=num_top, seed=1)
         outputs = [(own.prompt_logprobs, own.outputs) for own in llm.generate(prompts, params)]
         return outputs, llm._engine.stats().num_computed_tokens - before
 
@@ -162,7 +166,7 @@ def test_scores_are_computed_once_for_a_shared_prefix(tiny, options):
 
 
 def test_scores_that_were_evicted_are_computed_again(tiny, monkeypatch):
-    monkeypatch.setattr(score_cache, "MOST_ENTRIES", 100)
+    monkeypatch.setattr(logprobs_cache, "MAX_ENTRIES", 100)
     llm, params = LLM(tiny), SamplingParams(max_tokens=0, prompt_logprobs=0)
     first, second = (llm.generate(TOKENS, params)[0] for _ in range(2))
     assert (second.prompt_logprobs, second.num_cached_tokens) == (first.prompt_logprobs, 0)

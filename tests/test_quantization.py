@@ -5,8 +5,9 @@ import json
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import GRANITE, SMOLLM, Bench, shared_file
+from helpers import GRANITE, SMOLLM, shared_file
 from numpy.testing import assert_allclose, assert_array_equal
+from op_runner import OpRunner
 
 from treadle.backends.base import CacheShape
 from treadle.backends.cpu.backend import CpuBackend
@@ -33,14 +34,14 @@ def relative_error(actual, expected):
 
 
 def stored(name, precision, weights):
-    step = Bench(CpuBackend(dtype=name)).on_batch(lambda ops, x: x, weights, precision=precision)
+    step = OpRunner(CpuBackend(dtype=name)).on_batch(lambda ops, x: x, weights, precision=precision)
     return step((0, range(len(weights)), []))
 
 
 def multiplier(name, precision, weights):
-    bench = Bench(CpuBackend(3, name))
-    matrix = bench.matrix([weights], precision=precision)
-    return lambda rows: bench.apply(lambda ops, x: ops.linear(x, matrix), rows)
+    op_runner = OpRunner(CpuBackend(3, name))
+    matrix = op_runner.matrix([weights], precision=precision)
+    return lambda rows: op_runner.apply(lambda ops, x: ops.linear(x, matrix), rows)
 
 
 @every_format
@@ -117,16 +118,16 @@ def test_integer_caches(isa, normal, size):
     x = x.astype(np.float16)  # so that the float16 cache is exact
 
     def attention(cache_dtype):
-        bench = Bench(CpuBackend(3, cache_dtype=cache_dtype))
+        op_runner = OpRunner(CpuBackend(3, cache_dtype=cache_dtype))
         shape = CacheShape(1, 2, size)
-        bench.backend.allocate_cache(shape, 19, 16)
+        op_runner.backend.allocate_cache(shape, 19, 16)
         widths = 4 * size, 2 * size, 2 * size
-        step = bench.on_batch(
+        step = op_runner.on_batch(
             lambda ops, x: ops.attention(*ops.split(x, widths), 0, size**-0.5, None), x
         )
         whole = step((0, range(300), range(19)))
         assert_array_equal(step((290, [290], range(19))), whole[290:291])
-        return whole, bench.backend.token_bytes(shape)
+        return whole, op_runner.backend.kv_bytes_per_token(shape)
 
     exact, exact_bytes = attention("float16")
     for name, error, share in [("int8", 0.015, 0.5), ("int16", 0.0004, 1)]:

@@ -8,26 +8,19 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import (
-    PADDED,
-    TORCH,
-    children,
-    is_running,
-    logprob_gap,
-    save_tiny,
-    shared_file,
-    wait_until,
-)
+from helpers import PADDED, TORCH, children, is_running, shared_file, wait_until
+from reference import logprob_gaps
 from serving import launch
 from test_families import CASES, LARGE_FAMILIES, TOKENS
 from test_fp8 import save_pair
 from test_invariance import PARAMS, answers
+from tiny_models import save_tiny
 
 from treadle import LLM, LoadError, SamplingParams
-from treadle.cluster import leader
-from treadle.engine.checkpoint import Checkpoint
+from treadle.distributed import driver
+from treadle.engine.loading.checkpoint import Checkpoint
 from treadle.engine.options import EngineOptions
-from treadle.engine.seat import Seat
+from treadle.engine.resources import WorkerResources
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes in /proc")
 
@@ -35,8 +28,8 @@ EIGHT_HEADS = {"hidden_size": 80, "num_attention_heads": 8}
 LATENT = EIGHT_HEADS | {"num_key_value_heads": 8}
 
 
-def ranks(count, by_expert=False):
-    return {"tensor_parallel_size": count, "enable_expert_parallel": by_expert}
+def ranks(count, expert_parallel=False):
+    return {"tensor_parallel_size": count, "enable_expert_parallel": expert_parallel}
 
 
 @pytest.mark.parametrize(
@@ -63,7 +56,9 @@ def test_every_family_matches_transformers(tmp_path, name, options):
     model_type, settings = (CASES | LARGE_FAMILIES)[name]
     shape = LATENT if "deepseek" in name or "tied" in name else EIGHT_HEADS
     folder = save_tiny(tmp_path, model_type, **copy.deepcopy(settings) | shape)
-    assert logprob_gap(LLM(folder, **options), folder, TOKENS) < (0.002 if name in CASES else 0.01)
+    assert logprob_gaps(LLM(folder, **options), folder, TOKENS).mean < (
+        0.002 if name in CASES else 0.01
+    )
 
 
 @pytest.fixture(scope="module")
@@ -73,12 +68,12 @@ def deepseek(tmp_path_factory):
     return save_pair(tmp_path_factory.mktemp("fp8"), "deepseek_v3", "block", **shape)
 
 
-@pytest.mark.parametrize("by_expert", [False, True])
+@pytest.mark.parametrize("expert_parallel", [False, True])
 @pytest.mark.parametrize("count", [2, 4, 8])
-def test_an_fp8_deepseek_matches_transformers(deepseek, count, by_expert):
+def test_an_fp8_deepseek_matches_transformers(deepseek, count, expert_parallel):
     fp8, twin = deepseek
-    gap = logprob_gap(LLM(fp8, **ranks(count, by_expert)), twin, TOKENS)
-    print(f"{count} ranks, by expert {by_expert}: mean absolute difference {gap:.5f}")
+    gap = logprob_gaps(LLM(fp8, **ranks(count, expert_parallel)), twin, TOKENS).mean
+    print(f"{count} ranks, by expert {expert_parallel}: mean absolute difference {gap:.5f}")
     assert gap < 0.01
 
 
@@ -99,8 +94,8 @@ def test_ranks_without_shared_memory_give_the_same_bits(deepseek, monkeypatch):
     """As between machines. The first chunks of a prompt select no rows."""
     options = ranks(2, True) | {"max_num_batched_tokens": 40}
     expected = answers(LLM(deepseek[0], **options).generate([TOKENS[:99]] * 3, PARAMS))
-    local = leader.on_this_machine
-    monkeypatch.setattr(leader, "on_this_machine", lambda *own: local(*own)._replace(memory=None))
+    local = driver.on_this_machine
+    monkeypatch.setattr(driver, "on_this_machine", lambda *own: local(*own)._replace(memory=None))
     assert answers(LLM(deepseek[0], **options).generate([TOKENS[:99]] * 3, PARAMS)) == expected
 
 
@@ -122,7 +117,9 @@ def test_each_rank_holds_about_its_share(tmp_path, name, options, most):
         return sum(part.count * part.width for weight in model.weights for part in weight.parts)
 
     for rank in (0, count - 1):
-        assert 1 <= size(checkpoint.part(rank, options)) * count / size(checkpoint.model) < most
+        assert (
+            1 <= size(checkpoint.model_shard(rank, options)) * count / size(checkpoint.model) < most
+        )
 
 
 def test_a_split_that_cannot_work_names_those_that_can(tiny):
@@ -131,11 +128,15 @@ def test_a_split_that_cannot_work_names_those_that_can(tiny):
 
 
 def test_seats_follow_the_numa_nodes():
-    machine = Seat([[n, n + 8] for n in range(8)], threads=8, memory=100)
-    assert machine.part(1, 2, cards=4) == Seat([[4, 12], [5, 13], [6, 14], [7, 15]], 4, 50, 4)
-    assert [machine.part(n, 3).threads for n in range(3)] == [2, 3, 3]
-    assert machine.part(15, 16) == Seat(machine.cores, 1, 6, 15)
-    assert Seat(machine.cores, threads=2, memory=0).part(0, 2).threads == 1  # under a quota
+    machine = WorkerResources([[n, n + 8] for n in range(8)], num_threads=8, memory_bytes=100)
+    assert machine.partition(1, 2, cards=4) == WorkerResources(
+        [[4, 12], [5, 13], [6, 14], [7, 15]], 4, 50, 4
+    )
+    assert [machine.partition(n, 3).threads for n in range(3)] == [2, 3, 3]
+    assert machine.partition(15, 16) == WorkerResources(machine.cores, 1, 6, 15)
+    assert (
+        WorkerResources(machine.cores, num_threads=2, memory_bytes=0).partition(0, 2).threads == 1
+    )  # under a quota
 
 
 def test_ranks_end_with_their_model_and_leave_the_caller_unbound(tiny):

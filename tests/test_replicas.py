@@ -6,7 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import PASSAGE, assert_one_message, children, run, wait_until
+from helpers import PASSAGE, assert_clean_error, children, run, wait_until
 from serving import launch, serve
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes in /proc")
@@ -93,4 +93,4 @@ def test_with_no_replica_left_clients_get_an_error_until_one_is_back(pair):
 
 def test_a_replica_that_cannot_load_is_one_message(tiny):
     result = run("serve", tiny, "--port", 0, "-dp", 2, "--block-size", 17)
-    assert_one_message(result, "--block-size must be a multiple")
+    assert_clean_error(result, "--block-size must be a multiple")

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from treadle.backends.base import Draw
+from treadle.backends.base import SamplingMetadata
 from treadle.backends.cpu import _kernels
 from treadle.backends.cpu.backend import CpuBackend
 
@@ -87,7 +87,7 @@ def test_borders(isa, logits, top_k, top_p, kept):
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1), (0, 0.9), (40, 0.9)])
 def test_draws_follow_the_distribution(isa, normal, top_k, top_p):
     logits, count = normal(1500) * 3, 4000
-    draws = [Draw(top_k=top_k, top_p=top_p, uniform=i / count) for i in range(count)]
+    draws = [SamplingMetadata(top_k=top_k, top_p=top_p, uniform=i / count) for i in range(count)]
     draws[-1].uniform = 1 - 2**-53
     tokens = CpuBackend().sample(np.broadcast_to(logits, (count, 1500)), draws, 1500)
     expected = by_sorting(logits, 1, top_k, top_p)
@@ -100,7 +100,12 @@ def test_draws_follow_the_distribution(isa, normal, top_k, top_p):
 def test_any_logits_give_a_token(isa, normal, odd, step):
     logits = normal(1, 999)
     logits[0, ::step] = odd
-    for draw in (Draw(temperature=0), Draw(), Draw(top_k=5, top_p=0.5), Draw(top_p=0.5, min_p=0.1)):
+    for draw in (
+        SamplingMetadata(temperature=0),
+        SamplingMetadata(),
+        SamplingMetadata(top_k=5, top_p=0.5),
+        SamplingMetadata(top_p=0.5, min_p=0.1),
+    ):
         [token] = CpuBackend().sample(logits, [draw], 999)
         assert 0 <= token < 999
         assert step == 1 or logits[0, token] > -np.inf
@@ -109,9 +114,9 @@ def test_any_logits_give_a_token(isa, normal, odd, step):
 def test_penalties_and_bias_leave_the_logits_alone():
     logits = np.array([[4, 3, -1, 9], [-1, -1.5, -4, 9], [4, 3, -1, 9]], np.float32)
     draws = [
-        Draw(2, {0}, temperature=0),
-        Draw(2, {0}, temperature=0),
-        Draw(bias={2: 6}, temperature=0),
+        SamplingMetadata(2, {0}, temperature=0),
+        SamplingMetadata(2, {0}, temperature=0),
+        SamplingMetadata(logit_bias={2: 6}, temperature=0),
     ]
     before = logits.copy()
     assert CpuBackend().sample(logits, draws, vocab_size=3) == [1, 1, 2]
@@ -121,8 +126,10 @@ def test_penalties_and_bias_leave_the_logits_alone():
 def test_scores(isa, normal):
     logits = (normal(3, 5003) * 4).round(1)
     expected = logits - np.log(np.exp(logits.astype(np.float64)).sum(-1, keepdims=True))
-    for row, score in zip(expected, CpuBackend().score(logits, [7, 7, 7], 20), strict=True):
+    for row, score in zip(
+        expected, CpuBackend().compute_logprobs(logits, [7, 7, 7], 20), strict=True
+    ):
         assert score.logprob == pytest.approx(row[7], abs=1e-5)
         assert score.rank == 1 + (row > row[7]).sum()
         best = np.argsort(-row, kind="stable")[:20]
-        assert score.best == [(id, pytest.approx(row[id], abs=1e-5)) for id in best]
+        assert score.top_logprobs == [(id, pytest.approx(row[id], abs=1e-5)) for id in best]

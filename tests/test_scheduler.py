@@ -4,16 +4,16 @@ from collections import Counter
 from itertools import compress
 from types import SimpleNamespace
 
-from helpers import eager
+from helpers import always_draft
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from treadle import SamplingParams
-from treadle.backends.base import Score
+from treadle.backends.base import TokenLogprobs
 from treadle.engine.engine import Engine
 from treadle.engine.messages import Request
-from treadle.engine.pacer import LEAST_TOKENS, Pacer
-from treadle.engine.runner import Result
+from treadle.engine.prefill_budget import LEAST_TOKENS, PrefillBudget
+from treadle.engine.runner import RunnerOutput
 from treadle.engine.scheduler import Scheduler
 from treadle.engine.speculation.speculator import Speculator
 
@@ -40,10 +40,10 @@ class CheckingRunner:
             prefixes = [(sequence.request.cache_salt, *tokens[: p + 1]) for p in range(len(tokens))]
             self.slots.update(zip(slots[start:], prefixes[start:], strict=True))
             assert [self.slots[slot] for slot in slots] == prefixes
-            result = Result()
+            result = RunnerOutput()
             for p in range(max(start, sequence.first_logits_position), len(tokens)):
                 if p + 1 < len(sequence.request.prompt):
-                    result.prompt_scores.append(Score(0, p, []))
+                    result.prompt_logprobs.append(TokenLogprobs(0, p, []))
                 elif tokens[: p + 1] == sequence.tokens:
                     result.tokens.append(next_token(sequence.tokens))
                     sequence.append(result.tokens[-1])
@@ -54,7 +54,7 @@ class CheckingRunner:
 
 def make_engine(blocks=64, seqs=8, budget=64, caching=True, speculator=None):
     scheduler = Scheduler(blocks, BLOCK, seqs, budget, caching)
-    return Engine(scheduler, CheckingRunner(), Pacer(60), speculator=speculator)
+    return Engine(scheduler, CheckingRunner(), PrefillBudget(60), speculator=speculator)
 
 
 def request(id, prompt, max_tokens=1, salt="", scored=False):
@@ -65,7 +65,7 @@ def request(id, prompt, max_tokens=1, salt="", scored=False):
 def drain(engine):
     outputs = []
     for _ in range(5000):
-        if not engine.has_work:
+        if not engine.has_unfinished_requests:
             return outputs
         outputs += engine.step()
     raise AssertionError("the engine does not finish")
@@ -91,15 +91,17 @@ events = st.lists(
     events, st.integers(10, 24), st.integers(1, 8), st.integers(1, 40), st.booleans(), st.booleans()
 )
 def test_random_arrivals_and_aborts(events, blocks, seqs, budget, caching, drafts):
-    engine = make_engine(blocks, seqs, budget, caching, eager(Speculator(6)) if drafts else None)
+    engine = make_engine(
+        blocks, seqs, budget, caching, always_draft(Speculator(6)) if drafts else None
+    )
     scheduler = engine.scheduler
     requests, aborted, outputs = [], set(), []
     for event in events:
         if isinstance(event, tuple):
             requests.append(request(len(requests), *event))
-            engine.add(requests[-1])
+            engine.add_request(requests[-1])
         elif event is not None and event < len(requests):
-            engine.abort(event)
+            engine.abort_request(event)
             aborted.add(event)
         else:
             fresh = engine.step()
@@ -121,7 +123,7 @@ def test_random_arrivals_and_aborts(events, blocks, seqs, budget, caching, draft
             expected.append(next_token(expected))
         own = [output for output in outputs if output.request_id == asked.id]
         assert asked.prompt + [token for output in own for token in output.tokens] == expected
-        scored = [score.rank for output in own for score in output.prompt_scores]
+        scored = [score.rank for output in own for score in output.prompt_logprobs]
         assert scored == list(
             range(len(asked.prompt) - 1) if asked.params.prompt_logprobs == 0 else []
         )
@@ -130,15 +132,15 @@ def test_random_arrivals_and_aborts(events, blocks, seqs, budget, caching, draft
 def test_requests_that_arrive_together_compute_their_prefix_once():
     engine = make_engine(budget=1000)
     for id in range(8):
-        engine.add(request(id, range(41)))
+        engine.add_request(request(id, range(41)))
     assert [output.num_cached_tokens for output in drain(engine)] == [0] + [40] * 7
     assert engine.stats().num_computed_tokens == 41 + 7
 
 
 def test_a_long_prompt_does_not_stall_running_requests():
     engine = make_engine(budget=8)
-    engine.add(request(0, [1], max_tokens=50))
-    engine.add(request(1, range(100)))
+    engine.add_request(request(0, [1], max_tokens=50))
+    engine.add_request(request(1, range(100)))
     for _ in range(10):
         assert [output.request_id for output in engine.step()] == [0]
 
@@ -155,26 +157,26 @@ def test_chunks_are_sized_by_time_only_while_answers_stream(monkeypatch):
             done = [work.end == len(work.sequence.tokens) for work in plan]
             for work in compress(plan, done):
                 work.sequence.append(0)
-            return [Result([0] * own) for own in done]
+            return [RunnerOutput([0] * own) for own in done]
 
     monkeypatch.setattr("time.perf_counter", lambda: sum(steps))
-    engine = Engine(Scheduler(3000, BLOCK, 8, 512, False), SlowRunner(), Pacer(0.4))
-    engine.add(request(0, [1], max_tokens=10_000))
+    engine = Engine(Scheduler(3000, BLOCK, 8, 512, False), SlowRunner(), PrefillBudget(0.4))
+    engine.add_request(request(0, [1], max_tokens=10_000))
     engine.step()
-    engine.add(request(1, range(4000)))
+    engine.add_request(request(1, range(4000)))
     while [output.request_id for output in engine.step()] == [0]:
         pass
     assert all(0.3 < seconds < 0.5 for seconds in steps[2:-1])
 
-    engine.abort(0)
+    engine.abort_request(0)
     steps.clear()
-    engine.add(request(2, range(4000)))
+    engine.add_request(request(2, range(4000)))
     drain(engine)
     assert len(steps) == 8
 
 
 def test_a_model_too_slow_for_the_target_still_reads_its_prompts():
-    pacer = Pacer(0.4)
+    pacer = PrefillBudget(0.4)
     pacer.observe(64, 30)
     assert pacer.tokens == LEAST_TOKENS
 
@@ -183,7 +185,7 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
     engine = make_engine(blocks=8)
 
     def cached_tokens(first_token):
-        engine.add(request(0, [first_token] * 13))
+        engine.add_request(request(0, [first_token] * 13))
         return drain(engine)[0].num_cached_tokens
 
     assert [cached_tokens(token) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 12, 0, 12, 4]
@@ -192,6 +194,6 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
 def test_blocks_are_reused_before_new_memory_is_touched():
     engine = make_engine(caching=False)
     for id in range(5):
-        engine.add(request(id, [id] * 10))
+        engine.add_request(request(id, [id] * 10))
         drain(engine)
     assert {block for block, _ in engine.runner.slots} == {0, 1, 2}

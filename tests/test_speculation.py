@@ -8,19 +8,20 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import PADDED, PASSAGE, TINY_TOKENS, eager, edit_json, save_tiny
+from helpers import PADDED, PASSAGE, always_draft, edit_json
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+from tiny_models import TINY_TOKENS, save_tiny
 
 from treadle import LLM, SamplingParams, StructuredOutputsParams
 from treadle.engine.engine import Engine
 from treadle.engine.messages import Request
-from treadle.engine.pacer import Pacer
-from treadle.engine.runner import Result
+from treadle.engine.prefill_budget import PrefillBudget
+from treadle.engine.runner import RunnerOutput
 from treadle.engine.scheduler import Scheduler
 from treadle.engine.speculation import drafter
-from treadle.engine.speculation.lookup import LONGEST_SEARCH, Lookup
+from treadle.engine.speculation.ngram import LONGEST_SEARCH, NgramProposer
 from treadle.engine.speculation.speculator import Speculator
 from treadle.errors import LoadError
 
@@ -47,12 +48,12 @@ def answers(llm):
 
 def drafting(model, **options):
     llm = LLM(model, **options)
-    eager(llm._engine.speculator)
+    always_draft(llm._engine.speculator)
     return llm
 
 
 def acceptance(llm):
-    counts = llm._engine.stats().counts
+    counts = llm._engine.stats().counters
     return counts["accepted_tokens"] / counts["draft_tokens"]
 
 
@@ -82,14 +83,14 @@ def test_a_smaller_model_changes_no_answer(tiny, expected, tmp_path):
     smaller = save_tiny(tmp_path, "qwen3", num_hidden_layers=1, vocab_size=TINY_TOKENS)
     llm = drafting(tiny, speculative_model=str(smaller), num_speculative_tokens=3)
     assert answers(llm) == expected
-    assert llm._engine.speculator.drafter.pass_seconds
+    assert llm._engine.speculator.draft_proposer.pass_seconds
     assert 0 < acceptance(llm) < 1
 
 
 @pytest.mark.parametrize("backend", [{}, PADDED], ids=["cpu", "torch"])
 def test_a_model_that_drafts_for_itself_is_always_right(tiny, backend, monkeypatch):
     """So the drafter's cache, positions and random numbers are the model's."""
-    monkeypatch.setattr(Lookup, "chances", lambda *_: [])
+    monkeypatch.setattr(NgramProposer, "chances", lambda *_: [])
     llm = drafting(tiny, speculative_model=str(tiny), num_speculative_tokens=4, **backend)
     params = SamplingParams(max_tokens=30, seed=3, ignore_eos=True)
     llm.generate(["Hello", PASSAGE[:100]], params)
@@ -177,9 +178,9 @@ def predicting(request, tmp_path_factory):
 @pytest.mark.parametrize("backend", [{}, PADDED | {"speculation": True}], ids=["cpu", "torch"])
 def test_prediction_layers_match_transformers(predicting, backend, monkeypatch):
     folder, reference = predicting
-    monkeypatch.setattr(Lookup, "chances", lambda *_: [])
+    monkeypatch.setattr(NgramProposer, "chances", lambda *_: [])
     llm = drafting(folder, num_speculative_tokens=2, **backend)
-    own, gaps = llm._engine.speculator.drafter, []
+    own, gaps = llm._engine.speculator.draft_proposer, []
     run = own._pass
 
     def check(batch, sequences, ahead):
@@ -202,7 +203,7 @@ def test_prediction_layers_match_transformers(predicting, backend, monkeypatch):
 def test_prediction_layers_change_no_answer(predicting, ranks):
     llm = drafting(predicting[0], num_speculative_tokens=2, tensor_parallel_size=ranks)
     drafted = answers(llm)
-    assert llm._engine.speculator.drafter.pass_seconds
+    assert llm._engine.speculator.draft_proposer.pass_seconds
     llm._engine.speculator = None
     assert drafted == answers(llm)
 
@@ -210,19 +211,19 @@ def test_prediction_layers_change_no_answer(predicting, ranks):
 def test_a_checkpoint_without_its_prediction_layer_still_serves(tmp_path, caplog):
     caplog.set_level(logging.INFO)
     llm = LLM(save_tiny(tmp_path, "deepseek_v3"))
-    assert not llm._engine.speculator.drafter
+    assert not llm._engine.speculator.draft_proposer
     assert "has no tensor model.layers.3.enorm" in caplog.text
 
 
 def test_a_model_whose_prediction_layer_cannot_even_be_built_still_serves(tmp_path):
     save_tiny(tmp_path, "deepseek_v3", first_k_dense_replace=3)
     edit_json(tmp_path / "config.json", "n_routed_experts")
-    assert not LLM(tmp_path)._engine.speculator.drafter
+    assert not LLM(tmp_path)._engine.speculator.draft_proposer
 
 
 @given(st.lists(st.sampled_from([0, 1, 0xD800]), min_size=2, max_size=14), st.integers(1, 13))
 def test_a_lookup_continues_a_longest_match(tokens, known):
-    lookup = Lookup(tokens[:known])
+    lookup = NgramProposer(tokens[:known])
     lookup.extend(tokens[known:])
     matches = {
         (length, tokens[end])
@@ -249,7 +250,7 @@ class Simulation:
     def run(self, plan):
         rows = sum(work.end - work.start + len(work.draft) for work in plan)
         self.now += (1 + self._price * (rows - 1)) * self._random.uniform(0.9, 1.1)
-        results = [Result() for _ in plan]
+        results = [RunnerOutput() for _ in plan]
         for (sequence, _, _, draft), result in zip(plan, results, strict=True):
             for guess in [*draft, None]:
                 result.tokens.append(self.text[len(sequence.tokens)])
@@ -291,10 +292,12 @@ def test_drafts_follow_what_pays(clients, price, repeats, drafter_chance, least,
         monkeypatch.setattr("time.perf_counter", lambda: world.now)
         speculator = Speculator(15, None if drafter_chance is None else world)
         scheduler = Scheduler(1000, 16, 8, 512, False)
-        engine = Engine(scheduler, world, Pacer(1e9), speculator=speculator if speculates else None)
+        engine = Engine(
+            scheduler, world, PrefillBudget(1e9), speculator=speculator if speculates else None
+        )
         for id in range(clients):
-            engine.add(Request(id, world.text[:5], SamplingParams(), 1400))
-        while engine.has_work:
+            engine.add_request(Request(id, world.text[:5], SamplingParams(), 1400))
+        while engine.has_unfinished_requests:
             engine.step()
         return world.now
 

@@ -6,16 +6,18 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import PADDED, PASSAGE, SMOLLM, TORCH, logprob_gap, run, save_tiny
+from helpers import PADDED, PASSAGE, SMOLLM, TORCH, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from reference import logprob_gaps
 from safetensors.torch import load_file, save_file
 from serving import serve
 from test_families import CASES, LARGE_FAMILIES, TOKENS
 from test_sampling import by_sorting, rows_of_logits
+from tiny_models import save_tiny
 
 from treadle import LLM, LoadError, SamplingParams, StructuredOutputsParams
-from treadle.backends.base import Batch, Chunk, Limits
+from treadle.backends.base import Batch, BatchLimits, Chunk
 from treadle.backends.torch import buckets
 from treadle.backends.torch.devices.cpu import Cpu
 from treadle.backends.torch.passes import Layout
@@ -27,7 +29,7 @@ FAMILIES = CASES | LARGE_FAMILIES
 
 
 @pytest.mark.parametrize(("model_type", "settings"), FAMILIES.values(), ids=FAMILIES)
-def test_every_family_matches_transformers(tmp_path, poisoned, model_type, settings):
+def test_every_family_matches_transformers(tmp_path, nan_padding, model_type, settings):
     folder = save_tiny(tmp_path, model_type, **copy.deepcopy(settings))
     llm = LLM(folder, **PADDED, max_num_batched_tokens=200)
     # Three decode together, and then read their own answers as prompts.
@@ -41,13 +43,16 @@ def test_every_family_matches_transformers(tmp_path, poisoned, model_type, setti
             for own, token in zip(again.prompt_logprobs[-4:], whole[-4:], strict=True)
         ]
         assert answer.cumulative_logprob == pytest.approx(sum(read), abs=1e-3)
-    assert logprob_gap(llm, folder, TOKENS) < 0.0002
+    assert logprob_gaps(llm, folder, TOKENS).mean < 0.0002
 
 
 def test_a_real_checkpoint():
     llm = LLM(SMOLLM, **TORCH)
     [output] = llm.generate(PASSAGE, SamplingParams(temperature=0, max_tokens=5))
-    assert logprob_gap(llm, SMOLLM, output.prompt_token_ids + output.outputs[0].token_ids) < 0.0002
+    assert (
+        logprob_gaps(llm, SMOLLM, output.prompt_token_ids + output.outputs[0].token_ids).mean
+        < 0.0002
+    )
 
 
 def mixed_traffic(llm):
@@ -122,7 +127,7 @@ def test_every_pass_is_in_a_bucket_and_every_token_in_one_pass(data):
         data.draw(st.sampled_from(own))
         for own in ([1, 20, 500, 3000], [1, 3, 128], [9, 900, 70_000])
     )
-    shapes = buckets.Buckets(Limits(tokens, requests, length, 1), padded=True)
+    shapes = buckets.Buckets(BatchLimits(tokens, requests, length, 1), padded=True)
     block_size, chunks, left = data.draw(st.sampled_from([16, 48, 256])), [], tokens
     wanted = data.draw(st.integers(1, requests))
     while left and len(chunks) < wanted:

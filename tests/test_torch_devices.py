@@ -14,9 +14,9 @@ from treadle import LLM, LoadError
 from treadle.backends.torch import devices
 from treadle.backends.torch.devices import open_device
 from treadle.backends.torch.devices.cpu import Cpu
-from treadle.backends.torch.products import FP8, Product
 from treadle.backends.torch.programs import Programs
 from treadle.backends.torch.sampling import weigh
+from treadle.backends.torch.weight import FP8, DeviceWeight
 from treadle.engine.options import EngineOptions
 from treadle.selftest import cases, checks
 
@@ -115,7 +115,7 @@ def test_gaudi(monkeypatch):
     ]
 
     monkeypatch.setattr(torch.ops, "hpu", vendor.ops, raising=False)
-    matrix = Product(
+    matrix = DeviceWeight(
         torch.ones(3, 4, 4).to(FP8),
         torch.bfloat16,
         False,

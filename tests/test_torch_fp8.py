@@ -3,11 +3,13 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import PADDED, PASSAGE, logprob_gap, save_tiny
+from helpers import PADDED, PASSAGE
 from numpy.testing import assert_allclose
+from reference import logprob_gaps
 from safetensors.torch import load_file
 from test_families import TOKENS
 from test_fp8 import save_pair
+from tiny_models import save_tiny
 
 from treadle import LLM, LoadError
 from treadle.backends.torch.backend import TorchBackend
@@ -77,7 +79,7 @@ def test_a_mixture_of_experts(monkeypatch, activations, experts, largest):
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "granitemoe"])
 def test_without_fp8_activations_a_checkpoint_is_its_dequantised_twin(tmp_path, model_type, name):
     fp8, twin = save_pair(tmp_path, model_type, name)
-    assert logprob_gap(LLM(fp8, **PADDED), twin, TOKENS) < 0.0002
+    assert logprob_gaps(LLM(fp8, **PADDED), twin, TOKENS).mean < 0.0002
     with pytest.raises(LoadError, match="convert --calibration"):
         LLM(fp8, **PADDED, fp8_activations="static")
 

@@ -4,8 +4,9 @@ import pytest
 import torch
 import torch._lazy.metrics
 import torch._lazy.ts_backend
-from helpers import PADDED, TORCH, save_tiny
+from helpers import PADDED, TORCH
 from test_torch import mixed_traffic
+from tiny_models import save_tiny
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -13,7 +14,7 @@ from treadle import LLM
 from treadle.backends.torch import Device, devices
 from treadle.backends.torch.devices.cpu import Cpu
 from treadle.backends.torch.programs import Programs
-from treadle.engine.backends import choose_backend
+from treadle.engine.loading.backend import choose_backend
 from treadle.engine.options import EngineOptions
 from treadle.selftest import cases, checks
 
@@ -49,7 +50,7 @@ def test_every_bucket_traces_without_values(monkeypatch, name):
         return make(self, trace, **kind)
 
     monkeypatch.setattr(Programs, "make", faked)
-    monkeypatch.setattr(checks, "LIMITS", checks.Limits(64, 2, 384, cases.WIDTH, cases.VOCAB))
+    monkeypatch.setattr(checks, "LIMITS", checks.BatchLimits(64, 2, 384, cases.WIDTH, cases.VOCAB))
     [case] = [own for own in cases.families() if own.name == name]
     backend = choose_backend(EngineOptions(**PADDED | case.options))
     checks._load(backend, case)
@@ -57,7 +58,7 @@ def test_every_bucket_traces_without_values(monkeypatch, name):
     if case.vision:
         backend.compile_encoder(case.vision, case.vision.embedding.inputs)
     backend.warm_up(skip=False)
-    assert len(traced) >= backend.counts()["compilations"] > 40
+    assert len(traced) >= backend.counters()["compilations"] > 40
     with pytest.raises(torch._subclasses.fake_tensor.DataDependentOutputException):
         backend._programs.make(lambda x: x.sum().item())(torch.ones(2))
 
@@ -67,10 +68,10 @@ def assert_nothing_compiles_after_the_warm_up(model, monkeypatch, device, compil
     monkeypatch.setattr(devices, "Cpu", device)
     llm = LLM(model, **TORCH | FEW_BUCKETS | options)
     warm = compilations()
-    assert warm >= llm._engine.stats().counts["compilations"] > 10
+    assert warm >= llm._engine.stats().counters["compilations"] > 10
     assert mixed_traffic(llm) == expected
     assert compilations() == warm
-    assert llm._engine.stats().counts["compilations_after_warmup"] == 0
+    assert llm._engine.stats().counters["compilations_after_warmup"] == 0
 
 
 def test_with_torch_compile(moe, monkeypatch):

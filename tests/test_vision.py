@@ -10,9 +10,10 @@ import openai
 import pytest
 import torch
 import transformers
-from helpers import PADDED, TINY, randomised, save_tokenizer
+from helpers import PADDED
 from PIL import Image, ImageOps
 from serving import serve
+from tiny_models import TINY, randomise_weights, save_tokenizer
 
 from treadle import LLM, SamplingParams
 
@@ -36,7 +37,7 @@ def folder(tmp_path_factory):
         image_token_id=PAD,
         vision_end_token_id=END,
     )
-    model = randomised(transformers.Qwen2_5_VLForConditionalGeneration(config))
+    model = randomise_weights(transformers.Qwen2_5_VLForConditionalGeneration(config))
     model.to(torch.bfloat16).save_pretrained(folder)
     transformers.Qwen2VLImageProcessorPil(**PROCESSOR).save_pretrained(folder)
     (folder / "chat_template.jinja").write_text(TEMPLATE)
@@ -96,7 +97,7 @@ def torch_server(folder):
 def test_logprobs_match_transformers(folder, request, backend, files):
     server = request.getfixturevalue(backend)
     if backend == "torch_server":
-        request.getfixturevalue("poisoned")
+        request.getfixturevalue("nan_padding")
     messages = ask(*map(data_url, files))
     reply = server.chat(
         messages, max_tokens=12, logprobs=True, top_logprobs=5, logit_bias=NO_SPECIALS

@@ -1,8 +1,8 @@
-"""Failures whose message is all that a user needs to see."""
+"""Defines the errors whose message is all that a user needs to see."""
 
 
 class TreadleError(Exception):
-    """The base of Treadle's own errors."""
+    """The base class of the errors that Treadle raises on purpose."""
 
 
 class LoadError(TreadleError):

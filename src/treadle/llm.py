@@ -1,4 +1,4 @@
-"""The Python API, shaped as vLLM's."""
+"""Provides the Python API, which follows vLLM's."""
 
 import os
 import threading
@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, cast
 
-from treadle.backends.base import Score
-from treadle.cluster.start import load
+from treadle.backends.base import TokenLogprobs
 from treadle.engine.engine import Engine
 from treadle.engine.options import EngineOptions
-from treadle.engine.sampling import SamplingParams
 from treadle.errors import RequestError
 from treadle.frontend import Prompt
+from treadle.launch import load_model
+from treadle.sampling_params import SamplingParams
 from treadle.text.choice import Choice, Delta
 from treadle.text.messages import Message
 
@@ -23,6 +23,8 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 @dataclass(frozen=True)
 class Logprob:
+    """Holds one token's log-probability at one position, and its rank, from 1."""
+
     logprob: float
     rank: int
     decoded_token: str
@@ -30,6 +32,8 @@ class Logprob:
 
 @dataclass(frozen=True)
 class CompletionOutput:
+    """Holds one of a prompt's n completions."""
+
     index: int
     text: str
     token_ids: list[int]
@@ -41,6 +45,8 @@ class CompletionOutput:
 
 @dataclass(frozen=True)
 class RequestOutput:
+    """Holds one prompt and its completions."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
@@ -50,7 +56,7 @@ class RequestOutput:
 
 
 class LLM:
-    """A model, from a hub name or a folder.
+    """Loads a model from a hub name or a folder, and generates with it in this process.
 
     `options` are the flags of `treadle serve` with underscores, such as `max_model_len=4096`.
     """
@@ -58,7 +64,7 @@ class LLM:
     def __init__(
         self, model: str | os.PathLike[str], *, chat_template: str | None = None, **options: Any
     ) -> None:
-        self._frontend, self._engine = load(
+        self._frontend, self._engine = load_model(
             os.fspath(model), EngineOptions(**options), chat_template
         )
         self._lock = threading.Lock()
@@ -66,12 +72,14 @@ class LLM:
     def generate(
         self, prompts: PromptInput | Sequence[PromptInput], sampling_params: Params = None
     ) -> list[RequestOutput]:
-        """Completes each prompt: a text, token ids, or {"prompt_token_ids": [...]}."""
-        single = isinstance(prompts, str | Mapping) or (
+        """Complete each prompt: a text, token ids, or {"prompt_token_ids": [...]}."""
+        is_single = isinstance(prompts, str | Mapping) or (
             len(prompts) > 0 and isinstance(prompts[0], Integral)
         )
-        batch = cast(Sequence[PromptInput], [prompts] if single else prompts)
-        return self._run([self._prompt(prompt) for prompt in batch], sampling_params)
+        batch = cast(Sequence[PromptInput], [prompts] if is_single else prompts)
+        return self._generate_all(
+            [self._tokenize_prompt(prompt) for prompt in batch], sampling_params
+        )
 
     def chat(
         self,
@@ -83,8 +91,8 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> list[RequestOutput]:
-        """Answers one conversation, or each of several."""
-        several = bool(messages) and all(isinstance(item, list | tuple) for item in messages)
+        """Answer one conversation, or each of several."""
+        is_batch = bool(messages) and all(isinstance(item, list | tuple) for item in messages)
         prompts = [
             self._frontend.chat_prompt(
                 conversation,
@@ -92,18 +100,20 @@ class LLM:
                 continue_final_message=continue_final_message,
                 variables={**(chat_template_kwargs or {}), **({"tools": tools} if tools else {})},
             )
-            for conversation in cast(list[Sequence[Message]], messages if several else [messages])
+            for conversation in cast(list[Sequence[Message]], messages if is_batch else [messages])
         ]
-        return self._run(prompts, sampling_params)
+        return self._generate_all(prompts, sampling_params)
 
-    def _prompt(self, prompt: PromptInput) -> Prompt:
+    def _tokenize_prompt(self, prompt: PromptInput) -> Prompt:
+        """Tokenize or check one prompt, in any of the forms that `generate` takes."""
         if isinstance(prompt, Mapping):
             prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
         if not isinstance(prompt, Iterable):
             raise RequestError("A prompt must be a text or a list of token ids.", "prompt")
-        return self._frontend.prompt(cast(str | Sequence[int], prompt))
+        return self._frontend.text_prompt(cast(str | Sequence[int], prompt))
 
-    def _run(self, prompts: list[Prompt], params: Params) -> list[RequestOutput]:
+    def _generate_all(self, prompts: list[Prompt], params: Params) -> list[RequestOutput]:
+        """Run all the prompts to their ends in one batch. If any is invalid, none runs."""
         if params is None:
             params = SamplingParams(**self._frontend.sampling_defaults)
         if isinstance(params, SamplingParams):
@@ -111,18 +121,22 @@ class LLM:
         if len(params) != len(prompts):
             problem = f"There are {len(prompts)} prompts, but {len(params)} sampling_params."
             raise RequestError(problem, "sampling_params")
-        groups = list(map(self._frontend.choices, prompts, params))
+        groups = list(map(self._frontend.create_choices, prompts, params))
         with self._lock:
-            for _ in run_choices(self._engine, [choice for group in groups for choice in group]):
+            for _ in stream_choices(self._engine, [choice for group in groups for choice in group]):
                 pass
         return [self._request_output(group) for group in groups]
 
     def _request_output(self, choices: list[Choice]) -> RequestOutput:
+        """Convert one prompt's finished choices to the public result."""
         first = choices[0]
         request = first.request
         prompt_logprobs: list[dict[int, Logprob] | None] | None = None
-        if request.params.prompt_logprobs is not None:
-            prompt_logprobs = [None, *map(self._logprobs, request.prompt[1:], first.prompt_scores)]
+        if first.params.prompt_logprobs is not None:
+            prompt_logprobs = [
+                None,
+                *map(self._logprobs_by_token, request.prompt[1:], first.prompt_logprobs),
+            ]
         outputs = [self._completion_output(choice) for choice in choices]
         return RequestOutput(
             str(request.id),
@@ -134,40 +148,45 @@ class LLM:
         )
 
     def _completion_output(self, choice: Choice) -> CompletionOutput:
-        answer, scored = choice.answer, choice.request.params.logprobs is not None
+        """Convert one finished choice to the public result."""
+        answer, has_logprobs = choice.answer, choice.params.logprobs is not None
         ids = [token.id for token in answer.tokens]
-        scores = [token.score for token in answer.tokens if token.score]
+        logprobs = [token.logprobs for token in answer.tokens if token.logprobs]
         return CompletionOutput(
             choice.index,
             answer.text,
             ids,
-            sum(score.logprob for score in scores) if scored else None,
-            list(map(self._logprobs, ids, scores)) if scored else None,
+            sum(entry.logprob for entry in logprobs) if has_logprobs else None,
+            list(map(self._logprobs_by_token, ids, logprobs)) if has_logprobs else None,
             answer.finish_reason,
             answer.stop_reason,
         )
 
-    def _logprobs(self, token: int, score: Score) -> dict[int, Logprob]:
-        name = self._frontend.tokenizer.token_text
-        entries = {token: Logprob(score.logprob, score.rank, name(token))}
-        for rank, (rival, logprob) in enumerate(score.best, 1):
-            entries.setdefault(rival, Logprob(logprob, rank, name(rival)))
-        return entries
+    def _logprobs_by_token(self, token: int, entry: TokenLogprobs) -> dict[int, Logprob]:
+        """Return one position's logprobs by token id: the token's own, and the top tokens'."""
+        token_text = self._frontend.tokenizer.token_text
+        by_token = {token: Logprob(entry.logprob, entry.rank, token_text(token))}
+        for rank, (top_token, logprob) in enumerate(entry.top_logprobs, 1):
+            by_token.setdefault(top_token, Logprob(logprob, rank, token_text(top_token)))
+        return by_token
 
 
-def run_choices(engine: Engine, choices: list[Choice]) -> Generator[Delta]:
-    """Steps the engine on the caller's thread until the choices end. Leaving early aborts them."""
+def stream_choices(engine: Engine, choices: list[Choice]) -> Generator[Delta]:
+    """Step the engine on the caller's thread, and yield the choices' deltas until all have ended.
+
+    Closing the generator aborts those that have not.
+    """
     pending = {choice.request.id: choice for choice in choices}
     try:
         for choice in choices:
-            engine.add(choice.request)
+            engine.add_request(choice.request)
         while pending:
             for output in engine.step():
                 delta = pending[output.request_id].advance(output)
                 if delta.finish_reason:
-                    engine.abort(output.request_id)
+                    engine.abort_request(output.request_id)
                     del pending[output.request_id]
                 yield delta
     finally:
         for request_id in pending:
-            engine.abort(request_id)
+            engine.abort_request(request_id)

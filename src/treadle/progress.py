@@ -1,3 +1,5 @@
+"""Shows progress bars on the terminal."""
+
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
@@ -6,11 +8,11 @@ import rich.progress
 
 Item = TypeVar("Item")
 
-quiet = False  # in a process that shares its terminal with the one that started it
+quiet = False  # set in a process that shares its terminal with the one that started it
 
 
 def track(items: Sequence[Item], title: str) -> Iterable[Item]:
-    """Shows a progress bar, but only on a terminal."""
+    """Iterate over the items under a progress bar, which shows only on a terminal."""
     console = rich.console.Console(stderr=True)
     hidden = quiet or not console.is_terminal
     return rich.progress.track(items, title, console=console, transient=True, disable=hidden)

@@ -23,13 +23,13 @@ class Routing:
 
     top_k: int
     sigmoid: bool = False
-    normalise: bool = True  # divides the chosen scores by their sum, or by least_total
-    least_total: float = 1e-20
+    renormalize: bool = True  # divides the chosen scores by their sum
+    min_weight_sum: float = 1e-20  # a smaller sum counts as this
     scale: float = 1.0
-    # Only the top_groups may be chosen from, ranked by the sum of their group_best experts.
-    groups: int = 1
-    top_groups: int = 1
-    group_best: int = 1
+    # Only the top_k_groups are chosen from, ranked by the sum of their group_score_top_k best.
+    num_groups: int = 1
+    top_k_groups: int = 1
+    group_score_top_k: int = 1
 
 
 class Ops(Protocol[T]):
@@ -38,7 +38,7 @@ class Ops(Protocol[T]):
     def embed(self, table: Matrix) -> T:
         """The table's row for each token, or the embedding that the batch gives in its place."""
 
-    def states(self, width: int) -> T:
+    def hidden_states(self, width: int) -> T:
         """The hidden state that the batch gives with each token."""
 
     def linear(self, x: T, matrix: Matrix, bias: Vector | None = None) -> T: ...
@@ -48,7 +48,7 @@ class Ops(Protocol[T]):
 
     def gelu(self, x: T) -> T: ...
 
-    def norm(self, x: T, gains: Vector, epsilon: float) -> T:
+    def rms_norm(self, x: T, weight: Vector, epsilon: float) -> T:
         """RMS norm over each run of len(gains) columns: the whole row, or each head."""
 
     def split(self, x: T, widths: Sequence[int]) -> list[T]: ...
@@ -56,13 +56,13 @@ class Ops(Protocol[T]):
     def concat(self, left: T, right: T, heads: int = 1) -> T:
         """Each head's columns of `left`, followed by its columns of `right`."""
 
-    def join_rows(self, x: T, count: int) -> T:
+    def merge_rows(self, x: T, count: int) -> T:
         """Lays each run of `count` rows end to end."""
 
-    def rotation(self, rope: Rope) -> T:
+    def rope_cos_sin(self, rope: Rope) -> T:
         """Each token's angles, for `rope`."""
 
-    def rope(self, x: T, rotation: T, adjacent: bool = False) -> T:
+    def rope(self, x: T, cos_sin: T, adjacent: bool = False) -> T:
         """Rotates value i of each head with value i + head_dim / 2, or else 2i with 2i + 1."""
 
     def attention(
@@ -84,13 +84,13 @@ class Ops(Protocol[T]):
     def experts(self, x: T, routes: T, gate_up: Matrix, down: Matrix) -> T:
         """The weighted sum of the chosen experts' gated MLPs."""
 
-    def sum_ranks(self, x: T) -> T:
+    def all_reduce(self, x: T) -> T:
         """The sum of every rank's x."""
 
-    def gather_ranks(self, x: T, widths: Sequence[int]) -> T:
+    def all_gather(self, x: T, widths: Sequence[int]) -> T:
         """Every rank's columns, side by side. Only the first rank's result is of use."""
 
-    def select(self, x: T) -> T:
+    def select_rows(self, x: T) -> T:
         """The rows whose logits the batch asks for."""
 
     def scale(self, x: T, factor: float) -> T: ...

@@ -31,7 +31,7 @@ class Precision(Enum):
 
 
 @dataclass(frozen=True)
-class Rows:
+class TensorSlice:
     """A run of rows of a checkpoint tensor, seen as a matrix whose rows are its last `axes`."""
 
     name: str
@@ -45,13 +45,13 @@ class Rows:
     def width(self) -> int:
         return len(self.columns) if self.columns else math.prod(self.shape[-self.axes :])
 
-    def cut(self, first: int, count: int) -> "Rows":
+    def slice_rows(self, first: int, count: int) -> "TensorSlice":
         return replace(self, first=self.first + first, count=count)
 
-    def own(self, run: range, split: Split) -> "Rows":
+    def shard(self, run: range, split: Split) -> "TensorSlice":
         """Some of the inputs for a split by ROW, and otherwise some of the outputs."""
         if split is not Split.ROW and len(self.shape) > 1:
-            return self.cut(run.start, len(run))
+            return self.slice_rows(run.start, len(run))
         return self if len(run) == self.width else replace(self, columns=run)
 
 
@@ -63,16 +63,18 @@ class Matrix:
     each expert has one part, whose rows are the inputs.
     """
 
-    experts: tuple[tuple[Rows, ...], ...]
+    experts: tuple[tuple[TensorSlice, ...], ...]
     split: Split
     gated: bool = False
     precision: Precision = Precision.NORMAL
     transposed: bool = False
     per_head: bool = False  # its experts are attention heads, and not a mixture
-    first: int | None = None  # if set, other ranks hold the other experts, or a table's other rows
+    shard_start: int | None = (
+        None  # if set, other ranks hold the other experts, or a table's other rows
+    )
 
     @property
-    def parts(self) -> list[Rows]:
+    def parts(self) -> list[TensorSlice]:
         return [part for expert in self.experts for part in expert]
 
     @property
@@ -91,7 +93,7 @@ class Matrix:
 class Vector:
     """A norm's gains or a bias: one-row parts, end to end."""
 
-    parts: tuple[Rows, ...]
+    parts: tuple[TensorSlice, ...]
     split: Split
 
 
@@ -99,20 +101,20 @@ Weight = Matrix | Vector
 
 
 class TensorSource(Protocol):
-    def dtype(self, rows: Rows) -> np.dtype[Any]:
+    def dtype(self, rows: TensorSlice) -> np.dtype[Any]:
         """Raises LoadError unless the tensor exists, with the declared shape."""
 
-    def read(self, rows: Rows) -> NDArray[Any]:
+    def read(self, rows: TensorSlice) -> NDArray[Any]:
         """Returns [count, width] values in the tensor's own dtype."""
 
-    def scales(self, rows: Rows) -> NDArray[np.float32]:
+    def scales(self, rows: TensorSlice) -> NDArray[np.float32]:
         """What FLOAT8 values must be multiplied by: [count, groups of SCALE_GROUP columns]."""
 
-    def input_scale(self, rows: Rows) -> float | None:
+    def input_scale(self, rows: TensorSlice) -> float | None:
         """The static scale of the activations that these FLOAT8 rows multiply, if one is stored."""
 
 
-def read_floats(source: TensorSource, rows: Rows) -> NDArray[np.float32]:
+def read_floats(source: TensorSource, rows: TensorSlice) -> NDArray[np.float32]:
     values = source.read(rows)
     if values.dtype != FLOAT8:
         return values.astype(np.float32)

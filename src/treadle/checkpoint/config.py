@@ -58,8 +58,8 @@ class Config:
         except msgspec.ValidationError as error:
             raise self.error(f"{key} is {self._values[key]!r}. {error}") from None
 
-    def size(self, key: str, default: int | None = None, *, most: int = MAX_SIZE) -> int:
-        return int(self.get(key, Annotated[int, msgspec.Meta(gt=0, le=most)], default))
+    def size(self, key: str, default: int | None = None, *, maximum: int = MAX_SIZE) -> int:
+        return int(self.get(key, Annotated[int, msgspec.Meta(gt=0, le=maximum)], default))
 
     def count(self, key: str, default: int = 0) -> int:
         return int(self.get(key, Annotated[int, msgspec.Meta(ge=0, le=MAX_SIZE)], default))

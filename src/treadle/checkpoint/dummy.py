@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.weights import FLOAT8, SCALE_GROUP, Rows
+from treadle.backends.weights import FLOAT8, SCALE_GROUP, TensorSlice
 
 POOL_SIZE = 2_097_143  # a prime, so that rows do not repeat
 DEVIATION, FLOAT8_DEVIATION = 0.02, 64
@@ -22,10 +22,10 @@ class DummyTensors:
         self._dtype, self._fp8 = np.dtype(dtype), fp8
         self._pool = cache(_make_pool)
 
-    def dtype(self, rows: Rows) -> np.dtype[Any]:
+    def dtype(self, rows: TensorSlice) -> np.dtype[Any]:
         return FLOAT8 if self._fp8 and PROJECTION.fullmatch(rows.name) else self._dtype
 
-    def read(self, rows: Rows) -> NDArray[Any]:
+    def read(self, rows: TensorSlice) -> NDArray[Any]:
         shape = rows.count, rows.width
         if len(rows.shape) == 1 and rows.name.endswith(".weight"):  # a norm's gains
             return np.ones(shape, self._dtype)
@@ -33,11 +33,11 @@ class DummyTensors:
         window = self._pool(self.dtype(rows))[start : start + min(shape[0] * shape[1], POOL_SIZE)]
         return window.reshape(shape) if window.size < POOL_SIZE else np.resize(window, shape)
 
-    def scales(self, rows: Rows) -> NDArray[np.float32]:
+    def scales(self, rows: TensorSlice) -> NDArray[np.float32]:
         shape = rows.count, -(-rows.width // SCALE_GROUP)
         return np.full(shape, DEVIATION / FLOAT8_DEVIATION, np.float32)
 
-    def input_scale(self, rows: Rows) -> float | None:
+    def input_scale(self, rows: TensorSlice) -> float | None:
         return None
 
 

@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.weights import SCALE_GROUP, Rows
+from treadle.backends.weights import SCALE_GROUP, TensorSlice
 from treadle.checkpoint.config import Config
-from treadle.checkpoint.stored import Stored
+from treadle.checkpoint.stored import StoredTensor
 from treadle.errors import LoadError
 
 SCALE_SUFFIXES = ("_scale_inv", "_scale")  # after "weight"; despite its name, the first multiplies
 
 
 @dataclass(frozen=True)
-class Fp8:
+class Fp8Config:
     block: tuple[int, int] | None  # rows and columns, where the config names a block size
 
     @classmethod
-    def from_config(cls, config: Config) -> "Fp8 | None":
+    def from_config(cls, config: Config) -> "Fp8Config | None":
         if not config.has("quantization_config"):
             return None
         settings = config.section("quantization_config")
@@ -42,7 +42,7 @@ class Fp8:
             raise config.error(f"FP8 blocks must all be one size, a multiple of {SCALE_GROUP} wide")
         return cls(block)
 
-    def tile(self, name: str, shape: tuple[int, ...], scale: Stored) -> tuple[int, int]:
+    def tile(self, name: str, shape: tuple[int, ...], scale: StoredTensor) -> tuple[int, int]:
         """The rows and columns under each scale. Edge blocks are short, so dividing cannot tell."""
         *stack, rows, columns = shape
         if self.block:
@@ -57,7 +57,7 @@ class Fp8:
             f"{name} is {list(shape)}, and scales of {list(scale.shape)} do not fit it."
         )
 
-    def read_scales(self, rows: Rows, scale: Stored) -> NDArray[np.float32]:
+    def read_scales(self, rows: TensorSlice, scale: StoredTensor) -> NDArray[np.float32]:
         """Implements TensorSource.scales."""
         height, width = self.tile(rows.name, rows.shape, scale)
         down, across = -(-rows.shape[-2] // height), -(-rows.width // width)

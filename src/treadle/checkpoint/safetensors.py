@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from treadle.checkpoint.files import reading
-from treadle.checkpoint.stored import DTYPES, Stored
+from treadle.checkpoint.stored import DTYPES, StoredTensor
 from treadle.errors import LoadError
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -34,7 +34,7 @@ def make_header(tensors: Mapping[str, tuple[str, tuple[int, ...]]]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def read_header(path: Path) -> dict[str, Stored]:
+def read_header(path: Path) -> dict[str, StoredTensor]:
     try:
         with reading(path) as file:
             size = path.stat().st_size
@@ -57,6 +57,6 @@ def read_header(path: Path) -> dict[str, Stored]:
         if dtype is not None and end - begin != math.prod(entry.shape) * dtype.itemsize:
             raise LoadError(f"{path} has a broken header: {name}'s bytes do not fit its shape.")
     return {
-        name: Stored(path, start + entry.data_offsets[0], entry.dtype, entry.shape)
+        name: StoredTensor(path, start + entry.data_offsets[0], entry.dtype, entry.shape)
         for name, entry in entries.items()
     }

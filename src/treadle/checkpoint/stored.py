@@ -23,7 +23,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     path: Path
     offset: int
     dtype: str

@@ -10,11 +10,11 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.weights import FLOAT8, Rows
+from treadle.backends.weights import FLOAT8, TensorSlice
 from treadle.checkpoint import safetensors, torch_zip
 from treadle.checkpoint.files import read_json, reading
-from treadle.checkpoint.fp8 import SCALE_SUFFIXES, Fp8
-from treadle.checkpoint.stored import DTYPES, Stored
+from treadle.checkpoint.fp8 import SCALE_SUFFIXES, Fp8Config
+from treadle.checkpoint.stored import DTYPES, StoredTensor
 from treadle.errors import LoadError
 
 SAFETENSORS, PICKLE, INDEX = "model.safetensors", "pytorch_model.bin", ".index.json"
@@ -36,17 +36,17 @@ def canonical(name: str) -> str:
     return re.sub(r"^model\.(?=visual\.)|(?<=^model\.)language_model\.", "", name)
 
 
-class Tensors:
+class CheckpointTensors:
     """Implements TensorSource."""
 
-    def __init__(self, folder: Path, fp8: Fp8 | None) -> None:
+    def __init__(self, folder: Path, fp8: Fp8Config | None) -> None:
         self._folder = folder
-        self._fp8 = fp8 or Fp8(None)
-        self.stored: dict[str, Stored] = {}
+        self._fp8 = fp8 or Fp8Config(None)
+        self.stored: dict[str, StoredTensor] = {}
         for name in shard_names(folder):
             self.stored |= {canonical(key): own for key, own in _read_header(folder / name).items()}
 
-    def check(self, declared: Collection[Rows], spare: tuple[str, ...]) -> None:
+    def check(self, declared: Collection[TensorSlice], spare: tuple[str, ...]) -> None:
         """`spare` holds the prefixes of layers that the model knows it does without."""
         for rows in declared:
             if self.dtype(rows) == FLOAT8:
@@ -60,7 +60,7 @@ class Tensors:
                     "which the model that config.json describes would not use."
                 )
 
-    def dtype(self, rows: Rows) -> np.dtype[Any]:
+    def dtype(self, rows: TensorSlice) -> np.dtype[Any]:
         stored = self.find(rows.name)
         if stored.shape != rows.shape:
             raise LoadError(
@@ -71,14 +71,14 @@ class Tensors:
             raise LoadError(f"{rows.name} is FP8, which only a matrix may be.")
         return DTYPES[stored.dtype]
 
-    def read(self, rows: Rows) -> NDArray[Any]:
+    def read(self, rows: TensorSlice) -> NDArray[Any]:
         flat = self.find(rows.name).read(rows.first * rows.width, rows.count * rows.width)
         return flat.reshape(rows.count, rows.width)
 
-    def scales(self, rows: Rows) -> NDArray[np.float32]:
+    def scales(self, rows: TensorSlice) -> NDArray[np.float32]:
         return self._fp8.read_scales(rows, self._scale(rows.name))
 
-    def input_scale(self, rows: Rows) -> float | None:
+    def input_scale(self, rows: TensorSlice) -> float | None:
         if (name := rows.name.removesuffix("weight") + "input_scale") not in self.stored:
             return None
         stored = self.find(name)
@@ -88,7 +88,7 @@ class Tensors:
         stacked = len(rows.shape) > 2 and scales.size == rows.shape[0]  # one for each expert
         return float(scales[rows.first // rows.shape[-2]] if stacked else scales.max())
 
-    def find(self, name: str) -> Stored:
+    def find(self, name: str) -> StoredTensor:
         stored = self.stored.get(name)
         if stored is None:
             raise LoadError(f"The checkpoint in {self._folder} has no tensor {name}.")
@@ -96,7 +96,7 @@ class Tensors:
             raise LoadError(f"{name} is {stored.dtype}; Treadle reads {', '.join(DTYPES)}.")
         return stored
 
-    def _scale(self, name: str) -> Stored:
+    def _scale(self, name: str) -> StoredTensor:
         for suffix in SCALE_SUFFIXES:
             if name + suffix in self.stored:
                 return self.find(name + suffix)
@@ -115,7 +115,7 @@ def _read_index(path: Path) -> list[str]:
     return names
 
 
-def _read_header(path: Path) -> dict[str, Stored]:
+def _read_header(path: Path) -> dict[str, StoredTensor]:
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on too long a name)
         raise LoadError(f"{path} is missing.")
     with reading(path) as file:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from treadle.checkpoint.safetensors import MAX_HEADER_BYTES, Count
-from treadle.checkpoint.stored import DTYPES, Stored
+from treadle.checkpoint.stored import DTYPES, StoredTensor
 from treadle.errors import LoadError
 
 STORAGES = {"BFloat16Storage": "BF16", "HalfStorage": "F16", "FloatStorage": "F32"}
@@ -47,7 +47,7 @@ class _Unpickler(pickle.Unpickler):
         return identity[1:3]
 
 
-def read_header(path: Path) -> dict[str, Stored]:
+def read_header(path: Path) -> dict[str, StoredTensor]:
     try:
         with zipfile.ZipFile(path) as archive:
             members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
@@ -69,7 +69,9 @@ def read_header(path: Path) -> dict[str, Stored]:
         raise LoadError(f"{path} is not a plain PyTorch checkpoint: {error}.") from None
 
 
-def _locate(path: Path, name: str, view: _View, members: dict[str, zipfile.ZipInfo]) -> Stored:
+def _locate(
+    path: Path, name: str, view: _View, members: dict[str, zipfile.ZipInfo]
+) -> StoredTensor:
     dtype, key = view.storage
     member, item = members[f"data/{key}"], DTYPES[dtype].itemsize if dtype in DTYPES else 0
     for axis, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
@@ -82,4 +84,4 @@ def _locate(path: Path, name: str, view: _View, members: dict[str, zipfile.ZipIn
     with path.open("rb") as file:
         file.seek(member.header_offset + 26)  # the lengths of the member's name and extra field
         start = member.header_offset + 30 + sum(struct.unpack("<2H", file.read(4)))
-    return Stored(path, start + view.first * item, dtype, view.shape)
+    return StoredTensor(path, start + view.first * item, dtype, view.shape)

@@ -8,9 +8,9 @@ import typer
 
 from treadle.cli.flags import ModelFlags, takes_model
 from treadle.engine.engine import Engine
-from treadle.engine.sampling import SamplingParams
 from treadle.errors import LoadError, RequestError
-from treadle.llm import run_choices
+from treadle.llm import stream_choices
+from treadle.sampling_params import SamplingParams
 from treadle.text.choice import Choice
 
 # A model's text must not be able to command the terminal.
@@ -51,7 +51,7 @@ def chat(
         elif line:
             asked = [*history, {"role": "user", "content": line}]
             try:
-                [choice] = frontend.choices(frontend.chat_prompt(asked), params)
+                [choice] = frontend.create_choices(frontend.chat_prompt(asked), params)
             except RequestError as error:
                 print(f"Error: {error} /clear starts afresh.", file=sys.stderr)
                 continue
@@ -69,7 +69,7 @@ def _read_line(prompt: str) -> str:
 
 
 def _print_answer(engine: Engine, choice: Choice) -> None:
-    deltas = run_choices(engine, [choice])
+    deltas = stream_choices(engine, [choice])
     with contextlib.suppress(KeyboardInterrupt), contextlib.closing(deltas):
         for delta in deltas:
             print(CONTROL_CHARACTERS.sub("", delta.text), end="", flush=True)

@@ -1,6 +1,6 @@
 from treadle.backends.cpu import _kernels, machine
 from treadle.backends.cpu.backend import CpuBackend
-from treadle.engine.loader import format_bytes
+from treadle.engine.loading.memory import format_bytes
 
 
 def doctor() -> None:

@@ -9,10 +9,10 @@ from typing import Annotated, Any, get_type_hints
 import msgspec
 import typer
 
-from treadle.cluster.start import load
 from treadle.engine.engine import Engine
 from treadle.engine.options import EngineOptions, Json
 from treadle.frontend import Frontend
+from treadle.launch import load_model
 
 VARIABLES = {"skip_warmup": "VLLM_SKIP_WARMUP", "device": "TREADLE_DEVICE"}
 HELP = {
@@ -63,7 +63,7 @@ class ModelFlags:
     chat_template: str | None
 
     def load(self) -> tuple[Frontend, Engine]:
-        return load(self.name, self.options, self.chat_template)
+        return load_model(self.name, self.options, self.chat_template)
 
 
 def takes_model(command: Callable[..., None]) -> Callable[..., None]:

@@ -4,8 +4,8 @@ from typing import Annotated
 import msgspec
 from typer import Argument, Option
 
-from treadle.cluster.rank_table import RankTable
 from treadle.errors import TreadleError
+from treadle.kv_transfer.rank_table import RankTable
 
 
 def ranktable(

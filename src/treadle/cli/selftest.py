@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from treadle.cli.flags import HELP
-from treadle.engine.backends import choose_backend
+from treadle.engine.loading.backend import choose_backend
 from treadle.engine.options import EngineOptions
 from treadle.errors import TreadleError
 

@@ -12,11 +12,11 @@ import typer
 from typer import Option
 
 from treadle.cli.flags import ModelFlags, takes_model
-from treadle.cluster.options import ClusterOptions
-from treadle.cluster.start import load_service
-from treadle.engine.messages import Service
+from treadle.engine.core import EngineCore
 from treadle.errors import TreadleError
 from treadle.frontend import Frontend
+from treadle.kv_transfer.options import KVTransferOptions
+from treadle.launch import load_engine_core
 from treadle.server.options import ServerOptions
 
 log = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ def serve(
     ] = None,
     prompt_cache_size: Annotated[
         float, Option(min=0.001, max=2**20, help="The most GiB to keep there.")
-    ] = ClusterOptions.prompt_cache_size,
+    ] = KVTransferOptions.prompt_cache_size,
     data_parallel_size: Annotated[
         int, _scaling("Engines behind the one port.", min=1, max=256)
     ] = 1,
@@ -93,11 +93,11 @@ def serve(
     ] = None,
     kv_lease: Annotated[
         float, _scaling("Seconds for which blocks are held for a peer.", min=0)
-    ] = ClusterOptions.kv_lease,
+    ] = KVTransferOptions.kv_lease,
     kv_timeout: Annotated[
         float,
         _scaling("Seconds to wait for a peer, before computing its blocks.", min=0.01, max=3600),
-    ] = ClusterOptions.kv_timeout,
+    ] = KVTransferOptions.kv_timeout,
     rank_table: Annotated[
         str | None,
         _scaling("Devices' addresses.", envvar="DISAGGREGATED_PREFILL_RANK_TABLE_PATH"),
@@ -125,8 +125,7 @@ def serve(
         max_num_queued_tokens=max_num_queued_tokens,
         step_timeout=step_timeout,
     )
-    cluster = ClusterOptions(
-        data_parallel_size=data_parallel_size,
+    kv_options = KVTransferOptions(
         kv_role=kv_role and kv_role.value,
         kv_host=kv_host,
         kv_port=kv_port,
@@ -144,10 +143,10 @@ def serve(
     with ExitStack() as stack:  # first, so that a busy port costs no load
         sockets = [stack.enter_context(listen(host, own)) for own in wanted]
         port, *other = (own.getsockname()[1] for own in sockets)
-        frontend, service = _load(model, cluster, step_timeout)
+        frontend, core = _load(model, kv_options, data_parallel_size, step_timeout)
         names = served_model_name or [model.name]
         server = Server(
-            create_app(frontend, service, names, options),
+            create_app(frontend, core, names, options),
             shutdown_timeout,
             *other,
             ssl_certfile=ssl_certfile,
@@ -163,14 +162,14 @@ def serve(
 
 
 def _load(
-    model: ModelFlags, cluster: ClusterOptions, step_timeout: float
-) -> tuple[Frontend, Service]:
-    given = model.name, model.options, model.chat_template, cluster
-    if cluster.data_parallel_size == 1:
-        return load_service(*given)
-    from treadle.cluster.replicas import load_replicas
+    model: ModelFlags, kv_options: KVTransferOptions, num_replicas: int, step_timeout: float
+) -> tuple[Frontend, EngineCore]:
+    given = model.name, model.options, model.chat_template, kv_options
+    if num_replicas == 1:
+        return load_engine_core(*given)
+    from treadle.replicas.pool import load_replicas
 
-    return load_replicas(*given, step_timeout)
+    return load_replicas(*given, num_replicas, step_timeout)
 
 
 def _check_certificate(chain: Path | None, key: Path | None) -> None:

@@ -2,10 +2,11 @@
 
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.weights import Matrix, TensorSource
-from treadle.engine.loader import load_weights, plan_cache
+from treadle.engine.loading.loader import load_weights
+from treadle.engine.loading.memory import plan_kv_cache
 from treadle.engine.options import EngineOptions
-from treadle.engine.runner import Runner
-from treadle.models.decoder import Decoder
+from treadle.engine.runner import ModelRunner
+from treadle.layers.decoder import Decoder
 from treadle.progress import track
 
 WINDOW = 512
@@ -17,15 +18,20 @@ def measure_input_peaks(
     """By tensor name, one for each expert that the tensor holds."""
     backend, size = CpuBackend(), min(WINDOW, model.context_length)
     options = EngineOptions(max_model_len=size)
-    num_blocks, _ = plan_cache(backend, model, source, options, backend.free_memory())
+    num_blocks, _ = plan_kv_cache(backend, model, source, options, backend.free_memory())
     load_weights(backend, model.weights, source)
     backend.allocate_cache(model.cache_shape, num_blocks, options.block_size)
     matrices = [own for own in model.weights if isinstance(own, Matrix) and not own.transposed]
     watches = list(map(backend.watch_inputs, matrices))
 
-    runner, blocks = Runner(backend, model, model.vocab_size), range(-(-size // options.block_size))
+    runner, blocks = (
+        ModelRunner(backend, model, model.vocab_size),
+        range(-(-size // options.block_size)),
+    )
     for start in track(range(0, len(tokens), size), "Calibrating"):
-        runner.hidden_states(runner.window(tokens[start : start + size], 0, list(blocks)))
+        runner.compute_hidden_states(
+            runner.single_sequence_batch(tokens[start : start + size], 0, list(blocks))
+        )
 
     peaks: dict[str, list[float]] = {}
     for matrix, watch in zip(matrices, watches, strict=True):

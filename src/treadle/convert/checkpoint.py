@@ -14,14 +14,14 @@ from treadle.backends.weights import Matrix, Precision
 from treadle.checkpoint.config import Config
 from treadle.checkpoint.files import read_json, read_text
 from treadle.checkpoint.hub import SMALL_FILES, Repository
-from treadle.checkpoint.tensors import INDEX, NOT_WEIGHTS, SAFETENSORS, Tensors
+from treadle.checkpoint.tensors import INDEX, NOT_WEIGHTS, SAFETENSORS, CheckpointTensors
 from treadle.convert.calibration import measure_input_peaks
 from treadle.convert.quantise import Scheme
 from treadle.convert.writer import Piece, appearing_whole, write_shards
-from treadle.engine.checkpoint import open_tensors
+from treadle.engine.loading.checkpoint import open_tensors
 from treadle.errors import TreadleError
+from treadle.layers.decoder import Decoder
 from treadle.models import build_model
-from treadle.models.decoder import Decoder
 from treadle.text.tokenizer import Tokenizer
 
 COPY_VALUES = 1 << 22
@@ -54,7 +54,7 @@ def convert_checkpoint(
         for key in tensors.stored
         # Layers for drafting never run, so they cannot be calibrated.
         if not NOT_WEIGHTS.search(key)
-        and not (calibration and key.startswith(model.spare_prefixes))
+        and not (calibration and key.startswith(model.unused_prefixes))
     ]
     kept = (key for key, own in tensors.stored.items() if key not in chosen and len(own.shape) > 1)
     ignored = sorted({"lm_head", *(key[:-7] for key in kept if key.endswith(".weight"))})
@@ -84,7 +84,7 @@ def _calibration_tokens(path: Path, folder: Path, model: Decoder) -> list[int]:
     return [token for token in tokens if token < model.vocab_size]
 
 
-def _projections(model: Decoder, tensors: Tensors) -> set[str]:
+def _projections(model: Decoder, tensors: CheckpointTensors) -> set[str]:
     """The text layers' matrices, apart from routers; and whatever else is FP8 already."""
     matrices = (own for own in model.weights if isinstance(own, Matrix))
     names = {
@@ -94,7 +94,9 @@ def _projections(model: Decoder, tensors: Tensors) -> set[str]:
     return chosen | {name for name, own in tensors.stored.items() if own.dtype == "F8_E4M3"}
 
 
-def _quantised(tensors: Tensors, name: str, scheme: Scheme, peaks: dict[str, list[float]]) -> Piece:
+def _quantised(
+    tensors: CheckpointTensors, name: str, scheme: Scheme, peaks: dict[str, list[float]]
+) -> Piece:
     shape = tensors.stored[name].shape
     written = {
         name: ("F8_E4M3", shape),
@@ -108,7 +110,7 @@ def _quantised(tensors: Tensors, name: str, scheme: Scheme, peaks: dict[str, lis
     return Piece(written, arrays)
 
 
-def _copied(tensors: Tensors, name: str) -> Piece:
+def _copied(tensors: CheckpointTensors, name: str) -> Piece:
     stored = tensors.find(name)
     starts = range(0, stored.size, COPY_VALUES)
     arrays = (stored.read(first, min(COPY_VALUES, stored.size - first)) for first in starts)

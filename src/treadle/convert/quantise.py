@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.weights import FLOAT8, Rows, TensorSource, read_floats
+from treadle.backends.weights import FLOAT8, TensorSlice, TensorSource, read_floats
 from treadle.errors import LoadError
 
 BLOCK = 128
@@ -67,7 +67,7 @@ class Scheme:
         for start in range(0, math.prod(stack) * rows, rows):
             for first in range(0, rows, BLOCK):
                 values = read_floats(
-                    source, Rows(name, shape, start + first, min(BLOCK, rows - first))
+                    source, TensorSlice(name, shape, start + first, min(BLOCK, rows - first))
                 )
                 peaks = np.maximum.reduceat(abs(values), np.arange(0, columns, width), axis=1)
                 if not np.isfinite(peaks).all():

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from treadle.checkpoint.safetensors import make_header
 from treadle.checkpoint.stored import DTYPES
 from treadle.checkpoint.tensors import INDEX, SAFETENSORS
-from treadle.engine.loader import format_bytes
+from treadle.engine.loading.memory import format_bytes
 from treadle.errors import TreadleError
 from treadle.progress import track
 

@@ -1,1 +1,1 @@
-"""Schedules requests and runs the model on them."""
+"""Schedules requests and runs the model on them. `engine.py` has the step loop."""

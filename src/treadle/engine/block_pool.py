@@ -1,4 +1,4 @@
-"""Which KV blocks are in use, and which prefixes they hold. Integers only."""
+"""Tracks which KV blocks are in use, and which prefixes they hold. It handles integers only."""
 
 import hashlib
 from array import array
@@ -6,51 +6,58 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
 
-def root_key(salt: str) -> bytes:
-    # The tag keeps a salt from passing for a key followed by tokens.
-    return hashlib.sha256(b"salt" + hashlib.sha256(salt.encode()).digest()).digest()
+def hash_salt(cache_salt: str) -> bytes:
+    """Return the hash that stands as the parent of a sequence's first block."""
+    # The tag keeps a salt from passing for a parent hash followed by tokens.
+    return hashlib.sha256(b"salt" + hashlib.sha256(cache_salt.encode()).digest()).digest()
 
 
-def block_key(parent: bytes, tokens: Sequence[int], image_digests: bytes) -> bytes:
-    """Stands for a full block's tokens and images, and for everything before them."""
-    return hashlib.sha256(parent + array("i", tokens).tobytes() + image_digests).digest()
+def hash_block(parent_hash: bytes, tokens: Sequence[int], image_digests: bytes) -> bytes:
+    """Return a hash of a full block's tokens and images, and of everything before them."""
+    return hashlib.sha256(parent_hash + array("i", tokens).tobytes() + image_digests).digest()
 
 
 class BlockPool:
-    """Hands out used blocks before untouched ones, so memory grows only with what is kept, and
-    evicts a cached prefix last of all."""
+    """Allocates KV blocks by number, counts their references, and keeps the prefix cache.
+
+    It reuses freed blocks before untouched ones, so that memory grows only with what is kept, and
+    evicts a cached block only when there is no other.
+    """
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
         self._num_touched = 0
-        self._users = Counter[int]()
+        self._ref_counts = Counter[int]()
         self._empty: list[int] = []
         self._evictable = OrderedDict[int, None]()  # cached and unused, oldest first
-        self._block_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._block_by_hash: dict[bytes, int] = {}
+        self._hash_by_block: dict[int, bytes] = {}
 
     @property
     def num_free(self) -> int:
         return self.num_blocks - self._num_touched + len(self._empty) + len(self._evictable)
 
-    def find_prefix(self, keys: Iterable[bytes]) -> list[int]:
+    def find_prefix(self, block_hashes: Iterable[bytes]) -> list[int]:
+        """Return the cached blocks that have these hashes, up to the first miss."""
         blocks = []
-        for key in keys:
-            if (block := self._block_of.get(key)) is None:
+        for block_hash in block_hashes:
+            if (block := self._block_by_hash.get(block_hash)) is None:
                 break
             blocks.append(block)
         return blocks
 
-    def num_unused(self, cached: Iterable[int]) -> int:
-        """By how much sharing these blocks would lower `num_free`."""
-        return sum(block in self._evictable for block in cached)
+    def num_evictable(self, cached_blocks: Iterable[int]) -> int:
+        """Return how many of these blocks count as free now, and would not once acquired."""
+        return sum(block in self._evictable for block in cached_blocks)
 
-    def share(self, cached: Iterable[int]) -> None:
-        for block in cached:
+    def acquire(self, cached_blocks: Iterable[int]) -> None:
+        """Add a reference to each of these cached blocks, which protects it from eviction."""
+        for block in cached_blocks:
             self._evictable.pop(block, None)
-            self._users[block] += 1
+            self._ref_counts[block] += 1
 
     def allocate(self) -> int:
+        """Return a free block, with one reference. `num_free` must be above zero."""
         if self._empty:
             block = self._empty.pop()
         elif self._num_touched < self.num_blocks:
@@ -58,28 +65,32 @@ class BlockPool:
             self._num_touched += 1
         else:
             block, _ = self._evictable.popitem(last=False)
-            del self._block_of[self._key_of.pop(block)]
-        self._users[block] = 1
+            del self._block_by_hash[self._hash_by_block.pop(block)]
+        self._ref_counts[block] = 1
         return block
 
-    def publish(self, block: int, key: bytes) -> int:
-        """Offers a computed block to the prefix cache. Returns the block to use from now on: if the
-        cache already has a twin, its contents are the same bit for bit."""
-        twin = self._block_of.setdefault(key, block)
-        if twin == block:
-            self._key_of[block] = key
+    def cache_block(self, block: int, block_hash: bytes) -> int:
+        """Add a computed block to the prefix cache, and return the block to use from now on.
+
+        If the cache already has a block with this hash, the reference moves to that one, whose
+        contents are the same bit for bit.
+        """
+        cached_block = self._block_by_hash.setdefault(block_hash, block)
+        if cached_block == block:
+            self._hash_by_block[block] = block_hash
         else:
-            self.share([twin])
+            self.acquire([cached_block])
             self.release([block])
-        return twin
+        return cached_block
 
     def release(self, blocks: Sequence[int]) -> None:
-        for block in reversed(blocks):  # a prefix outlives its continuations
-            self._users[block] -= 1
-            if self._users[block]:
+        """Drop a reference to each block. A cached block stays cached until it is evicted."""
+        for block in reversed(blocks):  # so that a prefix is evicted after its continuations
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
                 continue
-            del self._users[block]
-            if block in self._key_of:
+            del self._ref_counts[block]
+            if block in self._hash_by_block:
                 self._evictable[block] = None
             else:
                 self._empty.append(block)

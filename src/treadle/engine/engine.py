@@ -1,110 +1,180 @@
-"""The step loop: schedule, run, update."""
+"""Runs the step loop: schedule, run, update."""
 
 import time
 
-from treadle.engine.messages import Output, Prefix, Request, Stats
-from treadle.engine.pacer import Pacer
+import numpy as np
+
+from treadle.engine.core import KVCacheView
+from treadle.engine.messages import EngineOutput, EngineStats, PrefixBlocks, Request
+from treadle.engine.prefill_budget import PrefillBudget
 from treadle.engine.profiler import Profiler
-from treadle.engine.runner import Result, Runner
-from treadle.engine.scheduler import Scheduler, Work
+from treadle.engine.runner import ModelRunner, RunnerOutput
+from treadle.engine.scheduler import ScheduledRequest, Scheduler
 from treadle.engine.sequence import Sequence
 from treadle.engine.speculation.speculator import Speculator
 
 
 class Engine:
-    """Belongs to one thread at a time."""
+    """Generates tokens for the requests that it is given, one batch of them in each step.
+
+    It belongs to one thread at a time. Other threads reach it through an EngineThread.
+    """
 
     def __init__(
         self,
         scheduler: Scheduler,
-        runner: Runner,
-        pacer: Pacer,
+        runner: ModelRunner,
+        prefill_budget: PrefillBudget,
         profiler: Profiler | None = None,
         speculator: Speculator | None = None,
     ) -> None:
         self.scheduler = scheduler
         self.runner = runner
         self.speculator = speculator
-        self._pacer, self._profiler = pacer, profiler
+        self._prefill_budget, self._profiler = prefill_budget, profiler
         self._num_computed_tokens = 0
 
     @property
-    def has_work(self) -> bool:
+    def has_unfinished_requests(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
-    def add(self, request: Request, pulled: Prefix | None = None) -> None:
-        self.scheduler.add(Sequence(request, pulled))
+    def add_request(self, request: Request, imported_blocks: PrefixBlocks | None = None) -> None:
+        """Queue a request. `imported_blocks` are blocks of its prompt that need no computing."""
+        self.scheduler.add(Sequence(request, imported_blocks))
 
-    def abort(self, request_id: int) -> None:
-        """Does nothing if the request has already ended."""
+    def abort_request(self, request_id: int) -> None:
+        """Drop a request and free its blocks. Does nothing if it has already ended."""
         self.scheduler.remove(request_id)
         if self.speculator:
-            self.speculator.forget(request_id)
-        if self._profiler and not self.has_work:
+            self.speculator.remove(request_id)
+        if self._profiler and not self.has_unfinished_requests:
             self._profiler.report()
 
-    def step(self) -> list[Output]:
-        start = time.perf_counter()
-        plan = self.scheduler.schedule(self._pacer.tokens)
-        for work in plan:
-            work.sequence.started = work.sequence.started or time.monotonic()
-            if work.sequence.pulled:
-                self._store(work.sequence, work.sequence.pulled)
-        if self.speculator:
-            plan, results = self._speculate(self.speculator, plan)
-        else:
-            results = self.runner.run(plan)
-        sizes = [work.end - work.start for work in plan]
-        self._pacer.observe(sum(size for size in sizes if size > 1), time.perf_counter() - start)
-        if self._profiler:
-            self._profiler.count_step(start, sum(sizes) + sum(len(work.draft) for work in plan))
-        return [output for output in map(self._update, plan, results) if output]
+    def abort_failed_batch(self) -> list[int]:
+        """Drop the requests that a step which raised was working on, and return their ids."""
+        request_ids = list(self.scheduler.running or self.scheduler.waiting)
+        for request_id in request_ids:
+            self.abort_request(request_id)
+        return request_ids
 
-    def stats(self) -> Stats:
+    def step(self) -> list[EngineOutput]:
+        """Run one batch, and return an output for each request that got tokens or ended."""
+        start_time = time.perf_counter()
+        scheduled = self.scheduler.schedule(self._prefill_budget.num_tokens)
+        for sequence, *_ in scheduled:
+            sequence.first_scheduled_time = sequence.first_scheduled_time or time.monotonic()
+            if sequence.imported_blocks:
+                self._write_imported_blocks(sequence, sequence.imported_blocks)
+        if self.speculator:
+            scheduled, results = self._run_with_drafts(self.speculator, scheduled)
+        else:
+            results = self.runner.run(scheduled)
+        self._record_step(scheduled, start_time)
+        return [output for output in map(self._update, scheduled, results) if output]
+
+    def stats(self) -> EngineStats:
+        """Return the present load and the running totals. Any thread may call it."""
         scheduler = self.scheduler
-        return Stats(
+        return EngineStats(
             num_running=len(scheduler.running),
             num_waiting=len(scheduler.waiting),
             num_free_blocks=scheduler.pool.num_free,
             num_blocks=scheduler.pool.num_blocks,
             num_preemptions=scheduler.num_preemptions,
             num_computed_tokens=self._num_computed_tokens,
-            counts=self.runner.backend.counts()
-            | (self.speculator.counts if self.speculator else {}),
+            counters=self.runner.backend.counters()
+            | (self.speculator.counters if self.speculator else {}),
         )
 
-    def _speculate(
-        self, speculator: Speculator, plan: list[Work]
-    ) -> tuple[list[Work], list[Result]]:
-        drafts = speculator.draft(plan, self.scheduler.max_num_batched_tokens - len(plan))
-        plan = [
-            self.scheduler.with_draft(work, draft) if draft else work
-            for work, draft in zip(plan, drafts, strict=True)
+    def kv_cache_view(self) -> KVCacheView:
+        """Return a view of the prefix cache that any thread may use."""
+        scheduler = self.scheduler
+        return KVCacheView(
+            scheduler.block_size,
+            self._block_shape(),
+            scheduler.prompt_block_hashes,
+            scheduler.num_cached_blocks,
+        )
+
+    def prefault_kv_cache(self, max_bytes: int) -> None:
+        """Write zeros to the first blocks, so that a later write does not wait for page faults.
+
+        It must come before the first request.
+        """
+        zeros = np.zeros((1, *self._block_shape()), np.uint8)
+        for block in range(min(max_bytes // zeros.nbytes, self.scheduler.pool.num_blocks)):
+            self.runner.write_blocks([block], zeros)
+
+    def _block_shape(self) -> tuple[int, ...]:
+        return self.runner.read_blocks([0]).shape[1:]
+
+    def _write_imported_blocks(self, sequence: Sequence, imported: PrefixBlocks) -> None:
+        """Copy a newly admitted sequence's imported blocks into the KV cache."""
+        sequence.imported_blocks, (first_block, data) = None, imported
+        self.runner.write_blocks(sequence.blocks[first_block : first_block + len(data)], data)
+        start = first_block * self.scheduler.block_size
+        self.scheduler.mark_computed(sequence, start, sequence.num_computed)
+
+    def _run_with_drafts(
+        self, speculator: Speculator, scheduled: list[ScheduledRequest]
+    ) -> tuple[list[ScheduledRequest], list[RunnerOutput]]:
+        """Add draft tokens to the batch and run it. Return the new batch and its results."""
+        token_budget = self.scheduler.max_num_batched_tokens - len(scheduled)
+        drafts = speculator.propose(scheduled, token_budget)
+        scheduled = [
+            self.scheduler.add_draft(request, draft) if draft else request
+            for request, draft in zip(scheduled, drafts, strict=True)
         ]
-        start = time.perf_counter()
-        results = self.runner.run(plan)
-        speculator.observe(plan, results, time.perf_counter() - start)
-        return plan, results
+        start_time = time.perf_counter()
+        results = self.runner.run(scheduled)
+        speculator.observe(scheduled, results, time.perf_counter() - start_time)
+        return scheduled, results
 
-    def _store(self, sequence: Sequence, pulled: Prefix) -> None:
-        sequence.pulled, (first, contents) = None, pulled
-        self.runner.write_blocks(sequence.blocks[first : first + len(contents)], contents)
-        start = first * self.scheduler.block_size
-        self.scheduler.complete(sequence, start, sequence.num_computed)
+    def _record_step(self, scheduled: list[ScheduledRequest], start_time: float) -> None:
+        """Report a step's size and duration to the prefill budget and to the profiler."""
+        sizes = [request.end - request.start for request in scheduled]
+        num_prefill_tokens = sum(size for size in sizes if size > 1)
+        self._prefill_budget.observe(num_prefill_tokens, time.perf_counter() - start_time)
+        if self._profiler:
+            num_draft_tokens = sum(len(request.draft) for request in scheduled)
+            self._profiler.record_step(start_time, sum(sizes) + num_draft_tokens)
 
-    def _update(self, work: Work, result: Result) -> Output | None:
-        sequence = work.sequence
-        sequence.prompt_scores += result.prompt_scores
-        computed = work.end + max(len(result.tokens) - 1, 0)  # with the drafts that were right
-        self.scheduler.complete(sequence, work.start, computed)
-        self._num_computed_tokens += computed - work.start
-        if work.end + len(result.tokens) < len(sequence.tokens):
+    def _update(self, scheduled: ScheduledRequest, result: RunnerOutput) -> EngineOutput | None:
+        """Apply the runner's result to its sequence, which nothing else adds tokens to.
+
+        Return the request's output, or None if the step ended in the middle of its prefill.
+        """
+        sequence, start, end, _ = scheduled
+        is_mid_prefill, is_first_output = end < len(sequence.tokens), not sequence.num_generated
+        sequence.tokens += result.tokens
+        sequence.prompt_logprobs += result.prompt_logprobs
+        num_computed = end + max(len(result.tokens) - 1, 0)  # with the accepted draft tokens
+        self.scheduler.mark_computed(sequence, start, num_computed)
+        self._num_computed_tokens += num_computed - start
+        if is_mid_prefill:
             return None
-        request, is_first = sequence.request, sequence.num_generated == len(result.tokens)
-        output = sequence.output(result.tokens, result.scores)
-        first, end = request.copies_from, request.num_portable_blocks(self.scheduler.block_size)
-        if is_first and first is not None and first < end:
-            output.prefix = Prefix(first, self.runner.read_blocks(sequence.blocks[first:end]))
+
+        prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, []
+        output = EngineOutput(
+            sequence.request.id,
+            result.tokens[:-1] if result.error else result.tokens,
+            result.logprobs,
+            prompt_logprobs,
+            sequence.num_cached_tokens or 0,
+            result.finish_reason if result.tokens else "length",  # max_tokens was 0
+            result.error,
+            sequence.first_scheduled_time,
+            self._export_blocks(sequence) if is_first_output else None,
+        )
         if output.finish_reason:
-            self.abort(output.request_id)
+            self.abort_request(output.request_id)
         return output
+
+    def _export_blocks(self, sequence: Sequence) -> PrefixBlocks | None:
+        """Copy the blocks of the prompt that its request asks to have exported, if any."""
+        first_block = sequence.request.export_from_block
+        end_block = sequence.request.num_transferable_blocks(self.scheduler.block_size)
+        if first_block is None or first_block >= end_block:
+            return None
+        data = self.runner.read_blocks(sequence.blocks[first_block:end_block])
+        return PrefixBlocks(first_block, data)

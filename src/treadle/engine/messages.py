@@ -1,6 +1,5 @@
-"""The plain records that pass between an engine and its callers."""
+"""Defines the records that pass between an engine and its callers."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal, NamedTuple, Protocol
@@ -8,32 +7,35 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import Blocks, Score
-from treadle.engine.block_pool import block_key, root_key
+from treadle.backends.base import KVBlocks, TokenLogprobs
+from treadle.engine.block_pool import hash_block, hash_salt
 from treadle.engine.images import Image
-from treadle.engine.sampling import SamplingParams
 from treadle.errors import TreadleError
 
 FinishReason = Literal["stop", "length"]
 
 
-class Guide(Protocol):
-    """Holds an answer to a grammar."""
+class GrammarMatcher(Protocol):
+    """Follows an answer through a grammar, and says which tokens may come next."""
 
-    grammar: str
+    grammar: str  # its source, from which another process can compile it again
     is_json: bool
 
-    def copy(self) -> "Guide": ...
+    def copy(self) -> "GrammarMatcher":
+        """Return an independent matcher in the same state."""
 
-    def allowed(self) -> tuple[NDArray[np.bool_], bool]:
-        """Which tokens may come next, and whether the answer may end instead."""
+    def allowed_tokens(self) -> tuple[NDArray[np.bool_], bool]:
+        """Return a mask of the tokens that may come next, and whether the answer may end here."""
 
-    def advance(self, token: int) -> bool:
-        """Returns whether the answer is complete. Raises RequestError if it cannot go on."""
+    def accept_token(self, token: int) -> bool:
+        """Advance past a token, and return whether the answer is complete.
+
+        Raises RequestError if the grammar cannot go on.
+        """
 
 
-class Ticket(NamedTuple):
-    """Where another instance holds a prompt's KV blocks."""
+class KVTransferParams(NamedTuple):
+    """Says where a prefill instance holds a prompt's KV blocks, and the secret that claims them."""
 
     host: str
     port: int
@@ -41,96 +43,105 @@ class Ticket(NamedTuple):
     num_blocks: int = 0
 
 
+@dataclass(frozen=True, kw_only=True)
+class EngineSamplingParams:
+    """Holds those fields of the public SamplingParams that the engine's sampler reads."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    min_tokens: int = 0
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
 @dataclass(frozen=True)
 class Request:
-    """One choice of one prompt, already checked against the model's limits."""
+    """Asks an engine for one completion of one prompt. The frontend has already checked it."""
 
     id: int
     prompt: list[int]
-    params: SamplingParams
+    params: EngineSamplingParams
     max_tokens: int
     stop_ids: frozenset[int] = frozenset()
     seed: int = 0
-    choice: int = 0  # which of the n; each has its own random numbers
+    choice_index: int = 0  # among the prompt's n completions; each has its own random numbers
     cache_salt: str = ""
     images: tuple[Image, ...] = ()
-    guide: Guide | None = None  # at its start, and shared: a sequence advances a copy
-    resumed: tuple[int, ...] = ()  # generated already, by an engine that is gone
-    hands_over: bool = False  # its prompt's blocks are for another instance
-    copies_from: int | None = None  # its first output carries the prompt's blocks from this one on
-    ticket: Ticket | None = None  # for blocks that need not be computed here
+    grammar_matcher: GrammarMatcher | None = None  # shared, so each sequence advances a copy
+    resumed_tokens: tuple[int, ...] = ()  # generated already, by a replica that has died
+    do_remote_decode: bool = False  # another instance will fetch the prompt's blocks
+    export_from_block: int | None = None  # the first output carries the prompt's blocks from here
+    kv_transfer_params: KVTransferParams | None = None  # where to fetch the prompt's blocks
 
-    def num_portable_blocks(self, block_size: int) -> int:
-        """The last token is computed wherever its logits are needed."""
+    def num_transferable_blocks(self, block_size: int) -> int:
+        """Return the number of full blocks before the prompt's last token.
+
+        That token is always computed by the engine that needs its logits.
+        """
         return (len(self.prompt) - 1) // block_size
 
-    def digest(self) -> bytes:
-        """Of all that the prompt's blocks depend on."""
-        images = b"".join(image.digest for image in self.images)
-        return block_key(root_key(self.cache_salt), self.prompt, images)
+    def prompt_hash(self) -> bytes:
+        """Return a hash of all that the prompt's KV blocks depend on: tokens, images and salt."""
+        image_digests = b"".join(image.digest for image in self.images)
+        return hash_block(hash_salt(self.cache_salt), self.prompt, image_digests)
 
 
-class Prefix(NamedTuple):
-    """A run of a prompt's KV blocks, outside any cache."""
+class PrefixBlocks(NamedTuple):
+    """Holds a copy of consecutive KV blocks of a prompt, on their way into or out of a cache."""
 
-    first: int
-    contents: Blocks
+    first_block: int  # its index in the prompt
+    data: KVBlocks
 
 
 @dataclass(slots=True)
-class Output:
-    """What one step produced for one request."""
+class EngineOutput:
+    """Holds what one step produced for one request."""
 
     request_id: int
     tokens: list[int] = field(default_factory=list)
-    scores: list[Score] = field(default_factory=list)  # of `tokens`, if asked for
-    prompt_scores: list[Score] = field(default_factory=list)  # from the second token on; sent once
+    logprobs: list[TokenLogprobs] = field(default_factory=list)  # of `tokens`, if asked for
+    # From the prompt's second token on. Only the first output has them.
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     num_cached_tokens: int = 0
     finish_reason: FinishReason | None = None
     error: TreadleError | None = None
-    started: float = 0.0  # when the request was first scheduled, by time.monotonic
-    prefix: Prefix | None = None
-    ticket: Ticket | None = None  # once that has been put aside for another instance
+    first_scheduled_time: float = 0.0  # by time.monotonic
+    exported_blocks: PrefixBlocks | None = None  # see Request.export_from_block
+    kv_transfer_params: KVTransferParams | None = None  # where a decode instance can fetch them
 
 
 @dataclass(frozen=True)
-class Stats:
+class EngineStats:
+    """Holds an engine's present load and its running totals."""
+
     num_running: int
     num_waiting: int
     num_free_blocks: int  # those that only the prefix cache holds count as free
     num_blocks: int
     num_preemptions: int
     num_computed_tokens: int
-    counts: dict[str, int]  # of padding, compilations, hand-overs and restarts
+    counters: dict[str, int]  # by metric name: padding, compilations, drafts, transfers, restarts
 
 
-class Add(NamedTuple):
+class AddRequests(NamedTuple):
+    """Tells an engine core to start these requests."""
+
     requests: list[Request]
-    pulled: Prefix | None = None  # of the prompt that they share
+    imported_blocks: PrefixBlocks | None = None  # if set, the requests all share this prompt
 
-    def by_prompt(self) -> list[list[Request]]:
-        return [list(own) for _, own in groupby(self.requests, lambda request: id(request.prompt))]
+    def group_by_prompt(self) -> list[list[Request]]:
+        """Return the requests in runs that share one prompt, that is, each prompt's n choices."""
+        runs = groupby(self.requests, lambda request: id(request.prompt))
+        return [list(requests) for _, requests in runs]
 
 
-class Abort(NamedTuple):
+class AbortRequests(NamedTuple):
+    """Tells an engine core to drop these requests. It ignores any that have already ended."""
+
     request_ids: list[int]
-
-
-Deliver = Callable[[list[Output]], object]
-
-
-class Service(Protocol):
-    """An engine, or several, behind messages. Any thread may call these, and none waits."""
-
-    def start(self, deliver: Deliver) -> None:
-        """`deliver` is called, on another thread, whenever there are outputs or new stats."""
-
-    def send(self, message: Add | Abort) -> None: ...
-
-    def stats(self) -> Stats: ...
-
-    def fault(self, step_timeout: float) -> str:
-        """Why requests cannot be served now, if they cannot."""
-
-    def stop(self, seconds: float) -> None:
-        """Waits this long for the last step."""

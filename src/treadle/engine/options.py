@@ -1,4 +1,4 @@
-"""How to run a model, under vLLM's names."""
+"""Defines the options for loading and running a model, under vLLM's names."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, fields
@@ -32,6 +32,11 @@ MAX_THREADS = 1024
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
+    """Holds the model flags of `treadle serve`, which are also the keywords of LLM.
+
+    `cli/flags.py` has the help for each. A value that is out of range raises LoadError.
+    """
+
     revision: str | None = None
     download_dir: str | None = None
     hf_overrides: Json | None = None
@@ -71,10 +76,12 @@ class EngineOptions:
     distributed_executor_backend: str = "mp"
 
     def __post_init__(self) -> None:
-        for own in fields(self):
-            if isinstance(own.default, bool):  # to vLLM, None means the default
-                given = getattr(self, own.name)
-                object.__setattr__(self, own.name, own.default if given is None else bool(given))
+        for field in fields(self):
+            if isinstance(field.default, bool):  # to vLLM, None means the default
+                given = getattr(self, field.name)
+                object.__setattr__(
+                    self, field.name, field.default if given is None else bool(given)
+                )
         for name, choices in CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 listed = ", ".join(filter(None, choices))
@@ -83,12 +90,12 @@ class EngineOptions:
             raise LoadError("--gpu-memory-utilization must be above 0, and at most 1.")
         if self.speculative_model and self.speculation is False:
             raise LoadError("Give --speculative-model or --no-speculation, not both.")
-        optional = {
+        optional_maxima = {
             "max_model_len": 2**30,
             "num_gpu_blocks_override": 2**30,
             "threads": MAX_THREADS,
         }
-        required = {
+        required_maxima = {
             "max_num_seqs": 2**20,
             "max_num_batched_tokens": 2**20,
             "prefill_chunk_ms": 2**30,
@@ -97,13 +104,14 @@ class EngineOptions:
             "tensor_parallel_size": 256,
             "num_speculative_tokens": 64,
         }
-        for name, most in (optional | required).items():
+        for name, maximum in (optional_maxima | required_maxima).items():
             value = getattr(self, name)
-            if value is None and name in optional:
+            if value is None and name in optional_maxima:
                 continue
-            if not isinstance(value, int) or not 1 <= value <= most:
-                raise LoadError(f"{flag(name)} must be from 1 to {most:,}, not {value!r}.")
+            if not isinstance(value, int) or not 1 <= value <= maximum:
+                raise LoadError(f"{flag(name)} must be from 1 to {maximum:,}, not {value!r}.")
 
 
 def flag(option: str) -> str:
+    """Return the command-line flag for an option, such as --max-model-len for max_model_len."""
     return "--" + option.replace("_", "-")

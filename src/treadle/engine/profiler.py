@@ -1,52 +1,54 @@
-"""Says where steps' time went, by operation, against the machine's measured limits."""
+"""Prints the table of `--profile`: each operation's time, against the machine's measured limits."""
 
 import sys
 import time
 
-from treadle.backends.base import Cost
-from treadle.backends.cpu.backend import CpuBackend
+from treadle.backends.base import OpCost, OpTimer
 
 
 class Profiler:
-    """Reports on each busy spell: the steps from leaving idle until coming back."""
+    """Totals an engine's steps, and reports on them each time that it becomes idle."""
 
-    def __init__(self, backend: CpuBackend) -> None:
-        self._backend = backend
-        self._limits = backend.measure_limits()
-        self._start = 0.0
-        self._steps = self._tokens = 0
+    def __init__(self, timer: OpTimer) -> None:
+        self._timer = timer
+        self._peak_rates = timer.measure_limits()
+        self._start_time = 0.0
+        self._num_steps = self._num_tokens = 0
 
-    def count_step(self, start: float, tokens: int) -> None:
-        if not self._steps:
-            self._start = start
-        self._steps += 1
-        self._tokens += tokens
+    def record_step(self, start_time: float, num_tokens: int) -> None:
+        """Add a step, which began at `start_time` by time.perf_counter, to the next report."""
+        if not self._num_steps:
+            self._start_time = start_time
+        self._num_steps += 1
+        self._num_tokens += num_tokens
 
     def report(self) -> None:
-        if not self._steps:
+        """Print the table for the steps since the last report to stderr, if there were any."""
+        if not (num_steps := self._num_steps):
             return
-        elapsed, costs = time.perf_counter() - self._start, self._backend.take_costs()
-        kernels = Cost(*map(sum, zip(*costs.values(), strict=True)))
+        elapsed, costs = time.perf_counter() - self._start_time, self._timer.take_costs()
+        total = OpCost(*map(sum, zip(*costs.values(), strict=True)))
         rows = sorted(costs.items(), key=lambda item: -item[1].seconds)
-        rows.append(("outside the kernels", Cost(elapsed - kernels.seconds)))
-        rows.append(("whole step", kernels._replace(seconds=elapsed)))
+        rows.append(("outside the kernels", OpCost(elapsed - total.seconds)))
+        rows.append(("whole step", total._replace(seconds=elapsed)))
         lines = [
-            f"Profile of {self._steps:,} steps of {self._tokens / self._steps:.1f} tokens",
+            f"Profile of {num_steps:,} steps of {self._num_tokens / num_steps:.1f} tokens",
             f"{'':32}{'ms':>9}{'share':>7}{'GB/s':>8}{'of limit':>9}{'GOP/s':>8}{'of peak':>9}",
-            *(self._line(name, cost, elapsed) for name, cost in rows if cost.seconds),
+            *(self._format_row(name, cost, elapsed) for name, cost in rows if cost.seconds),
         ]
         print("\n".join(lines), file=sys.stderr, flush=True)
-        self._steps = self._tokens = 0
+        self._num_steps = self._num_tokens = 0
 
-    def _line(self, name: str, cost: Cost, elapsed: float) -> str:
-        seconds, limits = cost.seconds, self._limits
-        line = f"{name:32}{seconds / self._steps * 1e3:9.3f}{seconds / elapsed:7.1%}"
+    def _format_row(self, name: str, cost: OpCost, elapsed: float) -> str:
+        """Return one operation's line of the table, given the `elapsed` seconds of all steps."""
+        seconds, peak = cost.seconds, self._peak_rates
+        line = f"{name:32}{seconds / self._num_steps * 1e3:9.3f}{seconds / elapsed:7.1%}"
         if not cost.bytes:
             return line
         operations = cost.float_operations + cost.integer_operations
-        at_peak = (
-            cost.float_operations / limits.float_operations
-            + cost.integer_operations / limits.integer_operations
+        seconds_at_peak = (
+            cost.float_operations / peak.float_operations
+            + cost.integer_operations / peak.integer_operations
         )
-        line += f"{cost.bytes / seconds / 1e9:8.1f}{cost.bytes / limits.bytes / seconds:9.0%}"
-        return line + f"{operations / seconds / 1e9:8.0f}{at_peak / seconds:9.0%}"
+        line += f"{cost.bytes / seconds / 1e9:8.1f}{cost.bytes / peak.bytes / seconds:9.0%}"
+        return line + f"{operations / seconds / 1e9:8.0f}{seconds_at_peak / seconds:9.0%}"

@@ -1,4 +1,4 @@
-"""Runs the model on a step's work, and samples."""
+"""Builds a batch from the scheduled requests, runs the model on it, and samples."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -7,152 +7,219 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treadle.backends.base import HEAD_ROWS, Array, Backend, Batch, Blocks, Chunk, Floats, Score
-from treadle.engine.forward import Forward
-from treadle.engine.images import Image, overlapping, rope_positions
-from treadle.engine.ranks import Ranks
-from treadle.engine.scheduler import Work
+from treadle.backends.base import (
+    MAX_LOGITS_ROWS,
+    Array,
+    Backend,
+    Batch,
+    Chunk,
+    Floats,
+    KVBlocks,
+    TokenLogprobs,
+)
+from treadle.engine.compiled_model import CompiledModel
+from treadle.engine.images import Image, images_in_range, mrope_positions
+from treadle.engine.messages import FinishReason
+from treadle.engine.process_group import ProcessGroup
+from treadle.engine.scheduler import ScheduledRequest
 from treadle.engine.sequence import Sequence
-from treadle.models.decoder import Decoder
+from treadle.errors import RequestError
+from treadle.layers.decoder import Decoder
 
-KEPT_IMAGES = 4
+MAX_CACHED_IMAGES = 4
 
 
 @dataclass(slots=True)
-class Result:
-    tokens: list[int] = field(default_factory=list)
-    scores: list[Score] = field(default_factory=list)
-    prompt_scores: list[Score] = field(default_factory=list)
-    states: list[Floats] = field(default_factory=list)  # that `tokens` were drawn from, if kept
+class RunnerOutput:
+    """Holds what one forward pass produced for one scheduled request."""
+
+    tokens: list[int] = field(default_factory=list)  # more than one if draft tokens were accepted
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    hidden_states: list[Floats] = field(default_factory=list)  # behind `tokens`, for an MTP layer
+    finish_reason: FinishReason | None = None
+    error: RequestError | None = None  # the grammar failed at the last of `tokens`
+
+    def add_token(self, sequence: Sequence, token: int) -> None:
+        """Record a token that was sampled for the sequence, and advance its sampling state."""
+        self.tokens.append(token)
+        try:
+            self.finish_reason = sequence.sampling_state.accept_token(token)
+        except RequestError as error:
+            self.finish_reason, self.error = "stop", error
 
 
-class _Row(NamedTuple):
-    """A token whose logits are needed."""
+class _LogitsRow(NamedTuple):
+    """Says which token of which sequence a row of logits comes after."""
 
     sequence: Sequence
     position: int
     token: int
-    result: Result
+    result: RunnerOutput
 
     @property
-    def is_due(self) -> bool:
-        """Whether a token is to be drawn from it. After a wrong draft, no row is."""
-        tokens = self.sequence.tokens
-        is_last = self.position + 1 == len(tokens) and self.token == tokens[-1]
-        return is_last and not self.sequence.finish_reason
+    def is_ready_to_sample(self) -> bool:
+        """Return whether the row comes after the very latest token of an unfinished answer.
+
+        A draft token's row does so only once that same token has been sampled.
+        """
+        known, sampled = self.sequence.tokens, self.result.tokens
+        is_last = self.position + 1 == len(known) + len(sampled)
+        return is_last and self.token == (sampled or known)[-1] and not self.result.finish_reason
 
 
-class Runner(Forward):
-    """Tokens from `vocab_size` on are padding that the tokenizer lacks, and are never drawn."""
+class ModelRunner(CompiledModel):
+    """Runs the served model for an engine, and samples from its logits.
+
+    `vocab_size` is the tokenizer's. Any further rows of the head are padding, and never sampled.
+    """
 
     def __init__(
-        self, backend: Backend, model: Decoder, vocab_size: int, ranks: Ranks | None = None
+        self,
+        backend: Backend,
+        model: Decoder,
+        vocab_size: int,
+        process_group: ProcessGroup | None = None,
     ) -> None:
-        super().__init__(backend, model, ranks or Ranks())
-        self.keeps_states = False
+        super().__init__(backend, model, process_group or ProcessGroup())
+        self.returns_hidden_states = False
         self._vocab_size = vocab_size
         self._model = model
-        self._images: dict[tuple[str, bytes], Array] = {}
-        if model.vision and not self.ranks.rank:
+        self._image_embeddings: dict[tuple[str, bytes], Array] = {}  # least recently used first
+        if model.vision and not self.process_group.rank:
             self._encoder = backend.compile_encoder(model.vision, model.vision.embedding.inputs)
 
-    def run(self, plan: list[Work]) -> list[Result]:
-        """Appends the tokens that it draws to their sequences."""
-        batch = Batch([], [], [], [])
-        results = [Result() for _ in plan]
-        rows: list[_Row] = []
-        for (sequence, start, end, draft), result in zip(plan, results, strict=True):
-            tokens, stop = [*sequence.tokens[start:end], *draft], end + len(draft)
-            last = stop if sequence.request.max_tokens else min(end, len(sequence.tokens) - 1)
-            for position in range(max(start, sequence.first_logits_position), last):
-                batch.selected.append(len(batch.tokens) + position - start)
-                rows.append(_Row(sequence, position, tokens[position - start], result))
-            if sequence.request.images:
-                self._add_images(batch, sequence, start, end)
-            batch.tokens.extend(tokens)
-            batch.rope_positions.extend(self._positions(sequence.request.images, start, stop))
-            batch.chunks.append(Chunk(start, len(tokens), sequence.blocks))
+    def run(self, scheduled: list[ScheduledRequest]) -> list[RunnerOutput]:
+        """Run one forward pass, and return each request's new tokens and logprobs.
 
-        drawn_from: list[int] = []
-        with self.ranks.in_step():
-            for first, logits in zip(itertools.count(0, HEAD_ROWS), self.logits(batch)):
-                drawn = self._sample(logits, rows[first : first + HEAD_ROWS])
-                self._score(logits, rows[first : first + HEAD_ROWS], drawn)
-                drawn_from += (first + index for index in drawn)
-        if self.keeps_states and drawn_from:
-            for index, state in zip(drawn_from, np.asarray(self.states[drawn_from]), strict=True):
-                rows[index].result.states.append(state.copy())
+        It advances the sequences' sampling states. The engine appends the tokens.
+        """
+        results = [RunnerOutput() for _ in scheduled]
+        batch, rows = self._build_batch(scheduled, results)
+        sampled_indices: list[int] = []
+        with self.process_group.lockstep():
+            for first, logits in zip(
+                itertools.count(0, MAX_LOGITS_ROWS), self.compute_logits(batch)
+            ):
+                slice_rows = rows[first : first + MAX_LOGITS_ROWS]
+                indices = self._sample(logits, slice_rows)
+                self._add_logprobs(logits, slice_rows, indices)
+                sampled_indices += (first + index for index in indices)
+        if self.returns_hidden_states and sampled_indices:
+            states = np.asarray(self.last_hidden_states[sampled_indices])
+            for index, state in zip(sampled_indices, states, strict=True):
+                rows[index].result.hidden_states.append(state.copy())
         return results
 
-    def window(self, tokens: list[int], first: int, blocks: list[int]) -> Batch:
-        """One sequence, outside any scheduler, with logits from position `first` on."""
-        positions, wanted = list(self._positions((), 0, len(tokens))), range(first, len(tokens))
-        return Batch(tokens, positions, [Chunk(0, len(tokens), blocks)], list(wanted))
+    def single_sequence_batch(
+        self, tokens: list[int], first_logits_position: int, blocks: list[int]
+    ) -> Batch:
+        """Return a batch of one whole text, for callers that run the model without a scheduler."""
+        positions = list(self._rope_positions((), 0, len(tokens)))
+        logits_indices = list(range(first_logits_position, len(tokens)))
+        return Batch(tokens, positions, [Chunk(0, len(tokens), blocks)], logits_indices)
 
-    def read_blocks(self, blocks: list[int]) -> Blocks:
-        """With all the model's heads, however the ranks divide them."""
-        own = self.backend.read_blocks(blocks)
-        return self.ranks.collect(blocks, own, self._model.all_kv_heads)
+    def read_blocks(self, blocks: list[int]) -> KVBlocks:
+        """Return a copy of these KV blocks with all the model's heads, from every rank."""
+        local = self.backend.read_blocks(blocks)
+        return self.process_group.gather_kv_heads(blocks, local, self._model.total_kv_heads)
 
-    def write_blocks(self, blocks: list[int], contents: Blocks) -> None:
-        self.backend.write_blocks(blocks, self.ranks.distribute(blocks, contents))
+    def write_blocks(self, blocks: list[int], data: KVBlocks) -> None:
+        """Store what `read_blocks` returned in these KV blocks, each rank taking its heads."""
+        self.backend.write_blocks(blocks, self.process_group.scatter_kv_heads(blocks, data))
 
-    def _positions(self, images: tuple[Image, ...], start: int, end: int) -> Iterable[int]:
-        return rope_positions(images, start, end) if self._model.rope.axes else range(start, end)
+    def _build_batch(
+        self, scheduled: list[ScheduledRequest], results: list[RunnerOutput]
+    ) -> tuple[Batch, list[_LogitsRow]]:
+        """Flatten the scheduled tokens into a batch, and describe each row of its logits."""
+        batch, rows = Batch([], [], [], []), list[_LogitsRow]()
+        for (sequence, start, end, draft), result in zip(scheduled, results, strict=True):
+            request = sequence.request
+            tokens, draft_end = [*sequence.tokens[start:end], *draft], end + len(draft)
+            logits_end = draft_end if request.max_tokens else min(end, len(sequence.tokens) - 1)
+            for position in range(max(start, sequence.first_logits_position), logits_end):
+                batch.logits_indices.append(len(batch.tokens) + position - start)
+                rows.append(_LogitsRow(sequence, position, tokens[position - start], result))
+            if request.images:
+                self._add_image_embeddings(batch, sequence, start, end)
+            batch.tokens.extend(tokens)
+            batch.rope_positions.extend(self._rope_positions(request.images, start, draft_end))
+            batch.chunks.append(Chunk(start, len(tokens), sequence.blocks))
+        return batch, rows
 
-    def _add_images(self, batch: Batch, sequence: Sequence, start: int, end: int) -> None:
-        for image in overlapping(sequence.request.images, start, end):
-            encoded = self._encoded(image, sequence.request.cache_salt)
+    def _rope_positions(self, images: tuple[Image, ...], start: int, end: int) -> Iterable[int]:
+        """Return the rope positions of a run of tokens: three for each under M-RoPE, else one."""
+        return mrope_positions(images, start, end) if self._model.rope.axes else range(start, end)
+
+    def _add_image_embeddings(self, batch: Batch, sequence: Sequence, start: int, end: int) -> None:
+        """Add embeddings for the image tokens of a chunk, before the chunk joins the batch."""
+        for image in images_in_range(sequence.request.images, start, end):
+            embeddings = self._encode_image(image, sequence.request.cache_salt)
             first, stop = max(start, image.start), min(end, image.end)
             offset = len(batch.tokens) - start
-            batch.replaced.extend(range(offset + first, offset + stop))
-            batch.embeddings.append(encoded[first - image.start : stop - image.start])
+            batch.embedding_indices.extend(range(offset + first, offset + stop))
+            batch.embeddings.append(embeddings[first - image.start : stop - image.start])
 
-    def _encoded(self, image: Image, salt: str) -> Array:
-        """The latest few are kept, for an image's next chunk and for the next question about it."""
+    def _encode_image(self, image: Image, cache_salt: str) -> Array:
+        """Return an embedding for each of an image's tokens.
+
+        The latest few images are cached, for the next chunk and for the next question about one.
+        """
         assert self._model.vision
-        if (encoded := self._images.pop((salt, image.digest), None)) is None:
-            patches, order = self._model.vision.cut(image.normalised())
-            encoded = self._encoder(patches)[order]
-        self._images[salt, image.digest] = encoded
-        if len(self._images) > KEPT_IMAGES:
-            del self._images[next(iter(self._images))]
-        return encoded
+        cache, key = self._image_embeddings, (cache_salt, image.digest)
+        if (embeddings := cache.pop(key, None)) is None:
+            patches, token_order = self._model.vision.patchify(image.normalised())
+            embeddings = self._encoder(patches)[token_order]
+        cache[key] = embeddings
+        if len(cache) > MAX_CACHED_IMAGES:
+            del cache[next(iter(cache))]
+        return embeddings
 
-    def _sample(self, logits: Array, rows: list[_Row]) -> list[int]:
-        """Returns the rows drawn from. A drafted token's row has its turn once that very token has
-        been drawn, so penalties and grammars see what they would without drafts."""
-        drawn: list[int] = []
-        due = [index for index, row in enumerate(rows) if row.is_due]
-        while due:
-            draws = [rows[index].sequence.next_draw() for index in due]
-            tokens = self.backend.sample(_take(logits, due), draws, self._vocab_size)
-            for index, token in zip(due, tokens, strict=True):
-                rows[index].sequence.append(token)
-                rows[index].result.tokens.append(token)
-            drawn += due
-            due = [index + 1 for index in due if index + 1 < len(rows) and rows[index + 1].is_due]
-        return drawn
+    def _sample(self, logits: Array, rows: list[_LogitsRow]) -> list[int]:
+        """Sample each request's next tokens into its result, and return the rows' indices.
 
-    def _score(self, logits: Array, rows: list[_Row], drawn: list[int]) -> None:
-        if wanted := list(_wanted_scores(rows, set(drawn))):
-            indices, tokens, counts, destinations = map(list, zip(*wanted, strict=True))
-            scores = self.backend.score(_take(logits, indices), tokens, max(counts))
-            for score, count, destination in zip(scores, counts, destinations, strict=True):
-                destination.append(score._replace(best=score.best[:count]))
+        A draft is verified one token at a time, and ends at the first that differs from the token
+        sampled. So penalties and grammars see just what they would without drafts.
+        """
+        sampled: list[int] = []
+        ready = [index for index, row in enumerate(rows) if row.is_ready_to_sample]
+        while ready:
+            metadata = [rows[index].sequence.sampling_state.next_metadata() for index in ready]
+            tokens = self.backend.sample(_select_rows(logits, ready), metadata, self._vocab_size)
+            for index, token in zip(ready, tokens, strict=True):
+                rows[index].result.add_token(rows[index].sequence, token)
+            sampled += ready
+            ready = [i + 1 for i in ready if i + 1 < len(rows) and rows[i + 1].is_ready_to_sample]
+        return sampled
+
+    def _add_logprobs(self, logits: Array, rows: list[_LogitsRow], sampled: list[int]) -> None:
+        """Compute the logprobs that the rows' requests ask for, and add them to their results."""
+        if queries := list(_logprob_queries(rows, set(sampled))):
+            indices, tokens, nums_top, destinations = map(list, zip(*queries, strict=True))
+            found = self.backend.compute_logprobs(
+                _select_rows(logits, indices), tokens, max(nums_top)
+            )
+            for entry, num_top, destination in zip(found, nums_top, destinations, strict=True):
+                destination.append(entry._replace(top_logprobs=entry.top_logprobs[:num_top]))
 
 
-def _wanted_scores(
-    rows: list[_Row], drawn: set[int]
-) -> Iterator[tuple[int, int, int, list[Score]]]:
-    """For each: the row, the token that follows it, how many rivals to list, and where it goes."""
+def _logprob_queries(
+    rows: list[_LogitsRow], sampled: set[int]
+) -> Iterator[tuple[int, int, int, list[TokenLogprobs]]]:
+    """Yield a query for each row whose logprobs were asked for.
+
+    A query is the row's index, the token that follows it, the number of top tokens to list, and
+    the list that the answer goes in.
+    """
     for index, (sequence, position, _, result) in enumerate(rows):
-        params, tokens = sequence.request.params, sequence.tokens
-        if position + 1 < len(sequence.request.prompt):
-            yield index, tokens[position + 1], params.prompt_logprobs or 0, result.prompt_scores
-        elif params.logprobs is not None and index in drawn:
-            yield index, tokens[position + 1], params.logprobs, result.scores
+        params, prompt = sequence.request.params, sequence.request.prompt
+        if position + 1 < len(prompt):
+            yield index, prompt[position + 1], params.prompt_logprobs or 0, result.prompt_logprobs
+        elif params.logprobs is not None and index in sampled:
+            token = result.tokens[position + 1 - len(sequence.tokens)]
+            yield index, token, params.logprobs, result.logprobs
 
 
-def _take(logits: Array, indices: list[int]) -> Array:
+def _select_rows(logits: Array, indices: list[int]) -> Array:
+    """Return the rows at these rising indices, without a copy if that is all of them."""
     return logits if len(indices) == len(logits) else logits[indices]

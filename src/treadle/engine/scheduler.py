@@ -7,14 +7,16 @@ the step's budget allows. That one rule covers decoding, chunked prefill and cac
 from collections import OrderedDict
 from typing import NamedTuple
 
-from treadle.engine.block_pool import BlockPool, block_key, root_key
-from treadle.engine.images import overlapping
-from treadle.engine.messages import Prefix, Request
-from treadle.engine.score_cache import ScoreCache
+from treadle.engine.block_pool import BlockPool, hash_block, hash_salt
+from treadle.engine.images import images_in_range
+from treadle.engine.logprobs_cache import LogprobsCache
+from treadle.engine.messages import PrefixBlocks, Request
 from treadle.engine.sequence import Sequence
 
 
-class Work(NamedTuple):
+class ScheduledRequest(NamedTuple):
+    """Says that this step computes a sequence's tokens from position `start` up to `end`."""
+
     sequence: Sequence
     start: int
     end: int
@@ -22,7 +24,10 @@ class Work(NamedTuple):
 
 
 class Scheduler:
-    """Any one sequence must fit in the pool by itself. Then the oldest always makes progress."""
+    """Admits requests in their order of arrival, and preempts the newest when blocks run out.
+
+    Any one sequence must fit in the pool by itself. Then the oldest always makes progress.
+    """
 
     def __init__(
         self,
@@ -30,140 +35,165 @@ class Scheduler:
         block_size: int,
         max_num_seqs: int,
         max_num_batched_tokens: int,
-        prefix_caching: bool,
+        enable_prefix_caching: bool,
     ) -> None:
         self.pool = BlockPool(num_blocks)
-        self._scores = ScoreCache()
+        self._logprobs_cache = LogprobsCache()
         self.block_size = block_size
         self.max_num_seqs = max_num_seqs
         self.max_num_batched_tokens = max_num_batched_tokens
-        self.prefix_caching = prefix_caching
+        self.enable_prefix_caching = enable_prefix_caching
         # Both by request id, oldest first.
         self.running: dict[int, Sequence] = {}
         self.waiting = OrderedDict[int, Sequence]()
         self.num_preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
+        """Put a sequence at the end of the waiting queue."""
         self.waiting[sequence.request.id] = sequence
 
     def remove(self, request_id: int) -> None:
+        """Drop a waiting or running request, and free its blocks. An unknown id is ignored."""
         self.waiting.pop(request_id, None)
         if sequence := self.running.pop(request_id, None):
-            self._release(sequence)
+            self._free_blocks(sequence)
 
-    def schedule(self, paced_tokens: int | None = None) -> list[Work]:
-        """While any answer is streaming, prompts get `paced_tokens` between them; but no
-        fewer than the answers get, or many slow answers would starve them."""
-        self._make_room()
-        plan: list[Work] = []
+    def schedule(self, prefill_budget: int | None = None) -> list[ScheduledRequest]:
+        """Choose the tokens of the next step: running requests' first, then waiting ones'.
+
+        While any request is decoding, the prompts share `prefill_budget` tokens; but they get no
+        fewer than the decoding requests do, or many slow answers would starve them.
+        """
+        self._allocate_for_running()
+        scheduled: list[ScheduledRequest] = []
         budget = self.max_num_batched_tokens
-        if paced_tokens and (streaming := sum(s.is_streaming for s in self.running.values())):
-            budget = min(budget, streaming + max(paced_tokens, streaming))
-        upcoming: set[bytes] = set()  # keys of the blocks that this step will complete
+        if prefill_budget and (num_decoding := sum(s.is_decoding for s in self.running.values())):
+            budget = min(budget, num_decoding + max(prefill_budget, num_decoding))
+        pending_hashes: set[bytes] = set()  # of the blocks that this step will complete
         running = iter(list(self.running.values()))
-        while budget and (sequence := next(running, None) or self._admit(upcoming)):
+        while budget and (sequence := next(running, None) or self._admit(pending_hashes)):
             start = sequence.num_computed
             end = min(len(sequence.tokens), start + budget)
-            plan.append(Work(sequence, start, end))
+            scheduled.append(ScheduledRequest(sequence, start, end))
             budget -= end - start
-            upcoming.update(self._keys(sequence, start, end))
-        return plan
+            pending_hashes.update(self._block_hashes(sequence, start, end))
+        return scheduled
 
-    def with_draft(self, work: Work, draft: list[int]) -> Work:
-        """With as much of it as free blocks can hold. A guess preempts nobody."""
-        blocks = work.sequence.blocks
-        while len(blocks) * self.block_size < work.end + len(draft) and self.pool.num_free:
+    def add_draft(self, scheduled: ScheduledRequest, draft: list[int]) -> ScheduledRequest:
+        """Return the request with as much of a draft as free blocks hold. It never preempts."""
+        blocks = scheduled.sequence.blocks
+        while len(blocks) * self.block_size < scheduled.end + len(draft) and self.pool.num_free:
             blocks.append(self.pool.allocate())
-        return work._replace(draft=tuple(draft[: len(blocks) * self.block_size - work.end]))
+        num_fitting = len(blocks) * self.block_size - scheduled.end
+        return scheduled._replace(draft=tuple(draft[:num_fitting]))
 
-    def complete(self, sequence: Sequence, start: int, end: int) -> None:
-        """Takes these tokens as computed, and takes back the blocks that only a draft needed."""
-        sequence.num_computed = end
-        while self._missing_blocks(sequence) < 0:
+    def mark_computed(self, sequence: Sequence, start: int, end: int) -> None:
+        """Record that the tokens from `start` to `end` are computed, and cache their full blocks.
+
+        It also frees the blocks that only rejected draft tokens needed.
+        """
+        sequence.num_computed, size = end, self.block_size
+        while self._num_missing_blocks(sequence) < 0:
             self.pool.release([sequence.blocks.pop()])
-        for index, key in enumerate(self._keys(sequence, start, end), start // self.block_size):
-            sequence.blocks[index] = self.pool.publish(sequence.blocks[index], key)
-            first, end = max(index * self.block_size - 1, 0), (index + 1) * self.block_size - 1
-            if len(sequence.prompt_scores) >= end > first:  # the first token has no score
-                self._scores.put(key, sequence.prompt_scores[first:end])
+        for index, block_hash in enumerate(self._block_hashes(sequence, start, end), start // size):
+            sequence.blocks[index] = self.pool.cache_block(sequence.blocks[index], block_hash)
+            # The prompt's first token has no logprob, so entry i is that of token i + 1.
+            first, stop = max(index * size - 1, 0), (index + 1) * size - 1
+            if len(sequence.prompt_logprobs) >= stop > first:
+                self._logprobs_cache.put(block_hash, sequence.prompt_logprobs[first:stop])
 
-    def prompt_keys(self, request: Request) -> list[bytes]:
-        """Of the blocks before its last token. Any thread may ask."""
-        return self._keys(Sequence(request), 0, len(request.prompt) - 1)
+    def prompt_block_hashes(self, request: Request) -> list[bytes]:
+        """Return the hashes of the prompt's full blocks, excluding its last token. Thread-safe."""
+        return self._block_hashes(Sequence(request), 0, len(request.prompt) - 1)
 
-    def count_cached(self, keys: list[bytes]) -> int:
-        """Any thread may ask, and the answer may not last."""
-        return len(self.pool.find_prefix(keys))
+    def num_cached_blocks(self, block_hashes: list[bytes]) -> int:
+        """Return how many of these blocks are cached, up to the first miss.
 
-    def _make_room(self) -> None:
-        """Gives running sequences the blocks for their new tokens, at the newest ones' expense."""
+        It is thread-safe, but the next step may evict them.
+        """
+        return len(self.pool.find_prefix(block_hashes))
+
+    def _allocate_for_running(self) -> None:
+        """Give running sequences the blocks for their new tokens, preempting the newest ones."""
         for request_id, sequence in list(self.running.items()):
-            while request_id in self.running and self._missing_blocks(sequence):
+            while request_id in self.running and self._num_missing_blocks(sequence):
                 if self.pool.num_free:
                     sequence.blocks.append(self.pool.allocate())
                 else:
                     self._preempt_newest()
 
     def _preempt_newest(self) -> None:
+        """Free the newest running sequence's blocks, and put it first in the waiting queue."""
         request_id, sequence = self.running.popitem()
-        self._release(sequence)
+        self._free_blocks(sequence)
         self.waiting[request_id] = sequence
         self.waiting.move_to_end(request_id, last=False)
         self.num_preemptions += 1
 
-    def _admit(self, upcoming: set[bytes]) -> Sequence | None:
+    def _admit(self, pending_hashes: set[bytes]) -> Sequence | None:
+        """Start the oldest waiting sequence and return it, or return None if it must wait.
+
+        It waits for room, and for any block of its prefix that this step is about to compute.
+        """
         if not self.waiting or len(self.running) >= self.max_num_seqs:
             return None
         request_id, sequence = next(iter(self.waiting.items()))
-        if self._recall_scores(sequence) in upcoming:
-            return None  # one step later, its scores may be known too
-        keys = self._keys(sequence, 0, sequence.first_logits_position)
-        cached = self.pool.find_prefix(keys)
-        if len(cached) < len(keys) and keys[len(cached)] in upcoming:
+        if self._load_cached_logprobs(sequence) in pending_hashes:
+            return None  # one step later, that block's logprobs may be cached too
+        hashes = self._block_hashes(sequence, 0, sequence.first_logits_position)
+        cached = self.pool.find_prefix(hashes)
+        if len(cached) < len(hashes) and hashes[len(cached)] in pending_hashes:
             return None  # one step later, that block will be in the cache
-        num_new = self._missing_blocks(sequence) - len(cached)
-        if num_new + self.pool.num_unused(cached) > self.pool.num_free:
+        num_new = self._num_missing_blocks(sequence) - len(cached)
+        if num_new + self.pool.num_evictable(cached) > self.pool.num_free:
             return None
-        self.pool.share(cached)
+        self.pool.acquire(cached)
         sequence.blocks = cached + [self.pool.allocate() for _ in range(num_new)]
         sequence.num_computed = len(cached) * self.block_size
-        if pulled := sequence.pulled:
-            lacking = pulled.contents[max(len(cached) - pulled.first, 0) :]
-            fits = pulled.first <= len(cached) and len(lacking)
-            sequence.pulled = Prefix(len(cached), lacking) if fits else None
-            sequence.num_computed += len(lacking) * self.block_size if fits else 0
+        if imported := sequence.imported_blocks:
+            uncached = imported.data[max(len(cached) - imported.first_block, 0) :]
+            extends_prefix = imported.first_block <= len(cached) and len(uncached)
+            sequence.imported_blocks = (
+                PrefixBlocks(len(cached), uncached) if extends_prefix else None
+            )
+            sequence.num_computed += len(uncached) * self.block_size if extends_prefix else 0
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed
         self.running[request_id] = self.waiting.pop(request_id)
         return sequence
 
-    def _recall_scores(self, sequence: Sequence) -> bytes | None:
-        """Gives it those that are known. Returns the key of the first block that lacks them."""
-        num_best, scores = sequence.request.params.prompt_logprobs, sequence.prompt_scores
-        if num_best is None or sequence.num_generated:
+    def _load_cached_logprobs(self, sequence: Sequence) -> bytes | None:
+        """Give a sequence that asks for prompt logprobs those that are cached.
+
+        Return the hash of the first full block whose logprobs are not, if there is one.
+        """
+        num_top, logprobs = sequence.request.params.prompt_logprobs, sequence.prompt_logprobs
+        if num_top is None or sequence.num_generated:
             return None
-        for key in self._keys(sequence, len(scores) + 1, len(sequence.tokens)):
-            if (known := self._scores.get(key, num_best)) is None:
-                return key
-            lacking = self.block_size - (len(scores) + 1) % self.block_size
-            scores += known[-lacking:]
+        for block_hash in self._block_hashes(sequence, len(logprobs) + 1, len(sequence.tokens)):
+            if (cached := self._logprobs_cache.get(block_hash, num_top)) is None:
+                return block_hash
+            num_missing = self.block_size - (len(logprobs) + 1) % self.block_size
+            logprobs += cached[-num_missing:]
         return None
 
-    def _release(self, sequence: Sequence) -> None:
+    def _free_blocks(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.num_computed = [], 0
 
-    def _missing_blocks(self, sequence: Sequence) -> int:
+    def _num_missing_blocks(self, sequence: Sequence) -> int:
+        """Return how many more blocks the sequence's tokens need. A surplus is negative."""
         return -(-len(sequence.tokens) // self.block_size) - len(sequence.blocks)
 
-    def _keys(self, sequence: Sequence, start: int, end: int) -> list[bytes]:
-        """The keys of the blocks that the tokens from `start` to `end` complete."""
-        if not self.prefix_caching:
+    def _block_hashes(self, sequence: Sequence, start: int, end: int) -> list[bytes]:
+        """Return the hashes of the blocks that the tokens from `start` to `end` complete."""
+        if not self.enable_prefix_caching:
             return []
-        keys, size = sequence.block_keys, self.block_size
-        for index in range(len(keys), end // size):
-            parent = keys[-1] if keys else root_key(sequence.request.cache_salt)
+        request, hashes, size = sequence.request, sequence.block_hashes, self.block_size
+        for index in range(len(hashes), end // size):
+            parent_hash = hashes[-1] if hashes else hash_salt(request.cache_salt)
             first, stop = index * size, (index + 1) * size
-            digests = b"".join(i.digest for i in overlapping(sequence.request.images, first, stop))
-            keys.append(block_key(parent, sequence.tokens[first:stop], digests))
-        return keys[start // size : end // size]
+            images = images_in_range(request.images, first, stop)
+            image_digests = b"".join(image.digest for image in images)
+            hashes.append(hash_block(parent_hash, sequence.tokens[first:stop], image_digests))
+        return hashes[start // size : end // size]

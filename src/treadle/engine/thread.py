@@ -5,78 +5,80 @@ import queue
 import threading
 import time
 
+from treadle.engine.core import OutputCallback
 from treadle.engine.engine import Engine
-from treadle.engine.messages import Abort, Add, Deliver, Output, Stats
+from treadle.engine.messages import AbortRequests, AddRequests, EngineOutput, EngineStats
 from treadle.errors import TreadleError
 
 log = logging.getLogger(__name__)
 
 
 class EngineThread:
-    """Implements Service. Sleeps while idle."""
+    """Implements EngineCore with a thread that steps one engine, and sleeps while it is idle."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._inbox = queue.SimpleQueue[Add | Abort | None]()
-        self._step_began: float | None = None
+        self._process_group = engine.runner.process_group
+        self._inbox = queue.SimpleQueue[AddRequests | AbortRequests | None]()  # None stops it
+        self._step_start_time: float | None = None
 
-    def start(self, deliver: Deliver) -> None:
+    def start(self, on_outputs: OutputCallback) -> None:
         self._thread = threading.Thread(
-            target=self._run, args=[deliver], name="engine", daemon=True
+            target=self._run_loop, args=[on_outputs], name="engine", daemon=True
         )
         self._thread.start()
 
-    def stats(self) -> Stats:
+    def stats(self) -> EngineStats:
         return self._engine.stats()
 
-    def fault(self, step_timeout: float) -> str:
+    def failure_reason(self, step_timeout: float) -> str:
         if not self._thread.is_alive():
             return "The engine has stopped."
-        if (began := self._step_began) and (seconds := time.monotonic() - began) > step_timeout:
+        start_time = self._step_start_time
+        if start_time and (seconds := time.monotonic() - start_time) > step_timeout:
             return f"The engine has been stuck in one step for {seconds:.0f} s."
-        return self._engine.runner.ranks.fault
+        return self._process_group.failure_reason
 
-    def send(self, message: Add | Abort) -> None:
+    def send(self, message: AddRequests | AbortRequests) -> None:
         self._inbox.put(message)
 
     def stop(self, seconds: float) -> None:
         self._inbox.put(None)
         self._thread.join(seconds)
 
-    def _run(self, deliver: Deliver) -> None:
-        if seat := self._engine.runner.ranks.seat:
-            seat.take()
+    def _run_loop(self, on_outputs: OutputCallback) -> None:
+        """Handle queued messages, and step the engine whenever there are none, until stopped."""
+        if resources := self._process_group.resources:
+            resources.pin_thread()
         while True:
-            if self._engine.has_work and self._inbox.empty():
-                deliver(self._step())
-            elif not self._obey(self._inbox.get(), deliver):
+            if self._engine.has_unfinished_requests and self._inbox.empty():
+                on_outputs(self._step())
+            elif not self._handle_next_message(on_outputs):
                 return
 
-    def _obey(self, message: Add | Abort | None, deliver: Deliver) -> bool:
-        match message:
-            case Add(requests, pulled):
+    def _handle_next_message(self, on_outputs: OutputCallback) -> bool:
+        """Wait for a message and apply it to the engine. Return False if it says to stop."""
+        match message := self._inbox.get():
+            case AddRequests(requests, imported_blocks):
                 for request in requests:
-                    self._engine.add(request, pulled)
-            case Abort(request_ids):
+                    self._engine.add_request(request, imported_blocks)
+            case AbortRequests(request_ids):
                 for request_id in request_ids:
-                    self._engine.abort(request_id)
-                deliver([])
+                    self._engine.abort_request(request_id)
+                on_outputs([])
         return message is not None
 
-    def _step(self) -> list[Output]:
-        self._step_began = time.monotonic()
+    def _step(self) -> list[EngineOutput]:
+        """Step the engine. If that raises, return an error for each request of the batch."""
+        self._step_start_time = time.monotonic()
         try:
             return self._engine.step()
         except Exception as error:  # such as MemoryError: fail this batch and serve the next
-            if not (fault := self._engine.runner.ranks.fault):
+            if not (reason := self._process_group.failure_reason):
                 log.exception("A step failed.")
-            scheduler = self._engine.scheduler
-            failed = list(scheduler.running or scheduler.waiting)
-            for request_id in failed:
-                self._engine.abort(request_id)
             return [
-                Output(id, error=TreadleError(fault or f"The engine failed: {error!r}"))
-                for id in failed
+                EngineOutput(id, error=TreadleError(reason or f"The engine failed: {error!r}"))
+                for id in self._engine.abort_failed_batch()
             ]
         finally:
-            self._step_began = None
+            self._step_start_time = None

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.cluster.start import load
 from treadle.engine.options import EngineOptions
 from treadle.errors import TreadleError
 from treadle.frontend import Frontend
+from treadle.launch import load_model
 
 
 @dataclass(frozen=True)
@@ -57,12 +57,12 @@ def _logprobs(
     model: str, options: EngineOptions, text: str, num_windows: int
 ) -> Iterator[NDArray[np.float32]]:
     """For the second half of each window, so that every prediction has some context."""
-    frontend, engine = load(model, options)
+    frontend, engine = load_model(model, options)
     size = frontend.max_model_len
     blocks = list(range(-(-size // options.block_size)))
     for window in _windows(frontend, text, size, num_windows):
-        batch = engine.runner.window(window[:-1], size // 2, blocks)
-        for logits in map(np.asarray, engine.runner.logits(batch)):
+        batch = engine.runner.single_sequence_batch(window[:-1], size // 2, blocks)
+        for logits in map(np.asarray, engine.runner.compute_logits(batch)):
             shifted = logits - logits.max(-1, keepdims=True)
             total = np.exp(shifted).sum(-1, keepdims=True, dtype=np.float64)
             yield shifted - np.log(total).astype(np.float32)
@@ -70,7 +70,7 @@ def _logprobs(
 
 def _windows(frontend: Frontend, text: str, size: int, count: int) -> list[list[int]]:
     """If the model wants a start token, it replaces each window's first."""
-    tokens, start = frontend.prompt(text).tokens, frontend.prompt("").tokens[:1]
+    tokens, start = frontend.text_prompt(text).tokens, frontend.text_prompt("").tokens[:1]
     if len(tokens) < size * count:
         raise TreadleError(
             f"The text has {len(tokens):,} tokens, and {count} windows of {size} need "

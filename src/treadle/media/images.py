@@ -15,8 +15,8 @@ from treadle.checkpoint.config import Config
 from treadle.engine.images import Image
 from treadle.engine.options import EngineOptions
 from treadle.errors import RequestError
+from treadle.layers.vision import VisionTower
 from treadle.media.fetch import Fetcher
-from treadle.models.vision import VisionTower
 
 MAX_IMAGES = 64
 MAX_PIXELS = 64_000_000  # of a file, before it is resized
@@ -39,8 +39,8 @@ class ImageReader:
         self._fetch = Fetcher(options.allowed_media_domains or [])
 
         def bound(key: str, newer_key: str, tokens: int) -> int:
-            default = config.section("size").size(newer_key, tokens * self._side**2, most=2**31)
-            return config.size(key, default, most=2**31)
+            default = config.section("size").size(newer_key, tokens * self._side**2, maximum=2**31)
+            return config.size(key, default, maximum=2**31)
 
         self._most = min(
             bound("max_pixels", "longest_edge", 1280), options.max_image_tokens * self._side**2

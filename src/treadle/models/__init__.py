@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from treadle.checkpoint.config import Config
+from treadle.layers.decoder import Decoder
 from treadle.models import (
     deepseek,
     ernie,
@@ -14,7 +15,6 @@ from treadle.models import (
     qwen3,
     qwen_moe,
 )
-from treadle.models.decoder import Decoder
 
 FAMILIES: dict[str, Callable[[Config], Decoder]] = {
     "deepseek_v2": deepseek.build,

@@ -1,13 +1,14 @@
 """DeepSeek-V2, V3 and R1: latent attention, and experts that are chosen from the best groups."""
 
 from treadle.backends.ops import Routing
-from treadle.backends.weights import Rows, Split, Vector
+from treadle.backends.weights import Split, TensorSlice, Vector
 from treadle.checkpoint.config import Config
-from treadle.models.decoder import Decoder, Prediction
-from treadle.models.experts import MAX_EXPERTS, Experts, declare_experts
-from treadle.models.latent_attention import LatentAttention
-from treadle.models.layers import GatedMLP, Layer
-from treadle.models.scope import Scope
+from treadle.layers.base import Layer
+from treadle.layers.decoder import Decoder, MTPSpec
+from treadle.layers.latent_attention import LatentAttention
+from treadle.layers.mlp import GatedMLP
+from treadle.layers.moe import MAX_EXPERTS, MixtureOfExperts, declare_experts
+from treadle.layers.scope import Scope
 
 WIDTHS = {
     "q_lora_rank": 1536,
@@ -42,10 +43,10 @@ def build(config: Config) -> Decoder:
 
     def sparse_layer(scope: Scope, index: int) -> tuple[LatentAttention, Layer]:
         attention, scope = LatentAttention(config, scope, index), scope / "mlp"
-        count = config.size("n_routed_experts", most=MAX_EXPERTS)
-        steering = Rows(f"{scope.prefix}gate.e_score_correction_bias", (count,), 0, 1)
+        count = config.size("n_routed_experts", maximum=MAX_EXPERTS)
+        steering = TensorSlice(f"{scope.prefix}gate.e_score_correction_bias", (count,), 0, 1)
         width = config.count("n_shared_experts") * config.size("moe_intermediate_size")
-        return attention, Experts(
+        return attention, MixtureOfExperts(
             *declare_experts(config, scope, count),
             _routing(config, count, v3),
             scope.declare(Vector((steering,), Split.REPLICATED)) if v3 else None,
@@ -54,25 +55,25 @@ def build(config: Config) -> Decoder:
 
     block = f"model.layers.{config.size('num_hidden_layers')}"
     names = (f"{block}.{name}" for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm"))
-    return Decoder(config, layer, prediction=Prediction(sparse_layer, block, *names))
+    return Decoder(config, layer, mtp_spec=MTPSpec(sparse_layer, block, *names))
 
 
 def _routing(config: Config, count: int, v3: bool) -> Routing:
     methods = ("noaux_tc",) if v3 else ("greedy", "group_limited_greedy")
     if (method := config.get("topk_method", str, methods[0])) not in methods:
         raise config.error(f"topk_method must be {' or '.join(methods)}, not {method!r}")
-    group_best, groups, kept = 2 if v3 else 1, 1, 1
+    group_score_top_k, groups, kept = 2 if v3 else 1, 1, 1
     if method != "greedy":
-        groups = config.size("n_group", most=max(count // group_best, 1))
-        kept = config.size("topk_group", most=groups)
+        groups = config.size("n_group", maximum=max(count // group_score_top_k, 1))
+        kept = config.size("topk_group", maximum=groups)
     if count % groups:
         raise config.error("n_routed_experts must be a multiple of n_group")
     return Routing(
-        config.size("num_experts_per_tok", most=count // groups * kept),
+        config.size("num_experts_per_tok", maximum=count // groups * kept),
         sigmoid=v3,
-        normalise=v3 and config.flag("norm_topk_prob"),
+        renormalize=v3 and config.flag("norm_topk_prob"),
         scale=config.number("routed_scaling_factor", 1),
-        groups=groups,
-        top_groups=kept,
-        group_best=group_best,
+        num_groups=groups,
+        top_k_groups=kept,
+        group_score_top_k=group_score_top_k,
     )

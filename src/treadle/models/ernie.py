@@ -3,12 +3,14 @@
 from functools import partial
 
 from treadle.backends.ops import Routing
-from treadle.backends.weights import Rows, Split, Vector
+from treadle.backends.weights import Split, TensorSlice, Vector
 from treadle.checkpoint.config import Config
-from treadle.models.decoder import Decoder, Prediction
-from treadle.models.experts import MAX_EXPERTS, Experts, declare_experts
-from treadle.models.layers import Attention, GatedMLP, Layer
-from treadle.models.scope import Scope
+from treadle.layers.attention import Attention
+from treadle.layers.base import Layer
+from treadle.layers.decoder import Decoder, MTPSpec
+from treadle.layers.mlp import GatedMLP
+from treadle.layers.moe import MAX_EXPERTS, MixtureOfExperts, declare_experts
+from treadle.layers.scope import Scope
 
 DEFAULTS = {
     "max_position_embeddings": 131_072,
@@ -33,8 +35,8 @@ def build(config: Config) -> Decoder:
         return attention, GatedMLP(config, scope / "mlp", bias=bias)
 
     names = ("mtp_block.0", "mtp_emb_norm.0", "mtp_hidden_norm.0", "mtp_linear_proj.0", "norm")
-    prediction = Prediction(partial(layer, sparse=False), *(f"model.{name}" for name in names))
-    return Decoder(config, layer, prediction=prediction)
+    mtp_spec = MTPSpec(partial(layer, sparse=False), *(f"model.{name}" for name in names))
+    return Decoder(config, layer, mtp_spec=mtp_spec)
 
 
 def _has_experts(config: Config, index: int) -> bool:
@@ -46,17 +48,17 @@ def _has_experts(config: Config, index: int) -> bool:
     return in_range and (index + 1) % config.size("moe_layer_interval", 1) == 0
 
 
-def _experts(config: Config, scope: Scope, mlp_bias: bool) -> Experts:
-    count = config.size("moe_num_experts", 64, most=MAX_EXPERTS)
+def _experts(config: Config, scope: Scope, mlp_bias: bool) -> MixtureOfExperts:
+    count = config.size("moe_num_experts", 64, maximum=MAX_EXPERTS)
     top_k, floor = (
-        config.size("moe_k", min(6, count), most=count),
+        config.size("moe_k", min(6, count), maximum=count),
         config.number("moe_norm_min", 1e-12),
     )
-    bias = Rows(f"{scope.prefix}moe_statics.e_score_correction_bias", (1, count), 0, 1)
+    bias = TensorSlice(f"{scope.prefix}moe_statics.e_score_correction_bias", (1, count), 0, 1)
     width = config.count("moe_num_shared_experts", 2) * config.size("moe_intermediate_size")
-    return Experts(
+    return MixtureOfExperts(
         *declare_experts(config, scope, count),
-        Routing(top_k, least_total=floor),
+        Routing(top_k, min_weight_sum=floor),
         scope.declare(Vector((bias,), Split.REPLICATED)),
         GatedMLP(config, scope / "shared_experts", width, bias=mlp_bias) if width else None,
     )

@@ -1,9 +1,10 @@
 """Llama, and the models that share its layout, such as SmolLM2."""
 
 from treadle.checkpoint.config import Config
-from treadle.models.decoder import Decoder
-from treadle.models.layers import Attention, GatedMLP
-from treadle.models.scope import Scope
+from treadle.layers.attention import Attention
+from treadle.layers.decoder import Decoder
+from treadle.layers.mlp import GatedMLP
+from treadle.layers.scope import Scope
 
 
 def build(config: Config) -> Decoder:

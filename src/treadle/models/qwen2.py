@@ -3,10 +3,11 @@
 from collections.abc import Callable
 
 from treadle.checkpoint.config import Config
-from treadle.models.decoder import Decoder
-from treadle.models.layers import Attention, GatedMLP
-from treadle.models.scope import Scope
-from treadle.models.vision import VisionTower
+from treadle.layers.attention import Attention
+from treadle.layers.decoder import Decoder
+from treadle.layers.mlp import GatedMLP
+from treadle.layers.scope import Scope
+from treadle.layers.vision import VisionTower
 
 DEFAULTS = {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "sliding_window": 4096}
 

@@ -1,10 +1,11 @@
 """Qwen3: a norm over each query and key head."""
 
 from treadle.checkpoint.config import Config
-from treadle.models.decoder import Decoder
-from treadle.models.layers import Attention, GatedMLP
+from treadle.layers.attention import Attention
+from treadle.layers.decoder import Decoder
+from treadle.layers.mlp import GatedMLP
+from treadle.layers.scope import Scope
 from treadle.models.qwen2 import DEFAULTS, layer_window
-from treadle.models.scope import Scope
 
 
 def build(config: Config) -> Decoder:

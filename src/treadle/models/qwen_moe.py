@@ -2,17 +2,19 @@
 
 from treadle.backends.ops import Routing
 from treadle.checkpoint.config import Config
-from treadle.models.decoder import Decoder
-from treadle.models.experts import (
+from treadle.layers.attention import Attention
+from treadle.layers.base import Layer
+from treadle.layers.decoder import Decoder
+from treadle.layers.mlp import GatedMLP
+from treadle.layers.moe import (
     MAX_EXPERTS,
-    Experts,
+    MixtureOfExperts,
     declare_experts,
     declare_mlps,
     declare_router,
 )
-from treadle.models.layers import Attention, GatedMLP, Layer
+from treadle.layers.scope import Scope
 from treadle.models.qwen2 import layer_window
-from treadle.models.scope import Scope
 
 DEFAULTS = {"max_position_embeddings": 32_768, "sliding_window": 4096}
 
@@ -53,20 +55,20 @@ def _mlp(config: Config, scope: Scope, index: int, *, shared: bool) -> Layer:
     if index in dense or (index + 1) % config.size("decoder_sparse_step", 1):
         return GatedMLP(config, scope)
     key = "num_local_experts" if config.has("num_local_experts") else "num_experts"
-    count = config.size(key, most=MAX_EXPERTS)
-    top_k = config.size("num_experts_per_tok", most=count)
-    return Experts(
+    count = config.size(key, maximum=MAX_EXPERTS)
+    top_k = config.size("num_experts_per_tok", maximum=count)
+    return MixtureOfExperts(
         *declare_experts(config, scope, count),
-        Routing(top_k, normalise=config.flag("norm_topk_prob")),
+        Routing(top_k, renormalize=config.flag("norm_topk_prob")),
         shared=_shared_expert(config, scope) if shared else None,
     )
 
 
-def _shared_expert(config: Config, scope: Scope) -> Experts:
+def _shared_expert(config: Config, scope: Scope) -> MixtureOfExperts:
     """An MLP times a sigmoid gate is a mixture of one expert."""
     width = config.size("shared_expert_intermediate_size")
-    return Experts(
+    return MixtureOfExperts(
         declare_router(config, scope, "shared_expert_gate", 1),
         *declare_mlps(config, [scope / "shared_expert"], width),
-        Routing(1, sigmoid=True, normalise=False),
+        Routing(1, sigmoid=True, renormalize=False),
     )

@@ -8,10 +8,10 @@ from treadle.backends.base import CacheShape
 from treadle.backends.ops import Ops, Rope, Routing
 from treadle.backends.weights import Matrix, Precision, Split, Weight
 from treadle.checkpoint.config import Config
+from treadle.layers.moe import MixtureOfExperts, declare_experts
+from treadle.layers.scope import Scope
+from treadle.layers.vision import VisionTower
 from treadle.models import FAMILIES, build_model
-from treadle.models.experts import Experts, declare_experts
-from treadle.models.scope import Scope
-from treadle.models.vision import VisionTower
 
 WIDTH, VOCAB = 256, 512
 SMALL = {
@@ -90,8 +90,10 @@ def operations() -> Iterator[Case]:
     gains = root.vector({"norm": 64}, "weight", Split.REPLICATED)
     steering = root.vector({"router": 8}, "bias", Split.REPLICATED)
     matrices = declare_experts(Config(SMALL), layer, 8)
-    mixture = Experts(*matrices, Routing(2))
-    grouped = Experts(*matrices, Routing(2, True, groups=4, top_groups=2, group_best=2), steering)
+    mixture = MixtureOfExperts(*matrices, Routing(2))
+    grouped = MixtureOfExperts(
+        *matrices, Routing(2, True, num_groups=4, top_k_groups=2, group_score_top_k=2), steering
+    )
     rope = Rope(tuple(0.8**index for index in range(32)), 1.1)
 
     def case(
@@ -102,7 +104,7 @@ def operations() -> Iterator[Case]:
         **options: str,
     ) -> Case:
         def trunk(ops: Ops[Any]) -> Any:
-            return ops.select(operation(ops, ops.scale(ops.embed(table), WIDTH**0.5)))
+            return ops.select_rows(operation(ops, ops.scale(ops.embed(table), WIDTH**0.5)))
 
         return Case(name, root.weights, trunk, cache, rope, width, options=options)
 
@@ -125,11 +127,11 @@ def operations() -> Iterator[Case]:
     yield case("linear", lambda ops, x: ops.linear(x, plain, bias))
     yield case("linear, gated", lambda ops, x: ops.linear(x, gated))
     yield case("linear_per_head", lambda ops, x: ops.linear_per_head(x, by_head))
-    yield case("norm", lambda ops, x: ops.norm(x, gains, 1e-5))
+    yield case("norm", lambda ops, x: ops.rms_norm(x, gains, 1e-5))
     yield case("gelu, add", lambda ops, x: ops.add(x, ops.gelu(x), 0.5))
     yield case("split, concat", concat)
-    yield case("rope", lambda ops, x: ops.rope(x, ops.rotation(rope)))
-    yield case("rope, adjacent", lambda ops, x: ops.rope(x, ops.rotation(rope), True))
+    yield case("rope", lambda ops, x: ops.rope(x, ops.rope_cos_sin(rope)))
+    yield case("rope, adjacent", lambda ops, x: ops.rope(x, ops.rope_cos_sin(rope), True))
     yield case("attention", attention(None), 128)
     yield case("attention, window", attention(37), 128)
     yield case("latent_attention", latent_attention, 144, CacheShape(1, 1, 64, 48))

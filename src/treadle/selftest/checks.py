@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import Backend, Batch, Chunk, Draw, Limits
+from treadle.backends.base import Backend, Batch, BatchLimits, Chunk, SamplingMetadata
 from treadle.backends.cpu.backend import CpuBackend
-from treadle.engine.backends import choose_backend
+from treadle.engine.loading.backend import choose_backend
 from treadle.engine.options import EngineOptions
 from treadle.selftest import cases
 from treadle.selftest.cases import VOCAB, WIDTH, Case
@@ -20,7 +20,9 @@ from treadle.selftest.tensors import RandomTensors
 # Of a row's length, for one operation. A whole model may be four times as far off.
 TOLERANCES = {"float32": 1e-3, "float16": 3e-3, "bfloat16": 1.5e-2}
 FP8_TOLERANCE = 0.1  # activations keep three bits
-LIMITS = Limits(tokens=256, requests=4, length=384, width=WIDTH, vocab_size=VOCAB)
+LIMITS = BatchLimits(
+    max_tokens=256, max_requests=4, max_model_len=384, hidden_size=WIDTH, vocab_size=VOCAB
+)
 # Each request's start and size: a chunked prompt, two beside a decoding token, then only those.
 STEPS = [[(0, 150)], [(150, 1), (0, 140), (0, 9)], [(151, 99), (140, 1), (9, 1)]]
 STEPS += [[(250 + step, 1), (141 + step, 1), (10 + step, 1)] for step in range(8)]
@@ -96,9 +98,9 @@ def _load(backend: Backend, case: Case) -> Callable[[Batch], Any]:
     for weight in case.weights:
         backend.load(weight, source)
     backend.allocate_cache(case.cache, 72, 16)
-    limits, ropes = replace(LIMITS, width=case.width), [case.rope]
+    limits, ropes = replace(LIMITS, hidden_size=case.width), [case.rope]
     if case.vision:
-        limits = replace(limits, patches=256, patches_per_token=4)
+        limits = replace(limits, max_patches=256, patches_per_token=4)
         ropes.append(case.vision.rope)
     backend.prepare(limits, ropes)
     return backend.compile_trunk(case.trunk)
@@ -120,9 +122,9 @@ def _run(backend: Backend, case: Case) -> tuple[list[NDArray[np.float32]], float
     if tower := case.vision:
         pixels = np.random.default_rng(0).standard_normal((168, 196, 3), np.float32)
         image = [
-            backend.compile_encoder(tower, tower.embedding.inputs)(tower.cut(pixels)[0]).copy()
+            backend.compile_encoder(tower, tower.embedding.inputs)(tower.patchify(pixels)[0]).copy()
         ]
-        batches[0] = replace(batches[0], replaced=list(range(5, 47)), embeddings=image)
+        batches[0] = replace(batches[0], embedding_indices=list(range(5, 47)), embeddings=image)
     rows, times = [], []
     for batch in batches:
         start = time.perf_counter()
@@ -135,12 +137,13 @@ def _compare_sampling(case: Case, options: EngineOptions) -> Verdict:
     """The error is the share of draws and scores that differ. Rounding may tip a rare one."""
     random = np.random.default_rng(0)
 
-    def draw(index: int) -> Draw:
+    def draw(index: int) -> SamplingMetadata:
         bias, allowed = {int(random.integers(WIDTH)): 3.0}, random.random(WIDTH) < 0.5
         adjusted = (1.3, range(0, WIDTH, 3), bias, allowed) if index % 5 == 0 else ()
         filters = {"top_k": [0, 1, 5, 70][index % 4], "top_p": [1, 0.9, 0.3][index % 3]}
         filters["min_p"] = 0.2 * (index % 11 < 3)
-        return Draw(*adjusted, temperature=index % 7 / 4, uniform=random.random(), **filters)  # type: ignore[arg-type,misc]
+        settings: dict[str, Any] = {"temperature": index % 7 / 4, "uniform": random.random()}
+        return SamplingMetadata(*adjusted, **settings, **filters)  # type: ignore[arg-type,misc]
 
     draws, results, seconds = [draw(index) for index in range(128)], [], 0.0
     for backend in (CpuBackend(), choose_backend(options)):
@@ -152,7 +155,9 @@ def _compare_sampling(case: Case, options: EngineOptions) -> Verdict:
         start = time.perf_counter()
         backend.sample(logits, draws, WIDTH)
         seconds = time.perf_counter() - start
-        scores = backend.score(logits, range(128), 1)
-        results.append([*tokens, *(n for own in scores for n in (own.logprob, own.best[0][1]))])
+        scores = backend.compute_logprobs(logits, range(128), 1)
+        results.append(
+            [*tokens, *(n for own in scores for n in (own.logprob, own.top_logprobs[0][1]))]
+        )
     differing = ~np.isclose(results[0], results[1], rtol=0, atol=1e-3)
     return Verdict("", float(differing.mean()), 0.01, seconds * 1e3)

@@ -10,7 +10,7 @@ from fastapi.responses import HTMLResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from treadle.engine.messages import Service
+from treadle.engine.core import EngineCore
 from treadle.errors import RequestError, TreadleError
 from treadle.frontend import Frontend
 from treadle.server import openapi, tokens
@@ -31,16 +31,16 @@ PAGE_POLICY = (
 
 
 def create_app(
-    frontend: Frontend, service: Service, names: Sequence[str], options: ServerOptions | None = None
+    frontend: Frontend, core: EngineCore, names: Sequence[str], options: ServerOptions | None = None
 ) -> FastAPI:
     """Requests may use any of `names`. Replies carry the first."""
     options = options or ServerOptions()
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        app.state.engine = EngineClient(service, names[0], options.step_timeout)
+        app.state.engine = EngineClient(core, names[0], options.step_timeout)
         yield
-        service.stop(STOP_SECONDS)
+        core.stop(STOP_SECONDS)
 
     app = FastAPI(title="Treadle", lifespan=lifespan, openapi_url=None)
     for kind in (TreadleError, HTTPException, ClientDisconnect, Exception):

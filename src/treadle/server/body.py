@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from treadle.engine.messages import Ticket
-from treadle.engine.sampling import StructuredOutputsParams, checked_integer
+from treadle.engine.messages import KVTransferParams
 from treadle.errors import RequestError
+from treadle.sampling_params import StructuredOutputsParams, check_integer
 from treadle.server.wire import ForModel, Json
 
 
@@ -39,14 +39,14 @@ class KvTransfer(msgspec.Struct):
     remote_host: str | None = None
     remote_port: int | None = None
 
-    def ticket(self) -> Ticket | None:
+    def ticket(self) -> KVTransferParams | None:
         if not (self.do_remote_prefill and self.remote_host):
             return None
-        port = checked_integer("kv_transfer_params", self.remote_port, 1, 65535)
-        return Ticket(self.remote_host[:256], port, (self.remote_engine_id or "")[:256])
+        port = check_integer("kv_transfer_params", self.remote_port, 1, 65535)
+        return KVTransferParams(self.remote_host[:256], port, (self.remote_engine_id or "")[:256])
 
     @staticmethod
-    def write(ticket: Ticket) -> Json:
+    def write(ticket: KVTransferParams) -> Json:
         own = KvTransfer(False, True, ticket.secret, ticket.host, ticket.port)
         return msgspec.structs.asdict(own) | {"remote_block_ids": list(range(ticket.num_blocks))}
 

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from dataclasses import fields, replace
 from typing import Any, ClassVar
 
-from treadle.engine.sampling import (
+from treadle.errors import RequestError
+from treadle.frontend import Frontend, Prompt
+from treadle.sampling_params import (
     MAX_CHOICES,
     SamplingParams,
 )
-from treadle.errors import RequestError
-from treadle.frontend import Frontend, Prompt
 from treadle.server.body import Body, KvTransfer
 from treadle.server.wire import Json
 from treadle.text.choice import Choice, Delta
@@ -72,22 +72,24 @@ class Call(ABC):
     def add_choices(self, prompt: Prompt, params: SamplingParams) -> None:
         if not self.choices:
             field, structure = self.body.structure()
-            field = "tools" if prompt.turn.must_call else field
-            self._guide = self.frontend.guide(prompt.turn, structure, field)
+            field = "tools" if prompt.output_spec.must_call else field
+            self._guide = self.frontend.compile_grammar(prompt.output_spec, structure, field)
         salt = self.body.cache_salt or ""
-        choices = self.frontend.choices(prompt, params, len(self.choices), salt, self._guide)
+        choices = self.frontend.create_choices(prompt, params, len(self.choices), salt, self._guide)
         if (transfer := self.body.kv_transfer_params) and not self.choices:  # the first prompt's
             for choice in choices:
-                hands_over = bool(transfer.do_remote_decode and not choice.index)
+                do_remote_decode = bool(transfer.do_remote_decode and not choice.index)
                 choice.request = replace(
-                    choice.request, hands_over=hands_over, ticket=transfer.ticket()
+                    choice.request,
+                    do_remote_decode=do_remote_decode,
+                    kv_transfer_params=transfer.ticket(),
                 )
         self.choices += choices
 
     def reply(self) -> Json:
         choices = [_ended(c, c.answer, self.write_answer(c)) for c in self.choices]
         reply = {**self._header, "object": self.reply_object, "choices": choices}
-        if ticket := self.choices[0].ticket:
+        if ticket := self.choices[0].kv_transfer_params:
             reply["kv_transfer_params"] = KvTransfer.write(ticket)
         return {**reply, "usage": self._usage()}
 
@@ -105,7 +107,7 @@ class Call(ABC):
         return {**chunk, "usage": usage} if self._usage_streamed else chunk
 
     def _usage(self) -> Json:
-        firsts = [choice for choice in self.choices if choice.request.choice == 0]
+        firsts = [choice for choice in self.choices if choice.request.choice_index == 0]
         prompt = sum(len(choice.request.prompt) for choice in firsts)
         completion = sum(len(choice.answer.tokens) for choice in self.choices)
         return {

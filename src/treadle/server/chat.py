@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from treadle.backends.base import MAX_LOGPROBS
-from treadle.engine.sampling import INT32, checked_integer
 from treadle.errors import RequestError
 from treadle.frontend import Frontend
+from treadle.sampling_params import INT32_MAX, check_integer
 from treadle.server.call import Call, finite
 from treadle.server.tools import ToolsBody
 from treadle.server.wire import Json
@@ -43,12 +43,14 @@ class ChatCall(Call):
             add_generation_prompt=body.add_generation_prompt is not False,
             continue_final_message=bool(body.continue_final_message),
             variables=variables | (body.chat_template_kwargs or {}) | body.template_tools(),
-            parse=True,
+            parse_reasoning=True,
         )
-        prompt = replace(prompt, turn=body.with_tools(prompt.turn, frontend.markup.calls))
+        prompt = replace(
+            prompt, output_spec=body.with_tools(prompt.output_spec, frontend.markup.calls)
+        )
         cap = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
         if (max_tokens := getattr(body, cap)) is not None:
-            checked_integer(cap, max_tokens, 1, INT32)
+            check_integer(cap, max_tokens, 1, INT32_MAX)
         params = self.sampling_params(1, max_tokens=max_tokens, logprobs=_num_logprobs(body))
         try:
             self.add_choices(prompt, params)
@@ -82,13 +84,13 @@ class ChatCall(Call):
         return {"delta": message, "logprobs": logprobs} if message else None
 
     def _logprobs(self, choice: Choice, delta: Delta) -> Json | None:
-        if choice.request.params.logprobs is None:
+        if choice.params.logprobs is None:
             return None
         content = [
-            self._entry(token.id, token.score.logprob)
-            | {"top_logprobs": [self._entry(*rival) for rival in token.score.best]}
+            self._entry(token.id, token.logprobs.logprob)
+            | {"top_logprobs": [self._entry(*rival) for rival in token.logprobs.top_logprobs]}
             for token in delta.tokens
-            if token.score and token.visible
+            if token.logprobs and token.visible
         ]
         return {"content": content, "refusal": None}
 
@@ -111,7 +113,7 @@ def _call(call: ToolCall) -> Json:
 
 
 def _num_logprobs(body: ChatBody) -> int | None:
-    count = checked_integer("top_logprobs", body.top_logprobs or 0, 0, MAX_LOGPROBS)
+    count = check_integer("top_logprobs", body.top_logprobs or 0, 0, MAX_LOGPROBS)
     if count and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     return count if body.logprobs else None

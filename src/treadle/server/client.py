@@ -5,7 +5,8 @@ import math
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 
-from treadle.engine.messages import Abort, Add, Output, Service, Stats
+from treadle.engine.core import EngineCore
+from treadle.engine.messages import AbortRequests, AddRequests, EngineOutput, EngineStats
 from treadle.errors import TreadleError
 from treadle.server.metrics import Metrics, Timing
 from treadle.server.wire import StatusError
@@ -15,31 +16,29 @@ MAX_UNREAD = 8192  # outputs that a stream's client may fall behind by
 WATCH_SECONDS = 1.0
 
 
-class _Outputs(asyncio.Queue[Output]):
+class _Outputs(asyncio.Queue[EngineOutput]):
     def __init__(self, most: float) -> None:
         super().__init__()
         self.most = most  # unlike maxsize, it leaves room for an error
 
 
 class EngineClient:
-    def __init__(self, service: Service, model: str, step_timeout: float) -> None:
-        self.service, self._step_timeout = service, step_timeout
+    def __init__(self, core: EngineCore, model: str, step_timeout: float) -> None:
+        self.core, self._step_timeout = core, step_timeout
         self._queues: dict[int, _Outputs] = {}
         self._loop = loop = asyncio.get_running_loop()
         self._watching = False
         self.metrics = Metrics(model, self.stats)
         # One wake-up a step, however many requests it served.
-        service.start(
-            lambda outputs: outputs and loop.call_soon_threadsafe(self._dispatch, outputs)
-        )
+        core.start(lambda outputs: outputs and loop.call_soon_threadsafe(self._dispatch, outputs))
 
     def fault(self) -> StatusError | None:
-        fault = self.service.fault(self._step_timeout)
+        fault = self.core.failure_reason(self._step_timeout)
         return StatusError(503, fault) if fault else None
 
-    def stats(self) -> Stats:
+    def stats(self) -> EngineStats:
         """Requests that arrive during a step are waiting, though the engine has yet to see them."""
-        stats = self.service.stats()
+        stats = self.core.stats()
         return replace(stats, num_waiting=max(len(self._queues) - stats.num_running, 0))
 
     async def generate(
@@ -49,7 +48,7 @@ class EngineClient:
         queue = _Outputs(MAX_UNREAD if streams else math.inf)
         pending = {choice.request.id: (choice, Timing()) for choice in choices}
         self._queues |= dict.fromkeys(pending, queue)
-        self.service.send(Add([choice.request for choice in choices]))
+        self.core.send(AddRequests([choice.request for choice in choices]))
         if not self._watching:
             self._watch()
         ending = "abort"
@@ -77,7 +76,7 @@ class EngineClient:
 
     def _fail(self, request_ids: list[int], error: TreadleError) -> None:
         for request_id in request_ids:
-            self._queues[request_id].put_nowait(Output(request_id, error=error))
+            self._queues[request_id].put_nowait(EngineOutput(request_id, error=error))
         self._forget(request_ids)
 
     def _watch(self) -> None:
@@ -90,9 +89,9 @@ class EngineClient:
 
     def _forget(self, request_ids: list[int]) -> None:
         if known := [id for id in request_ids if self._queues.pop(id, None)]:
-            self.service.send(Abort(known))
+            self.core.send(AbortRequests(known))
 
-    def _dispatch(self, outputs: list[Output]) -> None:
+    def _dispatch(self, outputs: list[EngineOutput]) -> None:
         for output in outputs:
             if not (queue := self._queues.get(output.request_id)):
                 continue

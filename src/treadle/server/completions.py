@@ -35,7 +35,7 @@ class CompletionCall(Call):
             raise RequestError("best_of is supported only where it equals n.", "best_of")
         special = body.add_special_tokens is not False
         for prompt in prompts:
-            self.add_choices(frontend.prompt(prompt, add_special_tokens=special), params)
+            self.add_choices(frontend.text_prompt(prompt, add_special_tokens=special), params)
         self._echoed: dict[int, int] = {}  # characters, by choice
 
     def write_answer(self, choice: Choice) -> Json:
@@ -49,7 +49,7 @@ class CompletionCall(Call):
         echo = choice.echo() if first and self.body.echo else Delta()
         shift = self._echoed.setdefault(choice.index, len(echo.text))
         logprobs = None
-        if choice.request.params.logprobs is not None:
+        if choice.params.logprobs is not None:
             shifted = [token._replace(offset=token.offset + shift) for token in delta.tokens]
             logprobs = self._logprobs(echo.tokens + shifted)
         return {"text": echo.text + delta.text, "logprobs": logprobs}
@@ -58,16 +58,18 @@ class CompletionCall(Call):
         name = self.frontend.tokenizer.token_text
 
         def rivals(token: Token) -> dict[str, float] | None:
-            if token.score is None:
+            if token.logprobs is None:
                 return None
             named: dict[str, float] = {}
-            for id, logprob in (*token.score.best, (token.id, token.score.logprob)):
+            for id, logprob in (*token.logprobs.top_logprobs, (token.id, token.logprobs.logprob)):
                 named.setdefault(name(id), finite(logprob))
             return named
 
         return {
             "tokens": [name(token.id) for token in tokens],
-            "token_logprobs": [token.score and finite(token.score.logprob) for token in tokens],
+            "token_logprobs": [
+                token.logprobs and finite(token.logprobs.logprob) for token in tokens
+            ],
             "top_logprobs": [rivals(token) for token in tokens],
             "text_offset": [token.offset for token in tokens],
         }

@@ -12,8 +12,8 @@ import uvicorn
 from fastapi import FastAPI
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from treadle.cluster.link import family
 from treadle.errors import TreadleError
+from treadle.network import address_family
 from treadle.server.wire import StatusError, error_response
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ KEEP_ALIVE_SECONDS = 75  # above the 60 s for which proxies and clients keep an 
 
 def listen(host: str, port: int) -> socket.socket:
     try:
-        return socket.create_server((host, port), family=family(host), backlog=2048)
+        return socket.create_server((host, port), family=address_family(host), backlog=2048)
     except (OSError, TypeError) as error:
         # A failed look-up is raised again with its own kind of number, which on macOS is positive.
         unknown = isinstance(error.__context__, socket.gaierror)

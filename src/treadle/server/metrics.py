@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from treadle.engine.messages import Output, Stats
+from treadle.engine.messages import EngineOutput, EngineStats
 from treadle.text.choice import Choice
 
 LABELS = ("model_name", "engine")
@@ -47,7 +47,7 @@ class Timing:
 
 
 class Metrics:
-    def __init__(self, model: str, stats: Callable[[], Stats]) -> None:
+    def __init__(self, model: str, stats: Callable[[], EngineStats]) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._labels, self._stats = [model, "0"], stats
         self._registry = registry = prometheus.CollectorRegistry()
@@ -88,7 +88,7 @@ class Metrics:
         self._n = histogram("request_params_n", "Choices asked for.", COUNTS)
         self._max_tokens = histogram("request_params_max_tokens", "Tokens allowed.", COUNTS)
 
-    def count_output(self, choice: Choice, output: Output, timing: Timing) -> None:
+    def count_output(self, choice: Choice, output: EngineOutput, timing: Timing) -> None:
         """After the choice has taken it."""
         now, request = time.monotonic(), choice.request
         generated = len(choice.answer.tokens)  # a stop string may have cut the output short
@@ -108,15 +108,15 @@ class Metrics:
             return
         self.count_ending(choice.answer.finish_reason)
         self._whole(now - timing.arrived)
-        self._queued(output.started - timing.arrived)
-        self._prefill(timing.first - output.started)
+        self._queued(output.first_scheduled_time - timing.arrived)
+        self._prefill(timing.first - output.first_scheduled_time)
         self._decode(now - timing.first)
-        self._running(now - output.started)
+        self._running(now - output.first_scheduled_time)
         if generated > 1:
             self._per_token((now - timing.first) / (generated - 1))
         self._prompt_size(len(request.prompt))
         self._answer_size(generated)
-        self._n(request.params.n)
+        self._n(choice.params.n)
         self._max_tokens(request.max_tokens)
 
     def count_ending(self, reason: str, count: int = 1) -> None:
@@ -125,8 +125,8 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         stats = self._stats()
         used = 1 - stats.num_free_blocks / stats.num_blocks if stats.num_blocks else 0
-        replicas = stats.counts.get("replicas_running", 1)
-        held = stats.counts.get("handover_held_bytes", 0)
+        replicas = stats.counters.get("replicas_running", 1)
+        held = stats.counters.get("handover_held_bytes", 0)
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         for kind, name, help, value in (
             (gauge, "vllm:num_requests_running", "Requests in the batch.", stats.num_running),
@@ -142,11 +142,11 @@ class Metrics:
                 stats.num_preemptions,
             ),
             *(
-                (counter, f"vllm:spec_decode_num_{name}", help, stats.counts.get(name, 0))
+                (counter, f"vllm:spec_decode_num_{name}", help, stats.counters.get(name, 0))
                 for name, help in DRAFT_COUNTERS.items()
             ),
             *(
-                (counter, f"treadle:{name}", help, stats.counts.get(name, 0))
+                (counter, f"treadle:{name}", help, stats.counters.get(name, 0))
                 for name, help in OWN_COUNTERS.items()
             ),
         ):

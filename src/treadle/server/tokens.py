@@ -30,7 +30,7 @@ def tokenize(body: TokenizeBody, frontend: Frontend) -> Json:
     context, frontend = frontend.max_model_len, _unbounded(frontend)
     if body.messages is None:
         special = body.add_special_tokens is not False
-        prompt = frontend.prompt(body.prompt or "", add_special_tokens=special)
+        prompt = frontend.text_prompt(body.prompt or "", add_special_tokens=special)
     else:
         prompt = frontend.chat_prompt(
             body.messages,
@@ -50,7 +50,7 @@ def tokenize(body: TokenizeBody, frontend: Frontend) -> Json:
 
 
 def detokenize(body: DetokenizeBody, frontend: Frontend) -> Json:
-    tokens = _unbounded(frontend).checked_tokens(body.tokens, "tokens")
+    tokens = _unbounded(frontend).check_tokens(body.tokens, "tokens")
     raw = b"".join(map(frontend.tokenizer.token_bytes, tokens))
     return {"prompt": raw.decode(errors="replace")}
 

@@ -6,7 +6,7 @@ from typing import Literal
 from treadle.errors import RequestError
 from treadle.server.body import Body
 from treadle.server.wire import Json
-from treadle.text.markup import PLAIN_JSON, CallMarkup, Tool, Turn
+from treadle.text.markup import PLAIN_JSON, CallMarkup, OutputSpec, Tool
 
 MAX_TOOLS = 1024
 
@@ -23,7 +23,7 @@ class ToolsBody(Body, kw_only=True):
     def template_tools(self) -> Json:
         return {"tools": self.tools} if self.tools and self.tool_choice != "none" else {}
 
-    def with_tools(self, turn: Turn, markup: CallMarkup | None) -> Turn:
+    def with_tools(self, turn: OutputSpec, markup: CallMarkup | None) -> OutputSpec:
         if len(self.tools or ()) > MAX_TOOLS:
             raise RequestError(f"tools may hold at most {MAX_TOOLS} tools.", "tools")
         tools = [_tool(own, f"tools[{index}]") for index, own in enumerate(self.tools or ())]
@@ -43,7 +43,7 @@ class ToolsBody(Body, kw_only=True):
         if mode == "none" or not tools or not (markup or must_call):
             return turn
         own = replace(turn.markup, calls=markup or PLAIN_JSON)
-        return Turn(own, turn.thinking, tuple(tools), must_call, single)
+        return OutputSpec(own, turn.thinking, tuple(tools), must_call, single)
 
 
 def _tool(tool: object, field: str) -> Tool:

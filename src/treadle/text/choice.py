@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from treadle.backends.base import Score
-from treadle.engine.messages import FinishReason, Output, Request, Ticket
+from treadle.backends.base import TokenLogprobs
+from treadle.engine.messages import EngineOutput, FinishReason, KVTransferParams, Request
+from treadle.sampling_params import SamplingParams
 from treadle.text.detokenizer import Detokenizer, StopStrings
-from treadle.text.markup import Turn
+from treadle.text.markup import OutputSpec
 from treadle.text.reasoning import ReasoningParser
 from treadle.text.tokenizer import Tokenizer
 from treadle.text.tool_calls import ToolCall, ToolCallParser
@@ -15,7 +16,7 @@ from treadle.text.tool_calls import ToolCall, ToolCallParser
 class Token(NamedTuple):
     id: int
     offset: int  # in characters of the text
-    score: Score | None
+    logprobs: TokenLogprobs | None
     visible: bool = True  # false for a stop token or a skipped special token
 
 
@@ -48,19 +49,20 @@ class Choice:
         self,
         index: int,
         request: Request,
+        params: SamplingParams,
         prompt_text: str | None,
         tokenizer: Tokenizer,
-        turn: Turn,
+        turn: OutputSpec,
     ) -> None:
         self.index = index  # among all the choices of a call: prompt by prompt, n for each
         self.request = request
+        self.params = params
         self.prompt_text = prompt_text
-        self.prompt_scores: list[Score] = []
+        self.prompt_logprobs: list[TokenLogprobs] = []
         self.num_cached_tokens = 0
-        self.ticket: Ticket | None = None  # for its prompt's blocks
+        self.kv_transfer_params: KVTransferParams | None = None  # for its prompt's blocks
         self.answer = Delta()
 
-        params = request.params
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(
             tokenizer, skip_special_tokens=params.skip_special_tokens, kept=turn.markup.markers
@@ -69,14 +71,17 @@ class Choice:
         self._stops = StopStrings(params.stop or (), include_stop=params.include_stop_str_in_output)
         self._offset = 0
 
-    def advance(self, output: Output) -> Delta:
+    def advance(self, output: EngineOutput) -> Delta:
         """A stop string can end the choice before the engine does. The caller then aborts it."""
-        self.prompt_scores += output.prompt_scores
+        self.prompt_logprobs += output.prompt_logprobs
         if not self.answer.tokens:
-            self.num_cached_tokens, self.ticket = output.num_cached_tokens, output.ticket
+            self.num_cached_tokens, self.kv_transfer_params = (
+                output.num_cached_tokens,
+                output.kv_transfer_params,
+            )
         delta = Delta(finish_reason=output.finish_reason)
         for i, token in enumerate(output.tokens):
-            self._add(delta, token, output.scores[i] if output.scores else None)
+            self._add(delta, token, output.logprobs[i] if output.logprobs else None)
             if delta.stop_reason is not None:
                 delta.finish_reason = "stop"
                 break
@@ -91,7 +96,7 @@ class Choice:
     def echo(self) -> Delta:
         """The prompt in the form of an answer."""
         detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=False)
-        scores: list[Score | None] = [None, *self.prompt_scores]
+        scores: list[TokenLogprobs | None] = [None, *self.prompt_logprobs]
         pieces = [detokenizer.add(token) for token in self.request.prompt]
         text = "".join(pieces)
         # Tokenizing may have put a BOS or a space before the text that was given.
@@ -104,8 +109,8 @@ class Choice:
             offset += len(piece)
         return Delta(given, tokens)
 
-    def _add(self, delta: Delta, token: int, score: Score | None) -> None:
-        params = self.request.params
+    def _add(self, delta: Delta, token: int, score: TokenLogprobs | None) -> None:
+        params = self.params
         silent = token in self.request.stop_ids and not params.include_stop_str_in_output
         visible = not silent and not self._detokenizer.skips(token)
         entry = Token(token, self._offset, score, visible)
@@ -121,7 +126,7 @@ class Choice:
     def _parse(self, delta: Delta, piece: str, last: bool) -> None:
         reasoning, answer = self._reasoning.add(piece, last=last)
         answer, calls = self._calls.add(answer, last=last)
-        may_stop = len(self.answer.tokens) >= self.request.params.min_tokens
+        may_stop = len(self.answer.tokens) >= self.params.min_tokens
         text, stop = self._stops.add(answer, may_stop=may_stop)
         ending = (delta.finish_reason, delta.stop_reason) if stop is None else ("stop", stop)
         delta.extend(Delta(text, [], *ending, reasoning, calls))

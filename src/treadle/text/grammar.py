@@ -6,9 +6,9 @@ from typing import Any
 
 import llguidance
 
-from treadle.engine.sampling import StructuredOutputsParams
 from treadle.errors import RequestError
-from treadle.text.markup import END_RESPONSE, END_THINK, RESPONSE, THINK, Turn
+from treadle.sampling_params import StructuredOutputsParams
+from treadle.text.markup import END_RESPONSE, END_THINK, RESPONSE, THINK, OutputSpec
 
 # With no free whitespace, a model that has nothing to say cannot write it for ever.
 JSON_STYLE = {
@@ -20,7 +20,7 @@ JSON_STYLE = {
 }
 
 
-def write_grammar(turn: Turn, structure: StructuredOutputsParams | None) -> str:
+def write_grammar(turn: OutputSpec, structure: StructuredOutputsParams | None) -> str:
     """Reasoning is free. After it comes the structure, or calls, or either."""
     schemas: dict[str, object] = {}  # each a grammar of its own, so that its $refs keep their root
     rules, endings = [], []
@@ -52,7 +52,7 @@ def _answer(structure: StructuredOutputsParams, schemas: dict[str, object]) -> s
     return "@schema"
 
 
-def _call_rules(turn: Turn, schemas: dict[str, object]) -> Iterator[str]:
+def _call_rules(turn: OutputSpec, schemas: dict[str, object]) -> Iterator[str]:
     markup = turn.markup.calls
     assert markup
     calls = []

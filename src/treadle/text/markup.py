@@ -133,7 +133,7 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class Turn:
+class OutputSpec:
     """What to expect of one answer. The default is plain text."""
 
     markup: Markup = Markup()

@@ -1,10 +1,10 @@
 """Separates a model's reasoning from its answer, as the text arrives."""
 
-from treadle.text.markup import END_RESPONSE, END_THINK, HERMES, RESPONSE, THINK, Turn
+from treadle.text.markup import END_RESPONSE, END_THINK, HERMES, RESPONSE, THINK, OutputSpec
 from treadle.text.scanner import Reading, Scanner
 
 
-def starts_thinking(prompt: str, continued: object) -> bool | None:
+def starts_in_reasoning(prompt: str, continued: object) -> bool | None:
     """A Turn's `thinking`, given the content of any message that the answer continues. It looks
     only at the assistant's own turn: a user's text may hold the tags too."""
     if isinstance(continued, str) and continued.strip():
@@ -14,7 +14,7 @@ def starts_thinking(prompt: str, continued: object) -> bool | None:
 
 
 class ReasoningParser:
-    def __init__(self, turn: Turn) -> None:
+    def __init__(self, turn: OutputSpec) -> None:
         self._turn = turn
         self._scanner = Scanner()
         self._reasoning: list[str] = []

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.text.markup import CallMarkup, Turn
+from treadle.text.markup import CallMarkup, OutputSpec
 from treadle.text.scanner import Reading, Scanner
 
 ID_LENGTH = 9  # Mistral's template takes no other
@@ -28,7 +28,7 @@ class ToolCallParser:
     """A call streams from the moment that its name is known. What looks like the start of a call,
     but turns out to be none, stays text."""
 
-    def __init__(self, turn: Turn) -> None:
+    def __init__(self, turn: OutputSpec) -> None:
         self._turn = turn
         self._scanner = Scanner()
         self._text: list[str] = []

@@ -8,16 +8,17 @@ from numpy.typing import NDArray
 
 from treadle.backends.base import (
     Batch,
-    Blocks,
+    BatchLimits,
     CacheShape,
     Chunk,
-    Cost,
-    Draw,
     Floats,
-    Limits,
+    KVBlocks,
+    OpCost,
+    OpTimer,
     Patches,
-    Score,
-    Team,
+    ProcessGroupInfo,
+    SamplingMetadata,
+    TokenLogprobs,
 )
 from treadle.backends.cpu import _kernels, machine
 from treadle.backends.cpu.recorder import Gather, Recorder, Value
@@ -32,9 +33,9 @@ STREAM_BYTES = 1 << 30  # to measure bandwidth on: more than a processor's cache
 class CpuBackend:
     """Implements Backend. `dtype`, which may be an integer format, overrides the checkpoint's."""
 
-    block_multiple = _kernels.PAGE_SLOTS
-    on_host = batch_invariant = True
-    cache_share = 0.5  # the machine has other work to do
+    block_size_multiple = _kernels.PAGE_SLOTS
+    on_host = batch_invariant = supports_quantization = True
+    cache_fraction = 0.5  # the machine has other work to do
 
     def __init__(
         self,
@@ -55,7 +56,7 @@ class CpuBackend:
         self._recorders: list[Recorder] = []
         self._sampling_seconds = 0.0
 
-    def sibling(self) -> "CpuBackend":
+    def clone_for_draft_model(self) -> "CpuBackend":
         return copy.copy(self)
 
     def describe(self) -> str:
@@ -66,7 +67,7 @@ class CpuBackend:
             + (f", weights placed on {len(set(nodes))} NUMA nodes" if nodes else "")
         )
 
-    def arithmetic(self) -> str:
+    def arithmetic_id(self) -> str:
         return self.instruction_set
 
     def free_memory(self) -> int:
@@ -81,54 +82,54 @@ class CpuBackend:
     def load(self, weight: Weight, source: TensorSource) -> None:
         self._weights.load(weight, source)
 
-    def token_bytes(self, shape: CacheShape) -> int:
+    def kv_bytes_per_token(self, shape: CacheShape) -> int:
         slot_bytes = _kernels.KvCache.slot_bytes(
             shape.head_dim, shape.latent_dim, self._cells(shape)
         )
-        return shape.layers * shape.heads * slot_bytes
+        return shape.num_layers * shape.num_kv_heads * slot_bytes
 
     def allocate_cache(self, shape: CacheShape, num_blocks: int, block_size: int) -> None:
-        sizes = shape.layers, shape.heads, shape.head_dim, shape.latent_dim
+        sizes = shape.num_layers, shape.num_kv_heads, shape.head_dim, shape.latent_dim
         self._cache = _kernels.KvCache(*sizes, self._cells(shape), num_blocks, block_size)
         self._cache_format = f"kernels 1, {self._cells(shape).name}"
-        self._block_pages = block_size // self.block_multiple
+        self._block_pages = block_size // self.block_size_multiple
 
     def cache_format(self) -> str:
         return self._cache_format
 
-    def read_blocks(self, blocks: Sequence[int]) -> Blocks:
+    def read_blocks(self, blocks: Sequence[int]) -> KVBlocks:
         memory, slabs, places = self._pages(blocks)
         pages = memory[slabs, :, :, places]  # [blocks, pages, layers, heads, bytes]
         return np.moveaxis(pages, 3, 1).reshape(len(blocks), memory.shape[2], -1)
 
-    def write_blocks(self, blocks: Sequence[int], contents: Blocks) -> None:
+    def write_blocks(self, blocks: Sequence[int], contents: KVBlocks) -> None:
         memory, slabs, places = self._pages(blocks)
         pages = contents.reshape(*contents.shape[:2], self._block_pages, memory.shape[1], -1)
         memory[slabs, :, :, places] = np.moveaxis(pages, 1, 3)
 
-    def _pages(self, blocks: Sequence[int]) -> tuple[Blocks, NDArray[np.intp], NDArray[np.intp]]:
+    def _pages(self, blocks: Sequence[int]) -> tuple[KVBlocks, NDArray[np.intp], NDArray[np.intp]]:
         """The cache as [slabs, layers, heads, pages, bytes], and where the blocks' pages are."""
         assert self._cache
         memory, count = self._cache.view(), self._block_pages
         pages = np.array(blocks)[:, None] * count + np.arange(count)
         return memory, pages // memory.shape[3], pages % memory.shape[3]
 
-    def join(self, team: Team) -> Callable[[], None]:
-        if team.memory is not None:
-            self._team = _kernels.Team(team.memory, team.rank, team.size)
+    def init_process_group(self, team: ProcessGroupInfo) -> Callable[[], None]:
+        if team.shm_fd is not None:
+            self._team = _kernels.Team(team.shm_fd, team.rank, team.world_size)
             return self._team.disband
-        from treadle.backends.torch import collectives
+        from treadle.backends import collectives
 
         self._team = collectives.gather_arrays
         return collectives.join(team, "gloo")
 
-    def prepare(self, limits: Limits, ropes: Sequence[Rope]) -> None:
+    def prepare(self, limits: BatchLimits, ropes: Sequence[Rope]) -> None:
         """Programs read their row counts as they run, so nothing is padded or warmed up."""
 
     def warm_up(self, skip: bool) -> None:
         pass
 
-    def counts(self) -> dict[str, int]:
+    def counters(self) -> dict[str, int]:
         return {}
 
     def compile_trunk(self, trunk: Callable[[Ops[Value]], Value]) -> Callable[[Batch], Floats]:
@@ -156,8 +157,12 @@ class CpuBackend:
 
         return run
 
-    def sample(self, logits: Floats, draws: Sequence[Draw], vocab_size: int) -> list[int]:
-        if any(draw.bias or draw.repeated or draw.allowed is not None for draw in draws):
+    def sample(
+        self, logits: Floats, draws: Sequence[SamplingMetadata], vocab_size: int
+    ) -> list[int]:
+        if any(
+            draw.logit_bias or draw.seen_tokens or draw.allowed_mask is not None for draw in draws
+        ):
             logits = logits.copy()
             for row, draw in zip(logits, draws, strict=True):
                 _adjust(row, draw)
@@ -167,20 +172,25 @@ class CpuBackend:
         self._sampling_seconds += time.perf_counter() - start
         return tokens
 
-    def score(self, logits: Floats, tokens: Sequence[int], num_best: int) -> list[Score]:
-        return [Score(*row) for row in self._device.score(logits, tokens, num_best)]
+    def compute_logprobs(
+        self, logits: Floats, tokens: Sequence[int], num_top: int
+    ) -> list[TokenLogprobs]:
+        return [TokenLogprobs(*row) for row in self._device.score(logits, tokens, num_top)]
 
-    def measure_limits(self) -> Cost:
+    def op_timer(self) -> OpTimer | None:
+        return self if self._profile else None
+
+    def measure_limits(self) -> OpCost:
         """The most of each kind of work that the processor does in a second."""
-        return Cost(1, *self._device.measure_limits(min(STREAM_BYTES, self.free_memory() // 4)))
+        return OpCost(1, *self._device.measure_limits(min(STREAM_BYTES, self.free_memory() // 4)))
 
-    def take_costs(self) -> dict[str, Cost]:
+    def take_costs(self) -> dict[str, OpCost]:
         """By operation, since the last call. There are times only with `profile`."""
-        costs = {"sample": Cost(self._sampling_seconds)}
+        costs = {"sample": OpCost(self._sampling_seconds)}
         self._sampling_seconds = 0
         for recorder in self._recorders:
             for label, cost in zip(recorder.labels, recorder.program.take_costs(), strict=False):
-                costs[label] = Cost(*cost).plus(costs.get(label, Cost()))
+                costs[label] = OpCost(*cost).plus(costs.get(label, OpCost()))
         return costs
 
     def watch_inputs(self, matrix: Matrix) -> Callable[[], list[float]]:
@@ -194,7 +204,7 @@ class CpuBackend:
     def _cells(self, shape: CacheShape) -> _kernels.Cells:
         name = self._cache_dtype
         if name == "auto":
-            name = "int16" if shape.precise and not shape.latent_dim else "float16"
+            name = "int16" if shape.high_precision and not shape.latent_dim else "float16"
         if shape.latent_dim and name != "float16":
             raise LoadError(
                 f"--kv-cache-dtype {name} does not apply to a model with a latent cache."
@@ -206,9 +216,15 @@ class CpuBackend:
         recorder: Recorder, batch: Batch, out: Value, cache: _kernels.KvCache | None
     ) -> Floats:
         embeddings = np.concatenate(batch.embeddings) if batch.embeddings else NO_ROWS
-        rows = batch.tokens, batch.rope_positions, batch.chunks, batch.selected, batch.replaced
+        rows = (
+            batch.tokens,
+            batch.rope_positions,
+            batch.chunks,
+            batch.logits_indices,
+            batch.embedding_indices,
+        )
         if recorder.given_states:
-            recorder.given_states.tensor.write(np.array(batch.states))
+            recorder.given_states.tensor.write(np.array(batch.hidden_states))
         recorder.program.run(*rows, embeddings, cache)
         return out.tensor.view()
 
@@ -218,16 +234,18 @@ class CpuBackend:
 
 
 @np.errstate(all="ignore")  # an extreme penalty may overflow; the kernels take infinities
-def _adjust(logits: Floats, draw: Draw) -> None:
-    if draw.repeated:
-        tokens = np.fromiter(draw.repeated, np.intp)
+def _adjust(logits: Floats, draw: SamplingMetadata) -> None:
+    if draw.seen_tokens:
+        tokens = np.fromiter(draw.seen_tokens, np.intp)
         seen, penalty = logits[tokens], draw.repetition_penalty
         logits[tokens] = np.where(seen > 0, seen / penalty, seen * penalty)
-    if draw.bias:
-        logits[np.fromiter(draw.bias, np.intp)] += np.fromiter(draw.bias.values(), np.float32)
-    if draw.allowed is not None:
-        known = logits[: len(draw.allowed)]
-        np.putmask(known, ~draw.allowed[: len(known)], -np.inf)
+    if draw.logit_bias:
+        logits[np.fromiter(draw.logit_bias, np.intp)] += np.fromiter(
+            draw.logit_bias.values(), np.float32
+        )
+    if draw.allowed_mask is not None:
+        known = logits[: len(draw.allowed_mask)]
+        np.putmask(known, ~draw.allowed_mask[: len(known)], -np.inf)
 
 
 def _instruction_set() -> str:

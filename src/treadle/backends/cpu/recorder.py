@@ -65,7 +65,7 @@ class Recorder:
     def embed(self, table: Matrix) -> Value:
         return self._record("embed", table.inputs, table)
 
-    def states(self, width: int) -> Value:
+    def hidden_states(self, width: int) -> Value:
         self.given_states = Value(_kernels.Tensor(width, _kernels.Buffer()), width)
         return self.given_states
 
@@ -80,8 +80,8 @@ class Recorder:
     def gelu(self, x: Value) -> Value:
         return self._record("gelu", x.width, x)
 
-    def norm(self, x: Value, gains: Vector, epsilon: float) -> Value:
-        return self._record("norm", x.width, x, gains, epsilon)
+    def rms_norm(self, x: Value, weight: Vector, epsilon: float) -> Value:
+        return self._record("norm", x.width, x, weight, epsilon)
 
     def split(self, x: Value, widths: Sequence[int]) -> list[Value]:
         spans = zip(accumulate(widths, initial=0), widths, strict=False)
@@ -90,16 +90,16 @@ class Recorder:
     def concat(self, left: Value, right: Value, heads: int = 1) -> Value:
         return self._record("concat", left.width + right.width, left, right, heads)
 
-    def join_rows(self, x: Value, count: int) -> Value:
+    def merge_rows(self, x: Value, count: int) -> Value:
         return self._record("join_rows", count * x.width, x)
 
-    def rotation(self, rope: Rope) -> Value:
+    def rope_cos_sin(self, rope: Rope) -> Value:
         half = len(rope.frequencies)
         axes = rope.axes or [0] * half
         return self._record("rotation", 2 * half, rope.frequencies, axes, rope.scale)
 
-    def rope(self, x: Value, rotation: Value, adjacent: bool = False) -> Value:
-        return self._record("rope", x.width, x, rotation, adjacent)
+    def rope(self, x: Value, cos_sin: Value, adjacent: bool = False) -> Value:
+        return self._record("rope", x.width, x, cos_sin, adjacent)
 
     def attention(
         self,
@@ -133,12 +133,12 @@ class Recorder:
     def experts(self, x: Value, routes: Value, gate_up: Matrix, down: Matrix) -> Value:
         return self._record("experts", down.outputs, x, routes, gate_up, down)
 
-    def sum_ranks(self, x: Value) -> Value:
+    def all_reduce(self, x: Value) -> Value:
         if callable(self._team):
             return self._call_back(x, x.width, x.width, partial(reduce, np.add))
         return self._record("sum_ranks", x.width, x, self._team)
 
-    def gather_ranks(self, x: Value, widths: Sequence[int]) -> Value:
+    def all_gather(self, x: Value, widths: Sequence[int]) -> Value:
         def side_by_side(parts: list[Floats]) -> Floats:
             return np.hstack([own[:, :width] for own, width in zip(parts, widths, strict=True)])
 
@@ -159,7 +159,7 @@ class Recorder:
         self.labels.append("exchange between machines")
         return out
 
-    def select(self, x: Value) -> Value:
+    def select_rows(self, x: Value) -> Value:
         return self._record("select", x.width, x)
 
     def scale(self, x: Value, factor: float) -> Value:

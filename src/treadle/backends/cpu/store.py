@@ -12,7 +12,7 @@ from treadle.backends.weights import (
     FLOAT8,
     Matrix,
     Precision,
-    Rows,
+    TensorSlice,
     TensorSource,
     Vector,
     Weight,
@@ -70,8 +70,8 @@ class WeightStore:
         self, weight: Matrix, source: TensorSource, format: _kernels.Format
     ) -> _kernels.Matrix:
         packed = self._device.matrix(format, *_dimensions(weight))
-        if weight.first is not None:
-            packed.start_at(weight.first)
+        if weight.shard_start is not None:
+            packed.start_at(weight.shard_start)
         for expert, stack in enumerate(weight.experts):
             halves = [stack[:1], stack[1:]] if weight.gated else [stack]
             for up, half in enumerate(halves):
@@ -94,7 +94,7 @@ def _dimensions(matrix: Matrix) -> tuple[int, int, int, bool]:
 Slices = Iterator[tuple[int, NDArray[Any], NDArray[np.float32]]]
 
 
-def _slices(parts: Sequence[Rows], source: TensorSource) -> Slices:
+def _slices(parts: Sequence[TensorSlice], source: TensorSource) -> Slices:
     """Reads stacked parts in slices that start on a panel, wherever the parts themselves end."""
     step = max(SLICE_VALUES // parts[0].width // _kernels.PACK_ROWS, 4) * _kernels.PACK_ROWS
     dtypes = {source.dtype(part) for part in parts}
@@ -103,7 +103,7 @@ def _slices(parts: Sequence[Rows], source: TensorSource) -> Slices:
         for part in parts:
             begin, end = max(offset, 0), min(offset + step, part.count)
             if begin < end:
-                pieces.append(part.cut(begin, end - begin))
+                pieces.append(part.slice_rows(begin, end - begin))
             offset -= part.count
         if len(dtypes) > 1:
             yield first, _join([read_floats(source, piece) for piece in pieces]), NO_ROWS
@@ -112,7 +112,7 @@ def _slices(parts: Sequence[Rows], source: TensorSource) -> Slices:
             yield first, _join(list(map(source.read, pieces))), scales
 
 
-def _transposed(parts: Sequence[Rows], source: TensorSource) -> Slices:
+def _transposed(parts: Sequence[TensorSlice], source: TensorSource) -> Slices:
     yield 0, np.ascontiguousarray(read_floats(source, parts[0]).T), NO_ROWS
 
 

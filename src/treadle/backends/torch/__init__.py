@@ -1,5 +1,6 @@
 """The PyTorch backend. Other packages add a device by subclassing Device."""
 
 from treadle.backends.torch.device import Device
+from treadle.backends.torch.weight import DeviceWeight
 
-__all__ = ["Device"]
+__all__ = ["Device", "DeviceWeight"]

@@ -16,9 +16,12 @@ class KvCache:
     padding to write to, and is never read."""
 
     def __init__(self, device: Device, shape: CacheShape, slots: int, dtype: torch.dtype) -> None:
-        size, parts = (shape.heads, slots + PAGE, shape.head_dim), 1 if shape.latent_dim else 2
+        size, parts = (
+            (shape.num_kv_heads, slots + PAGE, shape.head_dim),
+            1 if shape.latent_dim else 2,
+        )
         self.layers = [
-            [device.zeros(size, dtype) for _ in range(parts)] for _ in range(shape.layers)
+            [device.zeros(size, dtype) for _ in range(parts)] for _ in range(shape.num_layers)
         ]
 
     def read(self, slots: Tensor) -> Tensor:

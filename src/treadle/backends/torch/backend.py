@@ -11,20 +11,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from treadle.backends import collectives
 from treadle.backends.base import (
-    HEAD_ROWS,
+    MAX_LOGITS_ROWS,
     Batch,
-    Blocks,
+    BatchLimits,
     CacheShape,
-    Draw,
-    Limits,
+    KVBlocks,
     Patches,
-    Score,
-    Team,
+    ProcessGroupInfo,
+    SamplingMetadata,
+    TokenLogprobs,
 )
 from treadle.backends.cpu import machine
 from treadle.backends.ops import Ops, Rope
-from treadle.backends.torch import collectives
 from treadle.backends.torch.attention import KvCache
 from treadle.backends.torch.buckets import PAGE, Buckets, ladder, round_up
 from treadle.backends.torch.device import Device
@@ -46,8 +46,8 @@ WARM_PATCHES = 8192  # larger images are rare, and compile when they come
 class TorchBackend:
     """Implements Backend. The keywords are those of EngineOptions."""
 
-    block_multiple = PAGE
-    batch_invariant = False
+    block_size_multiple = PAGE
+    batch_invariant = supports_quantization = False
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class TorchBackend:
         if dtype:
             self.dtype, self._why = getattr(torch, dtype), "--dtype says so"
         # The rest of an accelerator's memory is for the passes' own tensors.
-        self.cache_share = 0.5 if self.on_host else 0.8
+        self.cache_fraction = 0.5 if self.on_host else 0.8
 
         mode = device.graph_mode if graph_mode == "auto" else graph_mode
         if graph_mode != "auto" and enforce_eager:
@@ -85,7 +85,7 @@ class TorchBackend:
         self._warm_ups: list[Callable[[], object]] = []
         self._thread = threading.get_ident()
 
-    def sibling(self) -> "TorchBackend":
+    def clone_for_draft_model(self) -> "TorchBackend":
         twin = copy.copy(self)
         twin._resident = replace(self._resident)
         return twin
@@ -103,7 +103,7 @@ class TorchBackend:
             f"{modes[self._programs.mode]}; computing in {_name(self.dtype)}, because {self._why}"
         )
 
-    def arithmetic(self) -> str:
+    def arithmetic_id(self) -> str:
         return f"{self.device.card()}, PyTorch {torch.__version__}"
 
     def free_memory(self) -> int:
@@ -126,9 +126,9 @@ class TorchBackend:
     def load(self, weight: Weight, source: TensorSource) -> None:
         self._weights.load(weight, source)
 
-    def token_bytes(self, shape: CacheShape) -> int:
+    def kv_bytes_per_token(self, shape: CacheShape) -> int:
         parts = 1 if shape.latent_dim else 2
-        return shape.layers * shape.heads * shape.head_dim * parts * self.dtype.itemsize
+        return shape.num_layers * shape.num_kv_heads * shape.head_dim * parts * self.dtype.itemsize
 
     def allocate_cache(self, shape: CacheShape, num_blocks: int, block_size: int) -> None:
         self._block_size, self._slots = block_size, num_blocks * block_size
@@ -138,12 +138,12 @@ class TorchBackend:
     def cache_format(self) -> str:
         return f"torch 1, {_name(self.dtype)}"
 
-    def read_blocks(self, blocks: Sequence[int]) -> Blocks:
+    def read_blocks(self, blocks: Sequence[int]) -> KVBlocks:
         assert self._resident.cache
         read = self._resident.cache.read(self._slots_of(blocks)).numpy()
         return read.reshape(len(read), len(blocks), -1).swapaxes(0, 1)
 
-    def write_blocks(self, blocks: Sequence[int], contents: Blocks) -> None:
+    def write_blocks(self, blocks: Sequence[int], contents: KVBlocks) -> None:
         assert self._resident.cache
         slots, by_head = self._slots_of(blocks), contents.swapaxes(0, 1).copy()
         self._resident.cache.write(
@@ -161,10 +161,10 @@ class TorchBackend:
             self._thread = threading.get_ident()
             self.device.select()
 
-    def join(self, team: Team) -> Callable[[], None]:
+    def init_process_group(self, team: ProcessGroupInfo) -> Callable[[], None]:
         return collectives.join(team, self.device.collective_library())
 
-    def prepare(self, limits: Limits, ropes: Sequence[Rope]) -> None:
+    def prepare(self, limits: BatchLimits, ropes: Sequence[Rope]) -> None:
         self._weights.report_unused_flag()
         if kinds := {
             self._resident.experts_for(product.activations)
@@ -175,9 +175,9 @@ class TorchBackend:
         self._limits, self._padded = limits, self._programs.mode != "eager"
         self._buckets = Buckets(limits, self._padded)
         self._layout = Layout(self._buckets, self._block_size, self._slots)
-        self._layout.image_width = limits.width * bool(limits.patches)
-        self._layout.state_width = limits.width * limits.takes_states
-        self._hidden = self.device.zeros((limits.tokens + 1, limits.width), torch.float32)
+        self._layout.image_width = limits.hidden_size * bool(limits.max_patches)
+        self._layout.state_width = limits.hidden_size * limits.takes_hidden_states
+        self._hidden = self.device.zeros((limits.max_tokens + 1, limits.hidden_size), torch.float32)
         for rope in ropes:
             self._resident.add_rope(rope)
         self.device.mark_step()
@@ -201,9 +201,11 @@ class TorchBackend:
                 counts["padding_rows"] += int((laid.rows[2] == self._slots).sum())
                 counts["context_pages"] += laid.pages.shape[1]
                 counts["padding_context_pages"] += int((laid.pages[1] == NEVER).sum())
-            if not batch.selected:  # no token will be read back, and the engine times its steps
+            if (
+                not batch.logits_indices
+            ):  # no token will be read back, and the engine times its steps
                 self.device.synchronize()
-            return DeviceRows(self._hidden, np.arange(len(batch.selected)))
+            return DeviceRows(self._hidden, np.arange(len(batch.logits_indices)))
 
         return run
 
@@ -215,7 +217,7 @@ class TorchBackend:
             return head(ops, self._hidden.index_select(0, indices)).float()
 
         program = self._programs.make(forward)
-        rungs = ladder(1, min(HEAD_ROWS, self._limits.tokens)) if self._padded else []
+        rungs = ladder(1, min(MAX_LOGITS_ROWS, self._limits.max_tokens)) if self._padded else []
 
         def run(hidden: DeviceRows) -> DeviceRows:
             indices = np.resize(hidden.indices, round_up(len(hidden), rungs))
@@ -236,7 +238,7 @@ class TorchBackend:
             return encoder(ops, pixels).float()
 
         program, unit = self._programs.make(forward), self._limits.patches_per_token
-        tokens = ladder(max(LEAST_PATCHES // unit, 1), self._limits.patches // unit)
+        tokens = ladder(max(LEAST_PATCHES // unit, 1), self._limits.max_patches // unit)
         rungs = [count * unit for count in tokens] if self._padded else []
 
         def run(patches: Patches) -> NDArray[np.float32]:
@@ -261,13 +263,20 @@ class TorchBackend:
             log.info("Warmed up %d shapes", self._programs.counts["compilations"])
         self._programs.warm = True
 
-    def sample(self, logits: DeviceRows, draws: Sequence[Draw], vocab_size: int) -> list[int]:
+    def sample(
+        self, logits: DeviceRows, draws: Sequence[SamplingMetadata], vocab_size: int
+    ) -> list[int]:
         return self._sampler.sample(logits, draws, vocab_size)
 
-    def score(self, logits: DeviceRows, tokens: Sequence[int], num_best: int) -> list[Score]:
-        return self._sampler.score(logits, tokens, num_best)
+    def compute_logprobs(
+        self, logits: DeviceRows, tokens: Sequence[int], num_top: int
+    ) -> list[TokenLogprobs]:
+        return self._sampler.score(logits, tokens, num_top)
 
-    def counts(self) -> dict[str, int]:
+    def op_timer(self) -> None:
+        return None
+
+    def counters(self) -> dict[str, int]:
         return dict(self._programs.counts)
 
 

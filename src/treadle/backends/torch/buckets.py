@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from treadle.backends.base import Limits
+from treadle.backends.base import BatchLimits
 
 PAGE = 16  # positions that are read from the cache together
 SPAN = 128  # positions of one request that a decoding token attends to together
@@ -33,18 +33,18 @@ def spans(positions: int) -> int:
 class Buckets:
     """A shape is its rows and its spans of context. The rows are a prompt's tokens, or requests."""
 
-    limits: Limits
+    limits: BatchLimits
     padded: bool
 
     @property
     def most_requests(self) -> int:
-        return min(self.limits.requests, self.limits.tokens)
+        return min(self.limits.max_requests, self.limits.max_tokens)
 
     def most_spans(self, decoding: bool) -> int:
-        longest = spans(self.limits.length)
+        longest = spans(self.limits.max_model_len)
         if decoding:
             return max(min(DECODE_CONTEXT // SPAN, longest * self.most_requests), longest)
-        return max(longest, 2 * spans(self.limits.tokens))
+        return max(longest, 2 * spans(self.limits.max_tokens))
 
     def most_rows(self, decoding: bool, num_spans: int) -> int:
         if decoding:
@@ -62,7 +62,7 @@ class Buckets:
 
     def shapes(self, decoding: bool) -> Iterator[tuple[int, int]]:
         """All that `shape` can give."""
-        longest = spans(self.limits.length)
+        longest = spans(self.limits.max_model_len)
         for rows in self._row_rungs(decoding):
             reach = self.shape(decoding, rows, 1)[1], self.shape(decoding, rows, rows * longest)[1]
             for count in self._span_rungs(decoding):
@@ -71,7 +71,9 @@ class Buckets:
 
     def _row_rungs(self, decoding: bool) -> list[int]:
         return (
-            ladder(1, self.most_requests) if decoding else ladder(LEAST_TOKENS, self.limits.tokens)
+            ladder(1, self.most_requests)
+            if decoding
+            else ladder(LEAST_TOKENS, self.limits.max_tokens)
         )
 
     def _span_rungs(self, decoding: bool) -> list[int]:

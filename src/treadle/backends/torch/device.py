@@ -3,16 +3,14 @@
 import importlib
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from treadle.backends.torch.weight import DeviceWeight
 from treadle.backends.visibility import VARIABLES
 from treadle.errors import LoadError
-
-if TYPE_CHECKING:
-    from treadle.backends.torch.products import Product
 
 Function = Callable[..., Any]
 
@@ -109,18 +107,18 @@ class Device:
         """Batched, and never rounded to 16 bits: attention's scores can be in the thousands."""
         return torch.bmm(left.float(), right.float())
 
-    def fp8_product(self, codes: Tensor, scales: Tensor, matrix: "Product") -> Tensor | None:
+    def fp8_product(self, codes: Tensor, scales: Tensor, matrix: DeviceWeight) -> Tensor | None:
         """[rows, inputs] FP8 codes with [rows, 1] scales, times one expert of a matrix."""
         return None
 
     def grouped_product(
-        self, x: Tensor, scales: Tensor | None, matrix: "Product", ends: Tensor
+        self, x: Tensor, scales: Tensor | None, matrix: DeviceWeight, ends: Tensor
     ) -> Tensor | None:
         """Rows sorted by expert, with where each expert's end. With `scales` they are FP8 codes."""
         return None
 
     def mixture(
-        self, x: Tensor, weights: Tensor, chosen: Tensor, gate_up: "Product", down: "Product"
+        self, x: Tensor, weights: Tensor, chosen: Tensor, gate_up: DeviceWeight, down: DeviceWeight
     ) -> Tensor | None:
         """All of a layer's routed experts. A choice past the last is another rank's."""
         return None

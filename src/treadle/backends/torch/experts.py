@@ -7,7 +7,8 @@ from torch import Tensor
 
 from treadle.backends.ops import Routing
 from treadle.backends.torch.device import Device
-from treadle.backends.torch.products import Product, gate, multiply, quantise
+from treadle.backends.torch.matmul import gate, multiply
+from treadle.backends.torch.weight import DeviceWeight, quantise
 
 SLAB_VALUES = 1 << 26  # of weights or activations at a time, which bounds working memory
 
@@ -16,22 +17,29 @@ def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor
     """[rows, top_k] weights, and the experts that they belong to."""
     keys = logits = logits.float()
     scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
-    if bias is not None or routing.group_best > 1:
+    if bias is not None or routing.group_score_top_k > 1:
         keys = scores if bias is None else scores + bias
-    if routing.groups > 1:
-        groups = keys.view(len(keys), routing.groups, -1)
-        best = groups.topk(routing.group_best).values.sum(-1).topk(routing.top_groups).indices
-        kept = _one_hot(best, routing.groups).sum(1)
+    if routing.num_groups > 1:
+        groups = keys.view(len(keys), routing.num_groups, -1)
+        best = (
+            groups.topk(routing.group_score_top_k).values.sum(-1).topk(routing.top_k_groups).indices
+        )
+        kept = _one_hot(best, routing.num_groups).sum(1)
         keys = groups.masked_fill(kept[..., None] == 0, -math.inf).flatten(1)
     chosen = keys.topk(routing.top_k).indices
     weights = scores.gather(1, chosen)
-    if routing.normalise:
-        weights = weights / weights.sum(-1, keepdim=True).clamp(min=routing.least_total)
+    if routing.renormalize:
+        weights = weights / weights.sum(-1, keepdim=True).clamp(min=routing.min_weight_sum)
     return weights * routing.scale, chosen
 
 
 def masked(
-    device: Device, x: Tensor, weights: Tensor, chosen: Tensor, gate_up: Product, down: Product
+    device: Device,
+    x: Tensor,
+    weights: Tensor,
+    chosen: Tensor,
+    gate_up: DeviceWeight,
+    down: DeviceWeight,
 ) -> Tensor:
     """Every expert takes every row, and those that were not chosen weigh nothing."""
     count = len(down.values)
@@ -48,8 +56,8 @@ def routed(
     x: Tensor,
     weights: Tensor,
     chosen: Tensor,
-    gate_up: Product,
-    down: Product,
+    gate_up: DeviceWeight,
+    down: DeviceWeight,
     some: bool = False,
 ) -> Tensor:
     """Each expert takes only its own rows. A pair is one row with one of its experts. If this rank
@@ -77,7 +85,7 @@ def _ends(experts: Tensor, count: int) -> Tensor:
 
 
 def _grouped(
-    device: Device, x: Tensor, matrix: Product, experts: Tensor, ends: Tensor
+    device: Device, x: Tensor, matrix: DeviceWeight, experts: Tensor, ends: Tensor
 ) -> Tensor | None:
     if not matrix.quantises:
         return device.grouped_product(x.to(matrix.dtype), None, matrix, ends)
@@ -87,7 +95,12 @@ def _grouped(
 
 
 def _tiled(
-    device: Device, pairs: Tensor, gate_up: Product, down: Product, experts: Tensor, ends: Tensor
+    device: Device,
+    pairs: Tensor,
+    gate_up: DeviceWeight,
+    down: DeviceWeight,
+    experts: Tensor,
+    ends: Tensor,
 ) -> Tensor:
     """Without a grouped kernel: pads each expert's rows to tiles, and copies a tile's weights."""
     count, total = len(ends), len(pairs)
@@ -114,12 +127,12 @@ def _tiled(
 
 
 def _mlp(
-    device: Device, x: Tensor, gate_up: Product, down: Product, which: slice | Tensor
+    device: Device, x: Tensor, gate_up: DeviceWeight, down: DeviceWeight, which: slice | Tensor
 ) -> Tensor:
     return multiply(device, gate(multiply(device, x, gate_up.take(which))), down.take(which))
 
 
-def _slabs(count: int, rows: int, gate_up: Product) -> list[slice]:
+def _slabs(count: int, rows: int, gate_up: DeviceWeight) -> list[slice]:
     _, outputs, inputs = gate_up.values.shape
     step = max(SLAB_VALUES // max(outputs * inputs, rows * (outputs + inputs)), 1)
     return [slice(first, min(first + step, count)) for first in range(0, count, step)]

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from treadle.backends import collectives
 from treadle.backends.ops import Rope, Routing
-from treadle.backends.torch import collectives, experts
+from treadle.backends.torch import experts
 from treadle.backends.torch.attention import Context, KvCache, bias_for, under_bias
 from treadle.backends.torch.device import Device
-from treadle.backends.torch.products import gate, halves, multiply
+from treadle.backends.torch.matmul import gate, halves, multiply
 from treadle.backends.torch.store import WeightStore
 from treadle.backends.weights import Matrix, Vector
 
@@ -61,8 +62,8 @@ class TorchOps:
     def gelu(self, x: Tensor) -> Tensor:
         return functional.gelu(x)
 
-    def norm(self, x: Tensor, gains: Vector, epsilon: float) -> Tensor:
-        own = self._vectors[gains]
+    def rms_norm(self, x: Tensor, weight: Vector, epsilon: float) -> Tensor:
+        own = self._vectors[weight]
         runs = x.float().unflatten(1, (-1, len(own)))
         return functional.rms_norm(runs, [len(own)], own, epsilon).flatten(1)
 
@@ -72,19 +73,19 @@ class TorchOps:
     def concat(self, left: Tensor, right: Tensor, heads: int = 1) -> Tensor:
         return torch.cat([own.unflatten(1, (heads, -1)) for own in (left, right)], 2).flatten(1)
 
-    def join_rows(self, x: Tensor, count: int) -> Tensor:
+    def merge_rows(self, x: Tensor, count: int) -> Tensor:
         return x.reshape(len(x) // count, -1)
 
-    def rotation(self, rope: Rope) -> Tensor:
+    def rope_cos_sin(self, rope: Rope) -> Tensor:
         assert self._rope_positions is not None
         table = self._resident.ropes[id(rope)]
         angles = (self._rope_positions[: len(table), :, None].float() * table[:, None]).sum(0)
         cosines, sines = angles.cos() * rope.scale, angles.sin() * rope.scale
         return torch.cat([cosines, cosines, -sines, sines], 1)
 
-    def rope(self, x: Tensor, rotation: Tensor, adjacent: bool = False) -> Tensor:
-        half = rotation.shape[1] // 4
-        cosines, sines = halves(rotation.view(-1, 2, 2, half), 1)
+    def rope(self, x: Tensor, cos_sin: Tensor, adjacent: bool = False) -> Tensor:
+        half = cos_sin.shape[1] // 4
+        cosines, sines = halves(cos_sin.view(-1, 2, 2, half), 1)
         pairs = x.unflatten(1, (-1, half, 2)).mT if adjacent else x.unflatten(1, (-1, 2, half))
         turned = torch.addcmul(pairs * cosines, pairs.flip(2), sines)
         return (turned.mT if adjacent else turned).flatten(1)
@@ -99,25 +100,27 @@ class TorchOps:
         first, second = self._matrices[gate_up], self._matrices[down]
         masks = len(down.experts) == 1 or self._resident.experts_for(first.activations) == "masked"
         chosen = chosen.long()
-        if down.first is not None:
-            chosen = chosen - down.first
+        if down.shard_start is not None:
+            chosen = chosen - down.shard_start
             chosen = chosen.masked_fill(chosen < 0, len(down.experts)).clamp(max=len(down.experts))
-        mix = experts.masked if masks else partial(experts.routed, some=down.first is not None)
+        mix = (
+            experts.masked if masks else partial(experts.routed, some=down.shard_start is not None)
+        )
         return mix(self._device, x.to(first.dtype), weights, chosen, first, second)
 
-    def sum_ranks(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         total = x.float().contiguous()
         self._device.mark_step()
         torch.distributed.all_reduce(total)
         return total
 
-    def gather_ranks(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+    def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         padded = functional.pad(x, (0, max(widths) - x.shape[1])).contiguous()
         self._device.mark_step()
         parts = collectives.gather(padded)
         return torch.cat([own[:, :width] for own, width in zip(parts, widths, strict=True)], 1)
 
-    def select(self, x: Tensor) -> Tensor:
+    def select_rows(self, x: Tensor) -> Tensor:
         return x  # the backend picks them afterwards, so that their count is in no graph's shape
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
@@ -145,15 +148,15 @@ class TrunkOps(TorchOps):
         self._context = Context(resident.device, rows[1], pages, sees)
 
     def embed(self, table: Matrix) -> Tensor:
-        rows = self._tokens - (table.first or 0)
+        rows = self._tokens - (table.shard_start or 0)
         x = self._matrices[table].look_up(rows.clamp(0, table.outputs - 1)).float()
-        if table.first is not None:
+        if table.shard_start is not None:
             x = x.masked_fill(((rows < 0) | (rows >= table.outputs))[:, None], 0)
         if not self._images.numel():
             return x
         return x.masked_fill(self._tokens[:, None] < 0, 0) + self._images
 
-    def states(self, width: int) -> Tensor:
+    def hidden_states(self, width: int) -> Tensor:
         return self._states
 
     def attention(

@@ -44,15 +44,18 @@ class Layout:
     def blank(self, decoding: bool, num_rows: int, num_spans: int) -> Pass:
         count, prompt_rows = num_spans * SPAN // PAGE, 0 if decoding else num_rows
         rows, pages = np.zeros((4 + AXES, num_rows), np.int64), np.zeros((3, count), np.int64)
-        rows[2], rows[3], pages[1] = self._spare_slot, self._buckets.limits.tokens, NEVER
+        rows[2], rows[3], pages[1] = self._spare_slot, self._buckets.limits.max_tokens, NEVER
         images = np.zeros((prompt_rows, self.image_width), np.float32)
         states = np.zeros((num_rows, self.state_width), np.float32)
         return Pass(rows, pages, np.zeros((prompt_rows, count), np.bool_), images, states)
 
     def passes(self, batch: Batch) -> Iterator[Pass]:
         count = len(batch.tokens)
-        tokens, outputs = np.array(batch.tokens), np.full(count, self._buckets.limits.tokens)
-        tokens[batch.replaced], outputs[batch.selected] = -1, np.arange(len(batch.selected))
+        tokens, outputs = np.array(batch.tokens), np.full(count, self._buckets.limits.max_tokens)
+        tokens[batch.embedding_indices], outputs[batch.logits_indices] = (
+            -1,
+            np.arange(len(batch.logits_indices)),
+        )
         rope = np.array(batch.rope_positions).reshape(count, -1).T
         images = np.concatenate(batch.embeddings) if batch.embeddings else None
 
@@ -67,9 +70,11 @@ class Layout:
                 rows = laid.rows[:, : len(taken)]
                 rows[0], rows[3], rows[4:] = tokens[taken], outputs[taken], rope[:, taken]
                 if images is not None and len(replaced := np.flatnonzero(rows[0] < 0)):
-                    laid.images[replaced] = images[np.searchsorted(batch.replaced, taken[replaced])]
-                if batch.states:
-                    laid.states[: len(taken)] = [batch.states[index] for index in taken]
+                    laid.images[replaced] = images[
+                        np.searchsorted(batch.embedding_indices, taken[replaced])
+                    ]
+                if batch.hidden_states:
+                    laid.states[: len(taken)] = [batch.hidden_states[index] for index in taken]
                 yield laid
 
     def _groups(self, decoding: bool, runs: list[_Run]) -> Iterator[list[_Run]]:

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle.backends.base import MAX_LOGPROBS, Draw, Score
+from treadle.backends.base import MAX_LOGPROBS, SamplingMetadata, TokenLogprobs
 from treadle.backends.torch.buckets import round_up
 from treadle.backends.torch.device import Device, Function
 from treadle.backends.torch.programs import Programs
@@ -49,14 +49,16 @@ class Sampler:
         self._draws: dict[tuple[int, int | None], Function] = {}
         self._overflowed = False
 
-    def sample(self, logits: DeviceRows, draws: Sequence[Draw], vocab_size: int) -> list[int]:
+    def sample(
+        self, logits: DeviceRows, draws: Sequence[SamplingMetadata], vocab_size: int
+    ) -> list[int]:
         if not draws:
             return []
         tensor, rows = logits.tensor, dict(zip(logits.indices.tolist(), draws, strict=True))
         size = min(vocab_size, tensor.shape[1])
         for places, changes in _adjustments(rows, *tensor.shape):
             tensor = self._adjust(tensor, places, changes)
-        if any(draw.allowed is not None for draw in draws):
+        if any(draw.allowed_mask is not None for draw in draws):
             tensor = self._allow(tensor, _allowed_bits(rows, *tensor.shape))
 
         settings = np.zeros((5, len(tensor), 1), np.float32)
@@ -82,41 +84,51 @@ class Sampler:
         tokens: list[int] = drawn.clip(min=0).tolist()
         return tokens
 
-    def score(self, logits: DeviceRows, tokens: Sequence[int], num_best: int) -> list[Score]:
+    def score(self, logits: DeviceRows, tokens: Sequence[int], num_top: int) -> list[TokenLogprobs]:
         given = np.zeros((len(logits.tensor), 1), np.int64)
         given[logits.indices, 0] = tokens
         logprobs, ids = (
-            own.cpu().numpy()[logits.indices, : num_best + 1].tolist()
+            own.cpu().numpy()[logits.indices, : num_top + 1].tolist()
             for own in self._score(logits.tensor, given)
         )
         return [
-            Score(own, rank, list(zip(rivals, theirs, strict=True)))
+            TokenLogprobs(own, rank, list(zip(rivals, theirs, strict=True)))
             for (own, *theirs), (rank, *rivals) in zip(logprobs, ids, strict=True)
         ]
 
     def warm_up(self, logits: DeviceRows, vocab_size: int) -> None:
         row = logits[:1]
-        draws = [Draw(temperature=0), Draw(), Draw(top_p=0.5), *(Draw(top_k=k) for k in TOP_KS)]
-        for draw in (*draws, Draw(bias={0: 1}, allowed=np.ones(vocab_size, np.bool_))):
+        draws = [
+            SamplingMetadata(temperature=0),
+            SamplingMetadata(),
+            SamplingMetadata(top_p=0.5),
+            *(SamplingMetadata(top_k=k) for k in TOP_KS),
+        ]
+        for draw in (
+            *draws,
+            SamplingMetadata(logit_bias={0: 1}, allowed_mask=np.ones(vocab_size, np.bool_)),
+        ):
             self.sample(row, [draw], vocab_size)
         self.score(row, [0], 0)
 
 
-def _adjustments(rows: dict[int, Draw], count: int, width: int) -> list[tuple[NDArray[Any], ...]]:
+def _adjustments(
+    rows: dict[int, SamplingMetadata], count: int, width: int
+) -> list[tuple[NDArray[Any], ...]]:
     """Places in the flattened logits, with a penalty and a bias for each, in lots of one size."""
     places, changes = [], []
     for row, draw in rows.items():
-        if draw.bias or draw.repeated:
+        if draw.logit_bias or draw.seen_tokens:
             biased, repeated = (
-                np.fromiter(draw.bias, np.int64),
-                np.fromiter(draw.repeated, np.int64),
+                np.fromiter(draw.logit_bias, np.int64),
+                np.fromiter(draw.seen_tokens, np.int64),
             )
             tokens = np.union1d(biased, repeated)
             own = np.tile([[1.0], [0.0]], len(tokens))
             own[0, tokens.searchsorted(repeated)] = np.clip(
                 draw.repetition_penalty, 1 / LARGEST, LARGEST
             )
-            own[1, tokens.searchsorted(biased)] = list(draw.bias.values())
+            own[1, tokens.searchsorted(biased)] = list(draw.logit_bias.values())
             places.append(row * width + tokens)
             changes.append(own.astype(np.float32))
     if not places:
@@ -127,11 +139,11 @@ def _adjustments(rows: dict[int, Draw], count: int, width: int) -> list[tuple[ND
     return [(all_places[own], np.take(all_changes, own, 1)) for own in order.reshape(-1, lot)]
 
 
-def _allowed_bits(rows: dict[int, Draw], count: int, width: int) -> NDArray[np.uint8]:
+def _allowed_bits(rows: dict[int, SamplingMetadata], count: int, width: int) -> NDArray[np.uint8]:
     bits = np.full((count, -(-width // 8)), 255, np.uint8)
     for row, draw in rows.items():
-        if draw.allowed is not None:
-            packed = np.packbits(draw.allowed[:width], bitorder="little")
+        if draw.allowed_mask is not None:
+            packed = np.packbits(draw.allowed_mask[:width], bitorder="little")
             bits[row, : len(packed)] = packed
     return bits
 

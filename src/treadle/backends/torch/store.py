@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.backends.torch.device import Device
-from treadle.backends.torch.products import FP8, Product, dequantise, quantise
+from treadle.backends.torch.weight import FP8, DeviceWeight, dequantise, quantise
 from treadle.backends.weights import (
     FLOAT8,
     SCALE_GROUP,
     Matrix,
     Precision,
-    Rows,
+    TensorSlice,
     TensorSource,
     Vector,
     Weight,
@@ -33,7 +33,7 @@ class WeightStore:
 
     def __init__(self, device: Device, dtype: torch.dtype, activations: str) -> None:
         self._device, self._dtype, self._activations = device, dtype, activations
-        self.matrices: dict[Matrix, Product] = {}
+        self.matrices: dict[Matrix, DeviceWeight] = {}
         self.vectors: dict[Vector, Tensor] = {}
 
     def dtype(self, weight: Weight, source: TensorSource) -> torch.dtype:
@@ -74,7 +74,7 @@ class WeightStore:
         if self._activations != "auto" and not any(m.activations for m in self.matrices.values()):
             log.warning("--fp8-activations is ignored, because the checkpoint is not in FP8")
 
-    def _load_matrix(self, matrix: Matrix, source: TensorSource) -> Product:
+    def _load_matrix(self, matrix: Matrix, source: TensorSource) -> DeviceWeight:
         dtype, activations = self.dtype(matrix, source), self.activations(matrix, source)
         pieces = [piece for part in matrix.parts for piece in _slices(part)]
         values = torch.empty(sum(own.count for own in pieces), pieces[0].width, dtype=dtype)
@@ -93,7 +93,7 @@ class WeightStore:
         values = values.view(len(matrix.experts), -1, values.shape[1])
         values = self._place(values.mT.contiguous() if matrix.transposed else values)
         if not activations:
-            return Product(values, dtype, matrix.gated)
+            return DeviceWeight(values, dtype, matrix.gated)
         by_row = self._place(torch.cat(scales).view(*values.shape[:2], -1))
         static = None
         if activations == "static":
@@ -103,10 +103,10 @@ class WeightStore:
             if matrix.gated:  # a layer's experts all take the same rows
                 static.fill_(static.max())
             static = self._place((static * (2 if halved else 1)).view(-1, 1, 1))
-        return Product(values, self._dtype, matrix.gated, activations, by_row, static)
+        return DeviceWeight(values, self._dtype, matrix.gated, activations, by_row, static)
 
     def _read_fp8(
-        self, rows: Rows, source: TensorSource, activations: str
+        self, rows: TensorSlice, source: TensorSource, activations: str
     ) -> tuple[Tensor, Tensor, bool]:
         """Codes within the device's range, their scales, and whether they were made for a wider."""
         codes, scales = _tensor(source.read(rows)), torch.from_numpy(source.scales(rows))
@@ -127,7 +127,7 @@ class WeightStore:
         return tensor.to(self._device.name)
 
 
-def _input_scale(source: TensorSource, part: Rows) -> float:
+def _input_scale(source: TensorSource, part: TensorSlice) -> float:
     if (scale := source.input_scale(part)) is None:
         raise LoadError(
             f"--fp8-activations static needs an input_scale for {part.name}. "
@@ -136,9 +136,12 @@ def _input_scale(source: TensorSource, part: Rows) -> float:
     return scale
 
 
-def _slices(part: Rows) -> list[Rows]:
+def _slices(part: TensorSlice) -> list[TensorSlice]:
     step = max(SLICE_VALUES // part.width, 1)
-    return [part.cut(first, min(step, part.count - first)) for first in range(0, part.count, step)]
+    return [
+        part.slice_rows(first, min(step, part.count - first))
+        for first in range(0, part.count, step)
+    ]
 
 
 def _tensor(array: NDArray[Any]) -> Tensor:

@@ -1,1 +1,1 @@
-"""Guesses an answer's next tokens, so that one pass over the weights can confirm several."""
+"""Implements speculative decoding: guesses the next tokens, so that one pass verifies several."""

@@ -1,165 +1,207 @@
-"""Chooses each step's drafts, for the most tokens a second that can be expected."""
+"""Chooses each step's draft tokens, for the highest expected number of tokens a second."""
 
 import time
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from treadle.engine.runner import Result
-from treadle.engine.scheduler import Work
+from treadle.engine.runner import RunnerOutput
+from treadle.engine.scheduler import ScheduledRequest
 from treadle.engine.sequence import Sequence
-from treadle.engine.speculation.costs import Costs
-from treadle.engine.speculation.drafter import SEATS, Drafter, Reading
-from treadle.engine.speculation.lookup import Chance, Lookup
+from treadle.engine.speculation.acceptance import AcceptanceRate
+from treadle.engine.speculation.cost_model import DraftCostModel
+from treadle.engine.speculation.draft_model import NUM_SLOTS, DraftContext, DraftModelProposer
+from treadle.engine.speculation.ngram import NgramProposer
 
-MARGIN = 1.02  # a draft must promise this much more speed
-DRAFTER_MARGIN = 1.12  # and a drafter this much, since it must also catch up
-DRAFTER_CHANCE = 0.7  # until a sequence has shown its own
-# A drafter that has lost this many steps' time, net, rests until that is a small share of all time.
-OVERDRAFT, LOSS_SHARE = 8, 0.01
+MIN_SPEEDUP = 1.02  # that n-gram drafts must promise
+MIN_MODEL_SPEEDUP = 1.12  # over those, for a draft model, which must also read what it has missed
+MODEL_ACCEPTANCE_PRIOR = 0.7
+# A draft model that has lost MAX_LOST_STEPS steps' time, net, is paused until that loss is only
+# TOLERATED_LOSS of all the time.
+MAX_LOST_STEPS, TOLERATED_LOSS = 8, 0.01
 
 
 @dataclass(slots=True)
-class _Guesses:
-    """For one sequence."""
+class _SequenceState:
+    """Holds what the two proposers know of one sequence."""
 
-    lookup: Lookup
-    reading: Reading
-    drafter_chance: Chance
-    by_drafter: bool = False  # in this step
+    ngram: NgramProposer
+    context: DraftContext
+    model_acceptance: AcceptanceRate
+    drafted_by_model: bool = False  # in this step
 
 
-class _Outlook(NamedTuple):
-    """Of a step."""
+class _DraftPlan(NamedTuple):
+    """Says how many tokens to draft for each sequence in a step, and what that should gain."""
 
-    speed: float  # 1 without drafts
-    chances: list[list[float]]  # of each sequence's drafted tokens
+    speedup: float  # 1 without drafts
+    acceptance_probs: list[list[float]]  # for each sequence, of each of its draft tokens
 
 
 class Speculator:
-    """It decides only how soon tokens come. The runner draws each as it would have anyway."""
+    """Decides how many tokens to draft, and whether from n-grams or from a draft model.
 
-    def __init__(self, most_tokens: int, drafter: Drafter | None = None) -> None:
-        self.drafter = drafter
-        self.counts = Counter(drafts=0, draft_tokens=0, accepted_tokens=0)
-        self._most, self._costs = most_tokens, Costs()
-        self._guesses: dict[int, _Guesses] = {}
-        self._debt, self._resting = 0.0, False  # the drafter's, in steps
-        self._drafting_seconds = 0.0
+    That changes only how soon tokens come: the runner samples each as it would have anyway.
+    """
 
-    def forget(self, request_id: int) -> None:
-        if (own := self._guesses.pop(request_id, None)) and self.drafter:
-            self.drafter.release(own.reading)
+    def __init__(
+        self, max_draft_tokens: int, draft_proposer: DraftModelProposer | None = None
+    ) -> None:
+        self.draft_proposer = draft_proposer
+        self.counters = Counter(drafts=0, draft_tokens=0, accepted_tokens=0)
+        self._max_draft_tokens, self._cost_model = max_draft_tokens, DraftCostModel()
+        self._states: dict[int, _SequenceState] = {}  # by request id
+        self._model_lost_steps, self._model_paused = 0.0, False
+        self._model_seconds = 0.0  # in this step
 
-    def draft(self, plan: list[Work], room: int) -> list[list[int]]:
-        """For each work; `room` tokens in all. A step with a prompt in it has no time to spare."""
-        self._drafting_seconds = 0.0
-        guesses = [
-            own
-            for sequence, *_ in plan
-            if sequence.is_streaming and (own := self._guesses.get(sequence.request.id))
+    def remove(self, request_id: int) -> None:
+        """Drop the state of a request that has ended."""
+        if (state := self._states.pop(request_id, None)) and self.draft_proposer:
+            self.draft_proposer.release(state.context)
+
+    def propose(self, scheduled: list[ScheduledRequest], token_budget: int) -> list[list[int]]:
+        """Return a draft for each scheduled request, with at most `token_budget` tokens in all.
+
+        All are empty if the step has any prefill, since it then has no arithmetic to spare.
+        """
+        self._model_seconds = 0.0
+        states = [
+            state
+            for sequence, *_ in scheduled
+            if sequence.is_decoding and (state := self._states.get(sequence.request.id))
         ]
-        if not guesses or len(guesses) < len(plan):
-            return [[] for _ in plan]
-        mosts = [min(self._most, work.sequence.num_left - 1) for work in plan]
-        least = self._costs.least_price(len(plan))
-        offers = [own.lookup.chances(most, least) for own, most in zip(guesses, mosts, strict=True)]
-        outlook = self._choose(offers, room)
+        if not states or len(states) < len(scheduled):
+            return [[] for _ in scheduled]
+        max_lengths = [min(self._max_draft_tokens, seq.num_remaining - 1) for seq, *_ in scheduled]
+        min_prob = self._cost_model.min_token_cost(len(scheduled))
+        candidates = [
+            state.ngram.acceptance_probs(max_length, min_prob)
+            for state, max_length in zip(states, max_lengths, strict=True)
+        ]
+        plan = self._plan_ngram_drafts(candidates, token_budget)
         drafts = [
-            own.lookup.draft(len(chances))
-            for own, chances in zip(guesses, outlook.chances, strict=True)
+            state.ngram.propose(len(probs))
+            for state, probs in zip(states, plan.acceptance_probs, strict=True)
         ]
-        if self.drafter and not self._resting and self._costs.token_seconds:
-            for index, draft in self._ask(self.drafter, guesses, mosts, outlook, room).items():
-                drafts[index], guesses[index].by_drafter = draft, True
-            for draft in drafts:  # those that it passed over have kept their lookups
-                del draft[room:]
-                room -= len(draft)
+        if (proposer := self.draft_proposer) and (
+            not self._model_paused and self._cost_model.unit_seconds
+        ):
+            by_model = self._propose_with_model(proposer, states, max_lengths, plan, token_budget)
+            for index, draft in by_model.items():
+                drafts[index], states[index].drafted_by_model = draft, True
+            for draft in drafts:  # the other sequences have kept their n-gram drafts
+                del draft[token_budget:]
+                token_budget -= len(draft)
         return drafts
 
-    def observe(self, plan: list[Work], results: list[Result], seconds: float) -> None:
-        """`seconds` are the runner's."""
-        drafted = sum(len(work.draft) for work in plan)
-        if timed := bool(plan) and all(work.end - work.start == 1 for work in plan):
-            self._costs.observe(len(plan), drafted, seconds)
-        won = tried = 0  # by the drafter
-        for (sequence, _, _, draft), result in zip(plan, results, strict=True):
-            if not result.tokens or (sequence.finish_reason and not draft):
+    def observe(
+        self, scheduled: list[ScheduledRequest], results: list[RunnerOutput], seconds: float
+    ) -> None:
+        """Learn from the runner's results and time, before the engine appends the new tokens."""
+        num_drafted = sum(len(request.draft) for request in scheduled)
+        only_decodes = bool(scheduled) and all(end - start == 1 for _, start, end, _ in scheduled)
+        if only_decodes:
+            self._cost_model.observe(len(scheduled), num_drafted, seconds)
+        model_accepted = model_drafted = 0
+        for (sequence, _, _, draft), result in zip(scheduled, results, strict=True):
+            if not result.tokens or (result.finish_reason and not draft):
                 continue
-            own, accepted = self._follow(sequence, result), len(result.tokens) - 1
+            state, num_accepted = self._advance_state(sequence, result), len(result.tokens) - 1
             if draft:
-                self.counts.update(drafts=1, draft_tokens=len(draft), accepted_tokens=accepted)
-            if own.by_drafter:
-                won, tried, own.by_drafter = won + accepted, tried + len(draft), False
-                for index in range(min(accepted + 1, len(draft))):
-                    own.drafter_chance.count(index < accepted)
-            elif self.drafter:
-                own.drafter_chance.fade()
-        if self.drafter and timed and self._costs.token_seconds:
-            self._settle(self.drafter, len(plan), drafted, tried, won)
+                self.counters.update(
+                    drafts=1, draft_tokens=len(draft), accepted_tokens=num_accepted
+                )
+            if state.drafted_by_model:
+                state.drafted_by_model = False
+                model_accepted += num_accepted
+                model_drafted += len(draft)
+                for index in range(min(num_accepted + 1, len(draft))):
+                    state.model_acceptance.record(index < num_accepted)
+            elif self.draft_proposer:
+                state.model_acceptance.relax_to_prior()
+        if self.draft_proposer and only_decodes and self._cost_model.unit_seconds:
+            self._pause_model_if_losing(len(scheduled), num_drafted, model_drafted, model_accepted)
+            if not model_drafted:
+                self.draft_proposer.pass_seconds *= 0.995  # one slow pass must not stop it for good
 
-    def _follow(self, sequence: Sequence, result: Result) -> _Guesses:
-        if own := self._guesses.get(sequence.request.id):
-            own.lookup.extend(result.tokens)
+    def _advance_state(self, sequence: Sequence, result: RunnerOutput) -> _SequenceState:
+        """Give a step's new tokens to the sequence's state, creating it if need be; return it."""
+        if state := self._states.get(sequence.request.id):
+            state.ngram.extend(result.tokens)
         else:
-            own = _Guesses(Lookup(sequence.tokens), Reading(sequence), Chance(DRAFTER_CHANCE))
-            self._guesses[sequence.request.id] = own
-        own.reading.states.extend(result.states)
-        return own
+            state = self._states[sequence.request.id] = _SequenceState(
+                NgramProposer(sequence.tokens + result.tokens),
+                DraftContext(sequence),
+                AcceptanceRate(MODEL_ACCEPTANCE_PRIOR),
+            )
+        state.context.hidden_states.extend(result.hidden_states)
+        return state
 
-    def _choose(self, offers: list[list[float]], room: int) -> _Outlook:
-        """Takes the likeliest of the tokens on offer, as many as is best."""
-        count = len(offers)
-        ranked = sorted((-chance, index) for index, own in enumerate(offers) for chance in own)
-        best, taken, expected = MARGIN, 0, float(count)
-        for drafted, (negated, _) in enumerate(ranked[:room], 1):
-            expected -= negated
-            if (speed := expected / self._costs.of(count, drafted)) > best:
-                best, taken = speed, drafted
-        chances: list[list[float]] = [[] for _ in offers]
-        for negated, index in ranked[:taken]:
-            chances[index].append(-negated)
-        return _Outlook(best, chances)
+    def _plan_ngram_drafts(self, candidates: list[list[float]], token_budget: int) -> _DraftPlan:
+        """Choose the likeliest n-gram tokens across sequences, as many as is fastest.
 
-    def _ask(
+        `candidates` has, for each sequence, the acceptance probability of each token on offer.
+        """
+        num_seqs = len(candidates)
+        ranked = sorted((-prob, index) for index, probs in enumerate(candidates) for prob in probs)
+        best_speedup, best_num_drafted, expected_tokens = MIN_SPEEDUP, 0, float(num_seqs)
+        for num_drafted, (negated_prob, _) in enumerate(ranked[:token_budget], 1):
+            expected_tokens -= negated_prob
+            speedup = expected_tokens / self._cost_model.step_cost(num_seqs, num_drafted)
+            if speedup > best_speedup:
+                best_speedup, best_num_drafted = speedup, num_drafted
+        chosen: list[list[float]] = [[] for _ in candidates]
+        for negated_prob, index in ranked[:best_num_drafted]:
+            chosen[index].append(-negated_prob)
+        return _DraftPlan(best_speedup, chosen)
+
+    def _propose_with_model(
         self,
-        drafter: Drafter,
-        guesses: list[_Guesses],
-        mosts: list[int],
-        lookups: _Outlook,
-        room: int,
+        proposer: DraftModelProposer,
+        states: list[_SequenceState],
+        max_lengths: list[int],
+        ngram_plan: _DraftPlan,
+        token_budget: int,
     ) -> dict[int, list[int]]:
-        """The drafter's tokens in place of the less likely lookups, if that promises more."""
-        chances, count = list(lookups.chances), len(guesses)
-        asked = {
-            index: own.drafter_chance.value
-            for index, own in enumerate(guesses)
-            if mosts[index] and own.drafter_chance.value > max(chances[index], default=0)
-        }
-        asked = dict(list(asked.items())[:SEATS])
-        best, depth, pass_cost = lookups.speed, 0, drafter.pass_seconds / self._costs.token_seconds
-        for deeper in range(1, max((mosts[index] for index in asked), default=0) + 1):
-            for index, chance in asked.items():
-                chances[index] = [chance**n for n in range(1, min(deeper, mosts[index]) + 1)]
-            drafted, expected = sum(map(len, chances)), count + sum(map(sum, chances))
-            speed = expected / (self._costs.of(count, drafted) + deeper * pass_cost)
-            if drafted > room or speed <= best:
-                break
-            best, depth = speed, deeper
-        if best < lookups.speed * DRAFTER_MARGIN:
-            return {}
-        began = time.perf_counter()
-        drafts = drafter.draft([guesses[index].reading for index in asked], depth)
-        self._drafting_seconds = time.perf_counter() - began
-        ids = {guesses[index].reading.sequence.request.id: index for index in asked}
-        return {ids[id]: draft[: mosts[ids[id]]] for id, draft in drafts.items()}
+        """Return the draft model's drafts, by index in the batch, where it should beat n-grams.
 
-    def _settle(self, drafter: Drafter, count: int, drafted: int, tried: int, won: int) -> None:
-        """Keeps the drafter's account, which also has what the outlook lacks: its catching up."""
-        costs = self._costs
-        spent = self._drafting_seconds / costs.token_seconds
-        spent += costs.of(count, drafted) - costs.of(count, drafted - tried)
-        self._debt = max(self._debt + (spent - won) / count - LOSS_SHARE, 0)
-        self._resting = self._debt > (0 if self._resting else OVERDRAFT)
-        if not tried:
-            drafter.pass_seconds *= 0.995  # one slow pass must not stop it for good
+        It does not run at all unless that promises MIN_MODEL_SPEEDUP over `ngram_plan`.
+        """
+        probs, num_seqs = list(ngram_plan.acceptance_probs), len(states)
+        rates = {
+            index: state.model_acceptance.value
+            for index, state in enumerate(states)
+            if max_lengths[index] and state.model_acceptance.value > max(probs[index], default=0)
+        }
+        rates = dict(list(rates.items())[:NUM_SLOTS])
+        best_speedup, best_length = ngram_plan.speedup, 0
+        pass_cost = proposer.pass_seconds / self._cost_model.unit_seconds
+        for length in range(1, max((max_lengths[index] for index in rates), default=0) + 1):
+            for index, rate in rates.items():
+                probs[index] = [rate**n for n in range(1, min(length, max_lengths[index]) + 1)]
+            num_drafted, expected_tokens = sum(map(len, probs)), num_seqs + sum(map(sum, probs))
+            cost = self._cost_model.step_cost(num_seqs, num_drafted) + length * pass_cost
+            if num_drafted > token_budget or expected_tokens / cost <= best_speedup:
+                break
+            best_speedup, best_length = expected_tokens / cost, length
+        if best_speedup < ngram_plan.speedup * MIN_MODEL_SPEEDUP:
+            return {}
+        start_time = time.perf_counter()
+        drafts = proposer.propose([states[index].context for index in rates], best_length)
+        self._model_seconds = time.perf_counter() - start_time
+        index_of = {states[index].context.sequence.request.id: index for index in rates}
+        return {index_of[id]: draft[: max_lengths[index_of[id]]] for id, draft in drafts.items()}
+
+    def _pause_model_if_losing(
+        self, num_seqs: int, num_drafted: int, model_drafted: int, model_accepted: int
+    ) -> None:
+        """Add this step to the draft model's net loss of time, and pause or resume the model.
+
+        Unlike the plan, this counts the time that it took to read the tokens it had missed.
+        """
+        step_cost = self._cost_model.step_cost
+        cost = self._model_seconds / self._cost_model.unit_seconds
+        cost += step_cost(num_seqs, num_drafted) - step_cost(num_seqs, num_drafted - model_drafted)
+        lost_steps = self._model_lost_steps + (cost - model_accepted) / num_seqs - TOLERATED_LOSS
+        self._model_lost_steps = max(lost_steps, 0)
+        self._model_paused = self._model_lost_steps > (0 if self._model_paused else MAX_LOST_STEPS)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from treadle.backends.cpu import _kernels, machine
 from treadle.backends.torch.device import Device
-from treadle.backends.torch.products import Product, aligned
+from treadle.backends.torch.weight import DeviceWeight, aligned
 
 
 class Cpu(Device):
@@ -33,7 +33,7 @@ class Cpu(Device):
         return torch.from_numpy(untouched).view(dtype).view(shape)
 
     def grouped_product(
-        self, x: Tensor, scales: Tensor | None, matrix: Product, ends: Tensor
+        self, x: Tensor, scales: Tensor | None, matrix: DeviceWeight, ends: Tensor
     ) -> Tensor | None:
         # Tracing knows this operator only in bfloat16.
         traced = torch.compiler.is_compiling() or type(x) is not Tensor

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from treadle.backends.torch.capture import CapturingDevice
-from treadle.backends.torch.products import Product, aligned
+from treadle.backends.torch.weight import DeviceWeight, aligned
 
 
 class Cuda(CapturingDevice):
@@ -27,7 +27,7 @@ class Cuda(CapturingDevice):
             return torch.bmm(left, right)
         return torch.bmm(left, right, out_dtype=torch.float32)
 
-    def fp8_product(self, codes: Tensor, scales: Tensor, matrix: Product) -> Tensor | None:
+    def fp8_product(self, codes: Tensor, scales: Tensor, matrix: DeviceWeight) -> Tensor | None:
         if not (self.multiplies_fp8 and aligned(matrix) and matrix.dtype == torch.bfloat16):
             return None
         assert matrix.scales is not None
@@ -37,7 +37,7 @@ class Cuda(CapturingDevice):
         return torch._scaled_mm(codes, weights, scales, by_output, out_dtype=matrix.dtype)
 
     def grouped_product(
-        self, x: Tensor, scales: Tensor | None, matrix: Product, ends: Tensor
+        self, x: Tensor, scales: Tensor | None, matrix: DeviceWeight, ends: Tensor
     ) -> Tensor | None:
         # Elsewhere PyTorch loops over the groups, and reads their ends on the host.
         if self._capability[0] != 9 or not aligned(matrix) or matrix.dtype != torch.bfloat16:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treadle.backends.torch.device import Device, Function
-from treadle.backends.torch.products import Product, quantise
+from treadle.backends.torch.weight import DeviceWeight, quantise
 
 
 class Gaudi(Device):
@@ -48,7 +48,7 @@ class Gaudi(Device):
         # Older releases' fused experts take no dynamic scales, and none takes block scales.
         return "masked" if activations in ("dynamic", "none") else "routed"
 
-    def fp8_product(self, codes: Tensor, scales: Tensor, matrix: Product) -> Tensor | None:
+    def fp8_product(self, codes: Tensor, scales: Tensor, matrix: DeviceWeight) -> Tensor | None:
         if not self.multiplies_fp8:
             return None
         assert matrix.scales is not None
@@ -67,7 +67,7 @@ class Gaudi(Device):
         return product
 
     def mixture(
-        self, x: Tensor, weights: Tensor, chosen: Tensor, gate_up: Product, down: Product
+        self, x: Tensor, weights: Tensor, chosen: Tensor, gate_up: DeviceWeight, down: DeviceWeight
     ) -> Tensor | None:
         if gate_up.activations != down.activations or gate_up.activations == "none":
             return None

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from treadle.backends.torch.capture import CapturingDevice
-from treadle.backends.torch.products import Product
+from treadle.backends.torch.weight import DeviceWeight
 
 FUSED_TOP_K = 1024  # the largest k that every release of the fused filter takes
 
@@ -27,7 +27,7 @@ class Ascend(CapturingDevice):
         )
 
     def grouped_product(
-        self, x: Tensor, scales: Tensor | None, matrix: Product, ends: Tensor
+        self, x: Tensor, scales: Tensor | None, matrix: DeviceWeight, ends: Tensor
     ) -> Tensor | None:
         if self._small or matrix.scales is not None:
             return None

@@ -1,1 +1,0 @@
-"""Ranks, replicas, and the hand-over of KV blocks between instances."""

@@ -1,0 +1,142 @@
+"""Builds an engine: loads the weights onto a backend, and allocates the KV cache."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from treadle.backends.base import Backend, BatchLimits
+from treadle.backends.weights import Matrix, TensorSource, Weight
+from treadle.engine.engine import Engine
+from treadle.engine.loading.backend import choose_backend
+from treadle.engine.loading.checkpoint import Checkpoint
+from treadle.engine.loading.draft_model import choose_draft_model, is_speculation_enabled
+from treadle.engine.loading.memory import format_bytes, plan_kv_cache
+from treadle.engine.options import EngineOptions
+from treadle.engine.prefill_budget import PrefillBudget
+from treadle.engine.process_group import ProcessGroup
+from treadle.engine.profiler import Profiler
+from treadle.engine.runner import ModelRunner
+from treadle.engine.scheduler import Scheduler
+from treadle.engine.speculation.draft_model import DraftModelProposer
+from treadle.engine.speculation.speculator import Speculator
+from treadle.errors import LoadError
+from treadle.layers.decoder import Decoder
+from treadle.progress import track
+
+log = logging.getLogger(__name__)
+
+
+def load_engine(
+    checkpoint: Checkpoint, options: EngineOptions, vocab_size: int, group: ProcessGroup
+) -> tuple[Engine, int]:
+    """Load this rank's engine, and return it with the longest sequence that it takes.
+
+    Every rank of the group must call it, since they agree on the KV cache's size.
+    """
+    model, resources = checkpoint.model_shard(group.rank, options), group.resources
+    if resources and not options.threads:
+        options = replace(options, threads=resources.num_threads)
+    backend = choose_backend(options, resources.first_device if resources else 0)
+    log.info("Device: %s", backend.describe())
+
+    free_bytes = resources.memory_bytes if resources and backend.on_host else backend.free_memory()
+    if options.load_format != "dummy" and not checkpoint.repository.has_weights:
+        # This refuses a model that is too large before it is downloaded.
+        plan_kv_cache(backend, model, checkpoint.dummy_source(options), options, free_bytes)
+    source = checkpoint.tensor_source(options)
+    draft = choose_draft_model(backend, model, source, options, vocab_size, group.rank)
+    plan = partial(plan_kv_cache, backend, model, source, options)
+    if not options.speculative_model:  # all ranks load an MTP layer, or none does
+        fits = bool(draft and _mtp_layer_fits(plan, free_bytes, draft.num_bytes))
+        draft = draft if group.all_reduce_min(int(fits)) else None
+    free_bytes -= draft.num_bytes if draft else 0
+    num_blocks, max_model_len = map(group.all_reduce_min, plan(free_bytes))
+
+    group.init_backend(backend)
+    load_weights(backend, model.weights, source)
+    _allocate_kv_cache(backend, model, options, num_blocks, max_model_len)
+    profiler = Profiler(timer) if (timer := backend.op_timer()) else None
+    _prepare_backend(backend, model, options, max_model_len, vocab_size)
+    runner = ModelRunner(backend, model, vocab_size, group)
+
+    proposer = speculator = None
+    if draft:
+        name = options.speculative_model or "the multi-token-prediction layer"
+        log.info("Drafting with %s", name)
+        load_weights(backend, draft.model.weights, draft.source)
+        draft_group = ProcessGroup() if options.speculative_model else group
+        draft_backend = backend.clone_for_draft_model()
+        proposer = DraftModelProposer(draft_backend, draft.model, vocab_size, draft_group)
+        runner.returns_hidden_states = proposer.takes_hidden_states
+    if is_speculation_enabled(backend, options):
+        speculator = Speculator(options.num_speculative_tokens, proposer)
+    group.barrier()  # a rank that failed to load says so before any waits for it
+    backend.warm_up(options.skip_warmup)
+
+    scheduler = Scheduler(
+        num_blocks,
+        options.block_size,
+        options.max_num_seqs,
+        options.max_num_batched_tokens,
+        options.enable_prefix_caching,
+    )
+    prefill_budget = PrefillBudget(options.prefill_chunk_ms / 1000)
+    return Engine(scheduler, runner, prefill_budget, profiler, speculator), max_model_len
+
+
+def load_weights(backend: Backend, weights: list[Weight], source: TensorSource) -> None:
+    """Load the weights onto the backend under a progress bar, and log their size by format."""
+    bytes_by_format = Counter[str]()
+    for weight in track(weights, "Loading weights"):
+        backend.load(weight, source)
+        if isinstance(weight, Matrix):
+            format = backend.weight_format(weight, source)
+            bytes_by_format[format] += backend.weight_bytes(weight, source)
+    parts = (f"{format_bytes(size)} in {name}" for name, size in bytes_by_format.most_common())
+    log.info("Weights: %s", ", ".join(parts))
+
+
+def _mtp_layer_fits(
+    plan: Callable[[int], tuple[int, int]], free_bytes: int, layer_bytes: int
+) -> bool:
+    """Return whether an MTP layer fits without shortening the model's context; log it if not."""
+    _, max_model_len = plan(free_bytes)
+    with suppress(LoadError):
+        if plan(free_bytes - layer_bytes)[1] == max_model_len:
+            return True
+    log.info("The multi-token-prediction layer stays out: it needs a lower --max-model-len")
+    return False
+
+
+def _allocate_kv_cache(
+    backend: Backend, model: Decoder, options: EngineOptions, num_blocks: int, max_model_len: int
+) -> None:
+    """Allocate the KV cache and log its size, with a warning if it limits the context."""
+    backend.allocate_cache(model.cache_shape, num_blocks, options.block_size)
+    capacity = num_blocks * options.block_size
+    log.info(
+        f"KV cache: {capacity:,} tokens in {num_blocks:,} blocks, "
+        f"{format_bytes(capacity * backend.kv_bytes_per_token(model.cache_shape))} when full"
+    )
+    if options.max_model_len is None and max_model_len < model.context_length:
+        log.warning(
+            f"The context is limited to {max_model_len:,} of the model's "
+            f"{model.context_length:,} tokens, which is what the KV cache holds"
+        )
+
+
+def _prepare_backend(
+    backend: Backend, model: Decoder, options: EngineOptions, max_model_len: int, vocab_size: int
+) -> None:
+    """Tell the backend the largest batch and image that it will meet, and the model's ropes."""
+    sizes = options.max_num_batched_tokens, options.max_num_seqs, max_model_len, model.hidden_size
+    limits, ropes = BatchLimits(*sizes, vocab_size), [model.rope]
+    if model.vision:
+        patches_per_token = model.vision.merge**2
+        max_patches = patches_per_token * min(options.max_image_tokens, max_model_len)
+        limits = replace(limits, max_patches=max_patches, patches_per_token=patches_per_token)
+        ropes.append(model.vision.rope)
+    backend.prepare(limits, ropes)

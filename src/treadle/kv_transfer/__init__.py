@@ -1,0 +1,1 @@
+"""Moves KV blocks between an engine and a disk or another instance."""

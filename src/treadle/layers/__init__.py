@@ -1,0 +1,1 @@
+"""Defines the layers that the model families in `treadle.models` are built from."""

@@ -1,0 +1,15 @@
+"""Defines RMS normalisation."""
+
+from treadle.backends.ops import Ops, T
+from treadle.backends.weights import Split
+from treadle.checkpoint.config import Config
+from treadle.layers.scope import Scope
+
+
+class RMSNorm:
+    def __init__(self, config: Config, scope: Scope, name: str, size: int) -> None:
+        self.weight = scope.vector({name: size}, "weight", Split.REPLICATED)
+        self.epsilon = config.number("rms_norm_eps", 1e-6)
+
+    def __call__(self, ops: Ops[T], x: T) -> T:
+        return ops.rms_norm(x, self.weight, self.epsilon)

@@ -1,0 +1,1 @@
+"""Runs several engines behind one port (data parallelism)."""

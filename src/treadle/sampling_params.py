@@ -1,0 +1,135 @@
+"""Defines the public sampling settings of a request, and checks their ranges."""
+
+import contextlib
+import math
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any
+
+from treadle.backends.base import MAX_LOGPROBS
+from treadle.engine.messages import EngineSamplingParams
+from treadle.errors import RequestError
+
+MAX_CHOICES = 1024
+MAX_STOP_STRINGS = 256
+MAX_STOP_LENGTH = 4096
+INT32_MAX, INT64_MAX = 2**31 - 1, 2**63 - 1
+
+_NUMBERS = {
+    "temperature": (0, math.inf),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0, math.inf),
+}
+_INTEGERS = {"n": (1, MAX_CHOICES), "top_k": (-1, INT32_MAX), "min_tokens": (0, INT32_MAX)}
+_OPTIONAL_INTEGERS = {
+    "seed": (-INT64_MAX - 1, INT64_MAX),
+    "max_tokens": (0, INT32_MAX),
+    "logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """Constrains an answer to JSON, a regular expression or a choice. Give exactly one field."""
+
+    json: str | dict[str, Any] | bool | None = None  # a schema
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        given = [self.json, self.json_object or None, self.regex, self.choice]
+        if sum(value is not None for value in given) != 1:
+            problem = "structured_outputs must hold one of json, json_object, regex and choice."
+            raise RequestError(problem, "structured_outputs")
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """Says how to generate an answer, under vLLM's names. docs/api.md describes each field.
+
+    A value that is out of range raises RequestError.
+    """
+
+    n: int = 1
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+
+    def __post_init__(self) -> None:
+        for name, limits in _NUMBERS.items():
+            setattr(self, name, check_number(name, getattr(self, name), *limits))
+        for name, limits in (_INTEGERS | _OPTIONAL_INTEGERS).items():
+            if name in _INTEGERS or getattr(self, name) is not None:
+                setattr(self, name, check_integer(name, getattr(self, name), *limits))
+        if self.repetition_penalty == 0:
+            raise RequestError("repetition_penalty must be above 0.", "repetition_penalty")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(
+                f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}).",
+                "min_tokens",
+            )
+
+        self.stop = [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
+        if not all(isinstance(text, str) and text for text in self.stop):
+            raise RequestError("Each stop must be a string that is not empty.", "stop")
+        if len(self.stop) > MAX_STOP_STRINGS or any(
+            len(text) > MAX_STOP_LENGTH for text in self.stop
+        ):
+            problem = f"at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters"
+            raise RequestError(f"stop may hold {problem}.", "stop")
+        self.stop_token_ids = [
+            check_integer("stop_token_ids", token, 0, INT32_MAX)
+            for token in self.stop_token_ids or ()
+        ]
+        self.logit_bias = {
+            check_integer("logit_bias", token, 0, INT32_MAX): check_number(
+                "logit_bias", bias, -100, 100
+            )
+            for token, bias in (self.logit_bias or {}).items()
+        }
+
+
+def to_engine_params(params: SamplingParams) -> EngineSamplingParams:
+    """Return the settings that the engine reads. The frontend and the detokenizer use the rest."""
+    names = (field.name for field in fields(EngineSamplingParams))
+    return EngineSamplingParams(**{name: getattr(params, name) for name in names})
+
+
+def check_integer(field: str, value: object, low: float, high: float) -> int:
+    """Return the value as an int from `low` to `high`, or raise a RequestError naming `field`."""
+    if isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) <= high:
+        return int(value)
+    problem = f"must be an integer from {low} to {high}, not {reprlib.repr(value)}"
+    raise RequestError(f"{field} {problem}.", field)
+
+
+def check_number(field: str, value: object, low: float, high: float) -> float:
+    """Return the value as a finite float in range, or raise a RequestError naming `field`."""
+    with contextlib.suppress(OverflowError):
+        if isinstance(value, Real) and low <= float(value) <= high and math.isfinite(value):
+            return float(value)
+    limits = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
+    raise RequestError(f"{field} must be a number {limits}, not {reprlib.repr(value)}.", field)
