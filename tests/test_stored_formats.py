@@ -45,7 +45,7 @@ def assert_same_keys_and_types(current, released):
 
 @pytest.fixture(scope="module")
 def server():
-    with serve(MODEL, cluster={"kv_role": "prefill"}, **OPTIONS) as server:
+    with serve(MODEL, kv_options={"kv_role": "prefill"}, **OPTIONS) as server:
         yield server
 
 
@@ -117,11 +117,11 @@ def test_ranktable_writes_the_released_table(tmp_path):
 def test_a_released_rank_table_is_searched_for_the_visible_device(monkeypatch, variable):
     monkeypatch.setattr("os.environ", {variable: "1"})
     cluster = {"rank_table": str(RELEASED / "ranktable.json")}
-    with serve(MODEL, cluster=cluster | {"kv_role": "decode"}, **OPTIONS) as server:
+    with serve(MODEL, kv_options=cluster | {"kv_role": "decode"}, **OPTIONS) as server:
         assert num_cached_tokens(server.post(**BODY)) == 0
     with (
         pytest.raises(LoadError, match=r"Device 1 .* prefill"),
-        serve(MODEL, cluster=cluster | {"kv_role": "prefill"}, **OPTIONS),
+        serve(MODEL, kv_options=cluster | {"kv_role": "prefill"}, **OPTIONS),
     ):
         pass
 
@@ -137,7 +137,7 @@ def kv_file(name, block):
 
 def test_a_released_kv_file_is_never_misread_and_its_layout_still_parses(tmp_path):
     def answer():
-        with serve(MODEL, cluster={"prompt_cache_dir": str(tmp_path)}, **OPTIONS) as server:
+        with serve(MODEL, kv_options={"prompt_cache_dir": str(tmp_path)}, **OPTIONS) as server:
             return num_cached_tokens(server.post(**BODY))
 
     [released] = RELEASED.glob("*.kv")
@@ -164,7 +164,7 @@ def pull(model, reply, **options):
     """Play a prefill instance that sends `reply`. Return the claim it got, and the completion."""
     with (
         serve(
-            model, cluster={"kv_role": "decode", "kv_timeout": 60}, **OPTIONS | options
+            model, kv_options={"kv_role": "decode", "kv_timeout": 60}, **OPTIONS | options
         ) as server,
         socket.create_server(("127.0.0.1", 0)) as listener,
         ThreadPoolExecutor(1) as executor,
