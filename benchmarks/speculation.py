@@ -1,4 +1,4 @@
-"""Answers' speed with and without speculation, taking turns, and whether they are the same.
+"""Times answers with and without speculation, taking turns, and checks that they are the same.
 
 python benchmarks/speculation.py MODEL [--quantization int8] [--speculative-model SMALLER]
 """
@@ -70,7 +70,9 @@ def main():
                     outputs = llm.chat(chats, replace(params, seed=round))
                     seconds = time.perf_counter() - start
                     answers.append([output.outputs[0] for output in outputs])
-                    rates[side].append(sum(len(own.token_ids) for own in answers[-1]) / seconds)
+                    rates[side].append(
+                        sum(len(answer.token_ids) for answer in answers[-1]) / seconds
+                    )
                 assert answers[0] == answers[1], "speculation changed an answer"
         ratio = statistics.median(on / off for off, on in zip(*rates, strict=True))
         off, on = map(statistics.median, rates)

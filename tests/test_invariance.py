@@ -1,4 +1,4 @@
-"""The same answer under any load: tokens and logprobs, bit for bit."""
+"""Tests that tokens and logprobs are the same under any load, bit for bit."""
 
 from dataclasses import replace
 from functools import partial
@@ -41,7 +41,7 @@ CASES = [
 
 @pytest.fixture(scope="module", params=CASES, ids=str)
 def case(request, tmp_path_factory):
-    """A model's loader, three prompts, and the answer to each, alone on a cold engine."""
+    """Return a model's loader, three prompts, and each one's answer alone on a cold engine."""
     model, format = request.param
     if "/" not in model:
         model = save_tiny(tmp_path_factory.mktemp(model), model, sliding_window=100)
@@ -75,6 +75,7 @@ def test_among_16_others_and_then_with_a_warm_cache(case):
         {"max_num_batched_tokens": 7},
         {"max_num_batched_tokens": 100, "block_size": 48, "threads": 3},
         {"threads": 1},
+        {"threads": 64},
     ],
     ids=str,
 )

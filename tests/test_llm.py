@@ -1,4 +1,4 @@
-"""The Python API, and what each sampling parameter does to an answer."""
+"""Tests the Python API, and what each sampling parameter does to an answer."""
 
 from collections import Counter
 
