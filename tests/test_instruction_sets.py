@@ -1,39 +1,42 @@
-"""The kernels that this CPU cannot run, against the portable ones: under qemu, or over SIMDe and a
-model of AMX's tiles. See tests/native/. And the kernels under sanitizers."""
+"""Tests builds for chosen instruction sets, and the kernels that this CPU may be unable to run.
+
+Those are compared with the portable kernels under qemu, or over SIMDe and a model of AMX's tiles.
+See tests/native/.
+"""
 
 import os
 import platform
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from native_builds import (
+    ROOT,
+    build_extension,
+    check_output,
+    python_with_extension,
+    require_program,
+    run,
+)
 
+from treadle import LoadError
 from treadle.backends.cpu import _kernels
-
-ROOT = Path(__file__).parents[1]
+from treadle.backends.cpu.backend import CpuBackend
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or platform.machine() != "x86_64", reason="emulates from x86-64 Linux"
 )
 
 
-def needs(program):
-    return shutil.which(program) or pytest.skip(f"{program} is not installed")
-
-
-def output(*command):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
-def build(folder, *settings):
-    cmake = needs("cmake")
+def configure_command(folder, *settings):
     options = [f"-D{setting}" for setting in ("TREADLE_WERROR=ON", *settings)]
-    output(cmake, "-S", ROOT, "-B", folder, *options)
-    output(cmake, "--build", folder, "--parallel", os.cpu_count())
+    return require_program("cmake"), "-S", ROOT, "-B", folder, *options
+
+
+def build_compare(folder, *settings):
+    """Build tests/native/compare.cpp, reusing what is already compiled in the folder."""
+    check_output(*configure_command(folder, *settings))
+    check_output("cmake", "--build", folder, "--parallel", os.cpu_count())
     return folder / "compare"
 
 
@@ -41,50 +44,79 @@ def build(folder, *settings):
 def test_avx512_vnni_and_amx(tmp_path):
     if "avx2" not in _kernels.instruction_sets() or not Path("/usr/include/simde").exists():
         pytest.skip("needs AVX2 and libsimde-dev")
-    program = build(tmp_path, "TREADLE_EMULATE=ON", "CMAKE_CXX_FLAGS=-O1")
-    assert output(program).split() == ["amx", "avx2", "avx512", "avx512_vnni"]
+    program = build_compare(tmp_path, "TREADLE_EMULATE=ON", "CMAKE_CXX_FLAGS=-O1")
+    assert check_output(program).split() == ["amx", "avx2", "avx512", "avx512_vnni"]
 
 
 @pytest.fixture(scope="module")
-def arm_program(tmp_path_factory):
-    needs("qemu-aarch64")
-    return build(
-        tmp_path_factory.mktemp("arm"),
-        "CMAKE_SYSTEM_NAME=Linux",
-        "CMAKE_SYSTEM_PROCESSOR=aarch64",
-        f"CMAKE_CXX_COMPILER={needs('aarch64-linux-gnu-g++')}",
-        "CMAKE_CXX_FLAGS=-O1 -static",
-    )
+def arm_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("arm")
 
 
 @pytest.mark.parametrize(
-    ("cpu", "sets"),
+    ("cpu", "built", "expected"),
     [
-        ("cortex-a53", ["neon"]),
-        pytest.param("neoverse-n1", ["neon", "neon_dotprod"], marks=pytest.mark.slow),
-        pytest.param("max", ["neon", "neon_dotprod", "neon_i8mm"], marks=pytest.mark.slow),
+        ("cortex-a53", "portable,neon", ["neon"]),
+        pytest.param("cortex-a53", "all", ["neon"], marks=pytest.mark.slow),
+        pytest.param("neoverse-n1", "all", ["neon", "neon_dotprod"], marks=pytest.mark.slow),
+        pytest.param("max", "all", ["neon", "neon_dotprod", "neon_i8mm"], marks=pytest.mark.slow),
     ],
 )
-def test_arm(arm_program, cpu, sets):
-    assert output("qemu-aarch64", "-cpu", cpu, arm_program).split() == sets
+def test_arm(arm_folder, cpu, built, expected):
+    qemu = require_program("qemu-aarch64")
+    program = build_compare(
+        arm_folder,
+        "CMAKE_SYSTEM_NAME=Linux",
+        "CMAKE_SYSTEM_PROCESSOR=aarch64",
+        f"CMAKE_CXX_COMPILER={require_program('aarch64-linux-gnu-g++')}",
+        "CMAKE_CXX_FLAGS=-O1 -static",
+        f"TREADLE_BUILD_ISAS={built}",
+    )
+    assert check_output(qemu, "-cpu", cpu, program).split() == expected
 
 
-def test_the_kernel_tests_under_sanitizers(tmp_path):
-    runtimes = [
-        output(needs("g++"), f"-print-file-name=lib{name}.so") for name in ("asan", "stdc++")
-    ]
-    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path]
-    output(*install, "--config-settings=cmake.define.TREADLE_SANITIZE=ON", ROOT)
-    [library] = tmp_path.rglob("_kernels*.so")
-    assert b"__asan_report_load" in library.read_bytes()
-    script = f"""
-import importlib.util as util, sys, pytest
-spec = util.spec_from_file_location("treadle.backends.cpu._kernels", {str(library)!r})
-sys.modules[spec.name] = util.module_from_spec(spec)
-spec.loader.exec_module(sys.modules[spec.name])
-from treadle.backends.cpu.backend import _kernels
-assert _kernels.__file__ == spec.origin
-sys.exit(pytest.main(["-q", "--capture=sys", {str(ROOT / "tests/test_kernels.py")!r}]))
-"""
-    preload = f"LD_PRELOAD={' '.join(map(str.strip, runtimes))}"
-    output("env", preload, "ASAN_OPTIONS=detect_leaks=0", sys.executable, "-c", script)
+def test_a_native_build_compiles_the_set_that_would_run(tmp_path, monkeypatch):
+    command = configure_command(tmp_path, "TREADLE_BUILD_ISAS=native")
+    monkeypatch.delenv("TREADLE_ISA", raising=False)
+    assert f"Compiling kernels for {_kernels.instruction_sets()[0]}\n" in check_output(*command)
+    monkeypatch.setenv("TREADLE_ISA", "portable")
+    assert "Compiling kernels for portable\n" in check_output(*command)
+    monkeypatch.setenv("TREADLE_ISA", "neon")
+    result = run(*command)
+    assert result.returncode and "this CPU runs only portable" in result.stderr
+
+
+@pytest.mark.parametrize("names", ["", "avx2,neon"])
+def test_a_build_refuses_sets_that_do_not_exist(tmp_path, names):
+    result = run(*configure_command(tmp_path, f"TREADLE_BUILD_ISAS={names}"))
+    assert result.returncode and f"TREADLE_BUILD_ISAS is '{names}'" in result.stderr
+
+
+def test_asking_for_a_missing_set_says_how_to_rebuild(monkeypatch):
+    monkeypatch.setenv("TREADLE_ISA", "neon")
+    with pytest.raises(LoadError, match=r"TREADLE_ISA is 'neon'.*portable.*make -B serve"):
+        CpuBackend()
+
+
+@pytest.mark.slow
+def test_a_build_for_one_set_on_other_cpus(tmp_path, monkeypatch):
+    qemu = require_program("qemu-x86_64")
+    # Unoptimised, nothing is inlined, so the linker has the most copies of functions to pick from.
+    library = build_extension(tmp_path, "TREADLE_BUILD_ISAS=avx2", "CMAKE_CXX_FLAGS_RELEASE=-O0")
+    code = "from treadle.backends.cpu.backend import CpuBackend; print(CpuBackend().describe())"
+    python = python_with_extension(library, code)
+    monkeypatch.delenv("TREADLE_ISA", raising=False)
+
+    older = run(qemu, "-cpu", "Nehalem", *python)
+    assert older.returncode == 1
+    assert "no kernels that this CPU can run. Rebuild with" in older.stderr
+
+    matching = run(qemu, "-cpu", "Haswell", *python)
+    assert "avx2 kernels" in matching.stdout and "Rebuild" not in matching.stderr
+
+    if "avx512" in _kernels.instruction_sets():
+        newer = run(*python)
+        assert "avx2 kernels" in newer.stdout and "only slower ones. Rebuild" in newer.stderr
+        monkeypatch.setenv("TREADLE_ISA", "avx2")
+        chosen = run(*python)
+        assert "avx2 kernels" in chosen.stdout and "Rebuild" not in chosen.stderr

@@ -1,3 +1,8 @@
+// Detects the instruction sets that this CPU can run, and finds their kernels in this build.
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+
 #include "runtime/kernels.h"
 
 #if defined(__x86_64__)
@@ -11,34 +16,19 @@
 #include <sys/sysctl.h>
 #endif
 
-#define TREADLE_KERNELS(name)   \
-  namespace name {              \
-  extern const Kernels kernels; \
-  }
-
 namespace treadle {
-
-TREADLE_KERNELS(portable)
-TREADLE_KERNELS(avx2)
-TREADLE_KERNELS(avx512)
-TREADLE_KERNELS(avx512_vnni)
-TREADLE_KERNELS(amx)
-TREADLE_KERNELS(neon)
-TREADLE_KERNELS(neon_dotprod)
-TREADLE_KERNELS(neon_i8mm)
-
 namespace {
 
-struct Choice {
+struct InstructionSet {
   const char* name;
-  const Kernels* kernels;
-  bool (*offered)();  // given that the choice before it is
+  bool (*is_supported)();  // assumes that the sets listed before it are supported
 };
 
 #if defined(__x86_64__)
 #define HAS __builtin_cpu_supports
 
-[[maybe_unused]] bool has_amx() {
+// Returns whether the CPU has AMX and Linux grants this process the use of its tiles.
+bool has_amx() {
 #ifdef __linux__
   constexpr unsigned kBf16TileInt8 = 1 << 22 | 1 << 24 | 1 << 25;
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
@@ -50,16 +40,13 @@ struct Choice {
 #endif
 }
 
-constexpr Choice kChoices[] = {
-    {"portable", &portable::kernels, [] { return true; }},
+constexpr InstructionSet kInstructionSets[] = {
+    {"portable", [] { return true; }},
     // No CPU has these two without F16C.
-    {"avx2", &avx2::kernels, [] { return HAS("avx2") && HAS("fma"); }},
-#ifndef TREADLE_NO_AVX512
-    {"avx512", &avx512::kernels,
-     [] { return HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"); }},
-    {"avx512_vnni", &avx512_vnni::kernels, [] { return bool(HAS("avx512vnni")); }},
-    {"amx", &amx::kernels, has_amx},
-#endif
+    {"avx2", [] { return HAS("avx2") && HAS("fma"); }},
+    {"avx512", [] { return HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"); }},
+    {"avx512_vnni", [] { return bool(HAS("avx512vnni")); }},
+    {"amx", has_amx},
 };
 #else
 #ifdef __APPLE__
@@ -75,32 +62,84 @@ bool has_dotprod() { return getauxval(AT_HWCAP) >> 20 & 1; }
 bool has_i8mm() { return getauxval(AT_HWCAP2) >> 13 & 1; }
 #endif
 
-constexpr Choice kChoices[] = {
-    {"portable", &portable::kernels, [] { return true; }},
-    {"neon", &neon::kernels, [] { return true; }},
-    {"neon_dotprod", &neon_dotprod::kernels, has_dotprod},
-    {"neon_i8mm", &neon_i8mm::kernels, has_i8mm},
+constexpr InstructionSet kInstructionSets[] = {
+    {"portable", [] { return true; }},
+    {"neon", [] { return true; }},
+    {"neon_dotprod", has_dotprod},
+    {"neon_i8mm", has_i8mm},
 };
 #endif
 
-std::span<const Choice> supported() {
+// Returns the instruction sets that this CPU and operating system can run, best last.
+std::span<const InstructionSet> supported_sets() {
   size_t count = 0;
-  while (count < std::size(kChoices) && kChoices[count].offered()) ++count;
-  return {kChoices, count};
+  while (count < std::size(kInstructionSets) && kInstructionSets[count].is_supported()) ++count;
+  return {kInstructionSets, count};
+}
+
+}  // namespace
+}  // namespace treadle
+
+#ifdef TREADLE_DETECT
+
+// Prints the supported instruction sets. CMake runs this to choose the kernels of a native build.
+int main() {
+  for (const auto& isa : treadle::supported_sets()) std::puts(isa.name);
+}
+
+#else
+
+namespace treadle {
+
+// CMake defines TREADLE_BUILT_KERNELS as one TREADLE_KERNELS(isa) for each set that it compiles.
+#define TREADLE_KERNELS(isa)    \
+  namespace isa {               \
+  extern const Kernels kernels; \
+  }
+TREADLE_BUILT_KERNELS
+#undef TREADLE_KERNELS
+
+namespace {
+
+// Returns the kernels for an instruction set, or null if this build lacks them.
+const Kernels* find_kernels(const std::string& name) {
+#define TREADLE_KERNELS(isa) \
+  if (name == #isa) return &isa::kernels;
+  TREADLE_BUILT_KERNELS
+#undef TREADLE_KERNELS
+  return nullptr;
+}
+
+// Warns on stderr if this build lacks the CPU's best kernels, unless TREADLE_ISA chooses a set.
+void warn_if_best_is_missing() {
+  const char* best = supported_sets().back().name;
+  const char* requested = std::getenv("TREADLE_ISA");
+  if (find_kernels(best) || (requested && *requested)) return;
+  std::fprintf(stderr,
+               "Warning: This CPU can run the %s kernels, but this build has only slower ones. "
+               "Rebuild with `make -B serve`, or with `pip install .` for every CPU.\n",
+               best);
 }
 
 }  // namespace
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
-  for (const Choice& choice : supported()) names.insert(names.begin(), choice.name);
+  for (const InstructionSet& isa : supported_sets())
+    if (find_kernels(isa.name)) names.insert(names.begin(), isa.name);
   return names;
 }
 
 const Kernels& kernels_for(const std::string& instruction_set) {
-  for (const Choice& choice : supported())
-    if (choice.name == instruction_set) return *choice.kernels;
+  const Kernels* kernels = find_kernels(instruction_set);
+  if (!kernels) throw std::invalid_argument("this build has no kernels for " + instruction_set);
+  static std::atomic<bool> checked = false;
+  if (!checked.exchange(true)) warn_if_best_is_missing();
+  for (const InstructionSet& isa : supported_sets())
+    if (isa.name == instruction_set) return *kernels;
   throw std::invalid_argument("this CPU cannot run " + instruction_set);
 }
 
 }  // namespace treadle
+
+#endif

@@ -250,7 +250,13 @@ def _adjust(logits: Floats, draw: SamplingMetadata) -> None:
 
 def _instruction_set() -> str:
     offered = _kernels.instruction_sets()
+    rebuild = "with `make -B serve`, or with `pip install .` for every CPU."
+    if not offered:
+        raise LoadError(f"This build has no kernels that this CPU can run. Rebuild {rebuild}")
     chosen = os.environ.get("TREADLE_ISA") or offered[0]
     if chosen not in offered:
-        raise LoadError(f"TREADLE_ISA is {chosen!r}, but this CPU runs only {', '.join(offered)}.")
+        raise LoadError(
+            f"TREADLE_ISA is {chosen!r}, but this CPU runs only {', '.join(offered)} with this "
+            f"build. If the CPU supports {chosen!r}, rebuild {rebuild}"
+        )
     return chosen
