@@ -36,12 +36,12 @@ def check_server(model: str) -> None:
                     break
             else:
                 raise SystemExit("The server did not start.")
-            link = HTTPConnection("127.0.0.1", int(serving[1]), timeout=60)
-            link.request("GET", "/")
-            assert b"<title>" in link.getresponse().read()
+            connection = HTTPConnection("127.0.0.1", int(serving[1]), timeout=60)
+            connection.request("GET", "/")
+            assert b"<title>" in connection.getresponse().read()
             body = {"prompt": PROMPT, "guided_regex": "[0-9]{5}"}
-            link.request("POST", "/v1/completions", json.dumps(body))
-            reply = json.load(link.getresponse())
+            connection.request("POST", "/v1/completions", json.dumps(body))
+            reply = json.load(connection.getresponse())
             assert re.fullmatch("[0-9]{5}", reply["choices"][0]["text"]), reply
         finally:
             server.terminate()
@@ -53,7 +53,7 @@ def logprobs(model: str, instruction_set: str, quantization: str | None) -> list
     os.environ["TREADLE_ISA"] = instruction_set
     llm = LLM(model, load_format="dummy", quantization=quantization)
     [output] = llm.generate(PROMPT, SamplingParams(max_tokens=1, prompt_logprobs=0))
-    return [own.logprob for row in output.prompt_logprobs or () if row for own in row.values()]
+    return [token.logprob for row in output.prompt_logprobs or () if row for token in row.values()]
 
 
 def check_kernels(model: str) -> None:
