@@ -1,4 +1,4 @@
-"""What the engine asks of a backend, and the records it hands over."""
+"""Defines Backend, the engine's interface to hardware, and the records that pass through it."""
 
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,73 +14,84 @@ from treadle.backends.weights import TensorSource, Weight
 # [rows, width] values on the device. The engine only ever indexes their rows.
 Array = Any
 Floats = NDArray[np.float32]
-KVBlocks = NDArray[np.uint8]  # of the KV cache: [blocks, heads, bytes]
+KVBlocks = NDArray[np.uint8]  # the contents of KV cache blocks: [blocks, KV heads, bytes]
 
-MAX_LOGITS_ROWS = 128  # logits at a time: 78 MB for the largest vocabularies
-MAX_LOGPROBS = 100
+MAX_LOGITS_ROWS = 128  # rows of logits computed at a time: 78 MB for the largest vocabularies
+MAX_LOGPROBS = 100  # top logprobs that a request may ask for at each position
 
 
 class Chunk(NamedTuple):
-    """One request's run of consecutive tokens in a batch."""
+    """Describes one request's run of consecutive tokens in a batch."""
 
-    start: int  # the first token's position in the cache
-    size: int
-    blocks: list[int]
+    start: int  # the first token's position in its sequence; all before it are in the cache
+    size: int  # the number of tokens
+    blocks: list[int]  # the sequence's block table, from position 0
 
 
 @dataclass(frozen=True)
 class Batch:
+    """Holds the input of one forward pass: the tokens of all its requests, end to end."""
+
     tokens: list[int]
-    rope_positions: list[int]  # [token][axis], flat
-    chunks: list[Chunk]
-    logits_indices: list[int]  # indices into `tokens` of the rows whose hidden states are wanted
-    embedding_indices: list[int] = field(
-        default_factory=list
-    )  # indices into `tokens` of an image's
-    embeddings: list[Array] = field(default_factory=list)  # their rows, when laid end to end
-    hidden_states: list[Floats] = field(default_factory=list)  # one for each token, for Ops.states
+    # [tokens, axes], flattened. There is one axis, or three for a model that uses M-RoPE.
+    rope_positions: list[int]
+    chunks: list[Chunk]  # divides `tokens` among the requests, in order
+    # The indices into `tokens` of the rows whose final hidden states the pass returns.
+    logits_indices: list[int]
+    # The indices into `tokens`, ascending, of the rows that take an image's embedding.
+    embedding_indices: list[int] = field(default_factory=list)
+    # Laid end to end, these have one row for each of `embedding_indices`.
+    embeddings: list[Array] = field(default_factory=list)
+    # One row for each token, which an MTP layer reads through `Ops.hidden_states`.
+    hidden_states: list[Floats] = field(default_factory=list)
 
 
 class Patches(NamedTuple):
-    """An image as an encoder takes it."""
+    """Holds one image, cut into patches, as the input of a vision encoder."""
 
     pixels: NDArray[np.float32]  # a row for each patch, window by window
-    rope_positions: list[int]
-    window_sizes: list[int]
+    rope_positions: list[int]  # [patches, 2], flattened: each patch's row and column in the image
+    window_sizes: list[int]  # the number of patches in each attention window
 
 
 @dataclass(frozen=True)
 class CacheShape:
+    """Describes what a model keeps in the KV cache for each token, on one rank."""
+
     num_layers: int
     num_kv_heads: int
     head_dim: int
-    latent_dim: int = 0  # if set, values are not stored: they are this much of each key
+    latent_dim: int = 0  # if set, values are not stored: they are this much of each key (MLA)
     high_precision: bool = False  # a router follows, where a rounding error can change the experts
 
 
 @dataclass(frozen=True)
 class BatchLimits:
-    """The largest that a step can be."""
+    """Bounds the size of a step, so that a backend can size its buffers and buckets in advance."""
 
-    max_tokens: int
-    max_requests: int
-    max_model_len: int
-    hidden_size: int  # of the trunk's output
-    vocab_size: int = 0
-    max_patches: int = 0  # of an image
-    patches_per_token: int = 1
-    takes_hidden_states: bool = False
+    max_tokens: int  # in one batch
+    max_requests: int  # in one batch
+    max_model_len: int  # tokens in one sequence
+    hidden_size: int  # the width of the trunk's output
+    vocab_size: int = 0  # the number of tokens that may be sampled
+    max_patches: int = 0  # in one image; 0 for a model without a vision encoder
+    patches_per_token: int = 1  # patches that the encoder merges into one token's embedding
+    takes_hidden_states: bool = False  # batches come with `hidden_states`
 
 
 class OpCost(NamedTuple):
-    """Time, and the work in it that cannot be avoided. A multiply and an add are two operations."""
+    """Holds the time that an operation took, and the work in it that cannot be avoided.
+
+    A multiply and an add count as two operations.
+    """
 
     seconds: float = 0
-    bytes: float = 0  # of weights and the KV cache
+    bytes: float = 0  # read from weights and the KV cache
     float_operations: float = 0
     integer_operations: float = 0
 
     def plus(self, other: "OpCost") -> "OpCost":
+        """Return the sum of the two costs, field by field."""
         return OpCost(*map(operator.add, self, other))
 
 
@@ -96,108 +107,152 @@ class OpTimer(Protocol):
 
 @dataclass(slots=True)
 class SamplingMetadata:
-    """How to choose one token from one row of logits. The fields apply in order."""
+    """Says how to sample one token from one row of logits. The fields apply in order."""
 
+    # Divides the positive logits of `seen_tokens`, and multiplies their negative ones.
     repetition_penalty: float = 1.0
     seen_tokens: Collection[int] = ()
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    allowed_mask: NDArray[np.bool_] | None = None  # for each of the tokenizer's tokens
-    temperature: float = 1.0  # 0 takes the best token
-    top_k: int = 0  # 0 keeps all
-    top_p: float = 1.0
-    min_p: float = 0.0
-    uniform: float = 0.0  # the random number, in [0, 1)
+    logit_bias: Mapping[int, float] = field(default_factory=dict)  # added to these tokens' logits
+    allowed_mask: NDArray[np.bool_] | None = None  # one entry for each of the tokenizer's tokens
+    temperature: float = 1.0  # 0 takes the likeliest token
+    top_k: int = 0  # keeps this many tokens, and any that tie with the last; 0 keeps all
+    top_p: float = 1.0  # keeps the fewest likeliest tokens whose probabilities add up to this
+    min_p: float = 0.0  # drops tokens that are less likely than this share of the likeliest
+    uniform: float = 0.0  # the random number, in [0, 1), that picks among the tokens left
 
 
 class TokenLogprobs(NamedTuple):
-    """A token's standing in the model's own distribution, before any penalty or filter."""
+    """Holds a token's logprob and the likeliest alternatives, before any penalty or filter."""
 
     logprob: float
-    rank: int
+    rank: int  # 1 for the likeliest token
     top_logprobs: list[tuple[int, float]]  # the likeliest tokens with their logprobs, best first
 
 
 class ProcessGroupInfo(NamedTuple):
-    """How the ranks of one model find each other."""
+    """Tells one rank of a tensor-parallel model how to reach the others."""
 
     rank: int
     world_size: int
-    host: str  # this rank's own address
-    store_address: tuple[str, int]  # the first rank's, for torch.distributed
-    listener_fd: int | None = None  # on the first rank, a file descriptor that is bound to it
-    shm_fd: int | None = None  # on one host, the file descriptor of memory that all share
+    host: str  # this rank's IP address
+    store_address: tuple[str, int]  # where rank 0 serves torch.distributed's TCPStore
+    listener_fd: int | None = None  # on rank 0, a socket that is already bound to `store_address`
+    shm_fd: int | None = None  # memory that all ranks share, if they are on one host
 
 
 class Backend(Protocol):
-    on_host: bool  # its memory is the machine's own
+    """Holds one model's weights and KV cache on a device, and runs the model there.
+
+    The engine calls `load` for each weight, then `allocate_cache`, `prepare`, the `compile_`
+    methods and `warm_up`. Each step then runs the compiled trunk and head, and calls `sample`.
+    """
+
+    on_host: bool  # the device's memory is the machine's own RAM
     batch_invariant: bool  # a token's logits do not depend on the rest of the batch
-    block_size_multiple: int  # of the tokens in a KV block
-    cache_fraction: float  # of the memory that the weights leave
+    block_size_multiple: int  # the number of tokens in a KV block must be a multiple of this
+    cache_fraction: float  # the KV cache's share of the memory that the weights leave
     supports_quantization: bool  # it can quantise float weights at load, for --quantization
 
     def clone_for_draft_model(self) -> "Backend":
-        """Shares the device, the team and the weights, but will have a KV cache of its own."""
+        """Return a backend that shares this one's device, process group and loaded weights.
 
-    def describe(self) -> str: ...
+        The clone is to be given a KV cache of its own, with `allocate_cache`.
+        """
+
+    def describe(self) -> str:
+        """Return one line for the log that names the device and how it is used."""
 
     def arithmetic_id(self) -> str:
-        """Equal wherever the same model computes the same bits."""
+        """Return a string that is equal for backends on which a model computes the same bits."""
 
-    def free_memory(self) -> int: ...
+    def free_memory(self) -> int:
+        """Return how many more bytes of the device's memory may be used."""
 
-    def weight_format(self, weight: Weight, source: TensorSource) -> str: ...
+    def weight_format(self, weight: Weight, source: TensorSource) -> str:
+        """Return the name of the format that `load` would keep the weight in, such as "int8"."""
 
-    def weight_bytes(self, weight: Weight, source: TensorSource) -> int: ...
+    def weight_bytes(self, weight: Weight, source: TensorSource) -> int:
+        """Estimate the bytes that the weight will take on the device, without loading it."""
 
-    def load(self, weight: Weight, source: TensorSource) -> None: ...
+    def load(self, weight: Weight, source: TensorSource) -> None:
+        """Read a weight's values from `source`, and keep them on the device for Ops to use."""
 
     def kv_bytes_per_token(self, shape: CacheShape) -> int:
-        """The KV cache's size for each token."""
+        """Return the bytes that one token takes in a KV cache of this shape, over all layers."""
 
-    def allocate_cache(self, shape: CacheShape, num_blocks: int, block_size: int) -> None: ...
+    def allocate_cache(self, shape: CacheShape, num_blocks: int, block_size: int) -> None:
+        """Allocate the KV cache, as `num_blocks` blocks of `block_size` tokens each."""
 
     def cache_format(self) -> str:
-        """Equal wherever the bytes of a block mean the same."""
+        """Return the name of the allocated cache's layout and dtype.
 
-    def read_blocks(self, blocks: Sequence[int]) -> KVBlocks: ...
+        Two backends can exchange the bytes of a block only if their names are equal.
+        """
 
-    def write_blocks(self, blocks: Sequence[int], contents: KVBlocks) -> None: ...
+    def read_blocks(self, blocks: Sequence[int]) -> KVBlocks:
+        """Return a copy, in host memory, of these KV cache blocks."""
 
-    def init_process_group(self, team: ProcessGroupInfo) -> Callable[[], None]:
-        """Comes before anything is compiled. Any thread may call the result, to leave the team."""
+    def write_blocks(self, blocks: Sequence[int], contents: KVBlocks) -> None:
+        """Overwrite these KV cache blocks with contents that came from `read_blocks`."""
+
+    def init_process_group(self, info: ProcessGroupInfo) -> Callable[[], None]:
+        """Join the model's other ranks, and return a function that leaves the group.
+
+        It must come before anything is compiled. Any thread may call the returned function.
+        """
 
     def prepare(self, limits: BatchLimits, ropes: Sequence[Rope]) -> None:
-        """Comes after the cache, and before anything is compiled."""
+        """Set up buffers for batches within `limits`, and tables for every Rope that will be used.
+
+        It must come after `allocate_cache`, and before anything is compiled.
+        """
 
     def compile_trunk(self, trunk: Callable[[Ops[Any]], Any]) -> Callable[[Batch], Array]:
-        """The result of a compiled function is valid until its next call."""
+        """Turn a model's trunk (everything before the LM head) into a function that runs a batch.
+
+        That function fills the KV cache, and returns the hidden states at `logits_indices`. Like
+        the result of every compiled function, they are valid only until its next call.
+        """
 
     def compile_head(
         self, head: Callable[[Ops[Any], Any], Any], width: int
-    ) -> Callable[[Array], Array]: ...
+    ) -> Callable[[Array], Array]:
+        """Turn a model's LM head into a function from rows of the trunk's output to logits.
+
+        Those rows are `width` wide, and at most MAX_LOGITS_ROWS come at a time.
+        """
 
     def compile_encoder(
         self, encoder: Callable[[Ops[Any], Any], Any], width: int
-    ) -> Callable[[Patches], Array]: ...
+    ) -> Callable[[Patches], Array]:
+        """Turn a vision encoder into a function from an image's patches to its tokens' embeddings.
+
+        `width` is the number of values in one patch.
+        """
 
     def sample(
-        self, logits: Array, draws: Sequence[SamplingMetadata], vocab_size: int
+        self, logits: Array, metadata: Sequence[SamplingMetadata], vocab_size: int
     ) -> list[int]:
-        """Draws a token below `vocab_size` for each row, and leaves the logits unchanged."""
+        """Sample a token below `vocab_size` from each row, and leave the logits unchanged."""
 
     def compute_logprobs(
         self, logits: Array, tokens: Sequence[int], num_top: int
-    ) -> list[TokenLogprobs]: ...
+    ) -> list[TokenLogprobs]:
+        """Return the logprob of each row's token, with the row's `num_top` likeliest tokens."""
 
     def warm_up(self, skip: bool) -> None:
-        """Runs every shape of all that has been compiled, where a new shape costs time."""
+        """Run everything that has been compiled in every shape, where a new shape costs time.
+
+        With `skip` it runs nothing. Either way, later compilations count as after the warm-up.
+        """
 
     def op_timer(self) -> OpTimer | None:
         """Return the timer of this backend's operations, or None if it is not profiling."""
 
     def counters(self) -> dict[str, int]:
-        """Of padding and of compilations, so far."""
+        """Return the running totals of padding and compilations, by the name of their metric."""
 
 
 def weight_bytes(backend: Backend, weights: Sequence[Weight], source: TensorSource) -> int:
+    """Estimate the bytes that all these weights will take on the backend's device."""
     return sum(backend.weight_bytes(weight, source) for weight in weights)

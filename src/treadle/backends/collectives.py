@@ -1,4 +1,4 @@
-"""Ranks that exchange through torch.distributed."""
+"""Connects the ranks of one model through torch.distributed, and gathers tensors from them."""
 
 import fcntl
 import os
@@ -17,19 +17,23 @@ from torch._C._distributed_c10d import TCPStore
 from treadle.backends.base import ProcessGroupInfo
 from treadle.errors import LoadError
 
-GET_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
+SIOCGIFADDR = 0x8915  # Linux's ioctl that reads an interface's address
 
 
-def join(team: ProcessGroupInfo, library: str) -> Callable[[], None]:
+def init_process_group(info: ProcessGroupInfo, library: str) -> Callable[[], None]:
+    """Join the other ranks through `library` (such as "gloo"), and return a function to leave.
+
+    Blocks until all ranks call it. A process can be in only one group at a time.
+    """
     if distributed.is_initialized():
         raise LoadError("This process already uses torch.distributed, so it cannot lead ranks.")
     if sys.platform == "linux":  # Gloo would take the address of the host's name
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface(team.host))
-    listener = None if team.listener_fd is None else os.dup(team.listener_fd)
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_name(info.host))
+    listener = None if info.listener_fd is None else os.dup(info.listener_fd)
     store = TCPStore(
-        *team.store_address, team.world_size, team.rank == 0, master_listen_fd=listener
+        *info.store_address, info.world_size, info.rank == 0, master_listen_fd=listener
     )
-    distributed.init_process_group(library, store=store, rank=team.rank, world_size=team.world_size)
+    distributed.init_process_group(library, store=store, rank=info.rank, world_size=info.world_size)
 
     def leave() -> None:
         if library == "nccl":  # destroying would wait for a rank that is gone
@@ -40,21 +44,24 @@ def join(team: ProcessGroupInfo, library: str) -> Callable[[], None]:
     return leave
 
 
-def gather(own: Tensor) -> list[Tensor]:
-    parts = [torch.empty_like(own) for _ in range(distributed.get_world_size())]
-    distributed.all_gather(parts, own)
+def all_gather(tensor: Tensor) -> list[Tensor]:
+    """Return every rank's tensor, in order of rank. All ranks must call it with the same shape."""
+    parts = [torch.empty_like(tensor) for _ in range(distributed.get_world_size())]
+    distributed.all_gather(parts, tensor)
     return parts
 
 
-def gather_arrays(own: NDArray[np.float32]) -> list[NDArray[np.float32]]:
-    return [part.numpy() for part in gather(torch.from_numpy(own))]
+def all_gather_arrays(array: NDArray[np.float32]) -> list[NDArray[np.float32]]:
+    """Return every rank's numpy array, in order of rank. All must call it with the same shape."""
+    return [part.numpy() for part in all_gather(torch.from_numpy(array))]
 
 
-def _interface(address: str) -> str:
+def _interface_name(address: str) -> str:
+    """Return the name of the network interface that has this IPv4 address, or raise LoadError."""
     with socket.socket() as probe:
         for _, name in socket.if_nameindex():
             with suppress(OSError):  # it has no address
-                reply = fcntl.ioctl(probe, GET_ADDRESS, struct.pack("256s", name.encode()))
+                reply = fcntl.ioctl(probe, SIOCGIFADDR, struct.pack("256s", name.encode()))
                 if socket.inet_ntoa(reply[20:24]) == address:
                     return name
     raise LoadError(f"No interface has the address {address}. Name one in GLOO_SOCKET_IFNAME.")

@@ -1,10 +1,10 @@
-"""The variable by which each vendor's runtime hides cards. Reading it needs no PyTorch."""
+"""Reads the environment variables that limit which devices are visible. It needs no PyTorch."""
 
 import os
 
 from treadle.errors import LoadError
 
-VARIABLES = {
+VISIBLE_DEVICES_VARIABLES = {
     "npu": "ASCEND_RT_VISIBLE_DEVICES",
     "hpu": "HABANA_VISIBLE_MODULES",
     "cuda": "CUDA_VISIBLE_DEVICES",
@@ -13,17 +13,29 @@ VARIABLES = {
 
 
 def visible_device_ids(device: str | None) -> list[str]:
-    """In the variable's own order. None are listed if all are visible."""
-    names = [VARIABLES[device]] if device in VARIABLES else VARIABLES.values()
-    listed = next(filter(None, (os.environ.get(name, "").strip() for name in names)), "")
-    return [card.strip() for card in listed.split(",") if card.strip()]
+    """Return the ids that this device type's variable lists, in its order. Empty means all.
+
+    For a type that has no variable, the first vendor's variable that is set is read.
+    """
+    if device in VISIBLE_DEVICES_VARIABLES:
+        variables = [VISIBLE_DEVICES_VARIABLES[device]]
+    else:
+        variables = list(VISIBLE_DEVICES_VARIABLES.values())
+    for variable in variables:
+        if listed := os.environ.get(variable, "").strip():
+            return [device_id.strip() for device_id in listed.split(",") if device_id.strip()]
+    return []
 
 
 def physical_device_id(index: int, device: str | None) -> str:
+    """Return the machine-wide id of the visible device at `index`.
+
+    Raises LoadError if the variable lists too few devices, or lists one twice.
+    """
     visible = visible_device_ids(device)
     if len(set(visible)) < len(visible):
         raise LoadError(f"The visible devices {','.join(visible)} name one twice.")
-    if index >= len(visible) > 0:
+    if visible and index >= len(visible):
         raise LoadError(
             f"The ranks and replicas need {index + 1} devices or more, "
             f"and only {','.join(visible)} can be seen."

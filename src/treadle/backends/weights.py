@@ -1,4 +1,18 @@
-"""Weights as a model declares them: where they are in the checkpoint, not their values."""
+"""Describes a model's weights by where they are in the checkpoint, without their values.
+
+A model declares each weight as a Matrix or a Vector, made of TensorSlices. A backend reads the
+values from a TensorSource, and stores them in a format that it chooses. So there are two places
+where a new weight format can plug in:
+
+- A new kind of file, or way of storing tensors in one, is read in `treadle/checkpoint/`.
+  `tensors.py` there is the TensorSource for safetensors and PyTorch files, and `fp8.py` reads
+  FP8's scales. `engine/loading/checkpoint.py` chooses the source. Models and backends need no
+  change as long as the source gives floats or FP8.
+- A new format to compute from, in memory, belongs to a backend. For the CPU, write its decoder in
+  `csrc/formats/`, list it in `formats.h` there, bind its name, and choose it in
+  `WeightStore.format` in `cpu/store.py`; `engine/options.py` lists the values of `--quantization`.
+  For PyTorch, `torch/store.py` loads a DeviceWeight, and `torch/matmul.py` multiplies by it.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -14,76 +28,85 @@ SCALE_GROUP = 64  # the columns that one of TensorSource.scales covers
 
 
 class Split(Enum):
-    """How a weight divides among parallel ranks."""
+    """Says how a weight is divided among tensor-parallel ranks."""
 
-    REPLICATED = auto()
+    REPLICATED = auto()  # each rank has all of it
     COLUMN = auto()  # each rank has some outputs of every part
     ROW = auto()  # each rank has some inputs
-    EXPERT = auto()
+    EXPERT = auto()  # a stack of experts or heads; see `Matrix.shard_start` and `per_head`
 
 
 class Precision(Enum):
-    """How much a matrix's rounding errors matter."""
+    """Says how much a matrix's rounding errors matter, when a backend chooses its format."""
 
-    NORMAL = auto()
+    NORMAL = auto()  # gets the format that the user asked for
     HIGH = auto()  # gets more bits than the others in the narrowest format
     EXACT = auto()  # never rounded
 
 
 @dataclass(frozen=True)
 class TensorSlice:
-    """A run of rows of a checkpoint tensor, seen as a matrix whose rows are its last `axes`."""
+    """Names a run of consecutive rows of one checkpoint tensor.
 
-    name: str
-    shape: tuple[int, ...]
-    first: int
-    count: int
+    The tensor is seen as a matrix: its last `axes` dimensions are flattened into the columns, and
+    all the others into the rows. A one-dimensional tensor is therefore one row.
+    """
+
+    name: str  # the tensor's name in the checkpoint
+    shape: tuple[int, ...]  # the whole tensor's shape, which the checkpoint must match
+    first: int  # the index of the first row
+    count: int  # the number of rows
     axes: int = 1
-    columns: range | None = None  # a rank's own; only a SlicedTensors reads such rows
+    columns: range | None = None  # if set, one rank's columns; only SlicedTensors can read these
 
     @property
     def width(self) -> int:
+        """Return the number of columns in the slice."""
         return len(self.columns) if self.columns else math.prod(self.shape[-self.axes :])
 
     def slice_rows(self, first: int, count: int) -> "TensorSlice":
+        """Return `count` of this slice's rows, from its row `first` on."""
         return replace(self, first=self.first + first, count=count)
 
-    def shard(self, run: range, split: Split) -> "TensorSlice":
-        """Some of the inputs for a split by ROW, and otherwise some of the outputs."""
+    def shard(self, indices: range, split: Split) -> "TensorSlice":
+        """Return one rank's part: the inputs at `indices` for Split.ROW, or else the outputs."""
         if split is not Split.ROW and len(self.shape) > 1:
-            return self.slice_rows(run.start, len(run))
-        return self if len(run) == self.width else replace(self, columns=run)
+            return self.slice_rows(indices.start, len(indices))
+        return self if len(indices) == self.width else replace(self, columns=indices)
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """For each expert (a dense matrix has one), the parts that are stacked into its outputs.
+    """Declares the weight of a linear layer, an embedding table, or a stack of experts.
 
-    A gated matrix has two parts, and its product is silu(first) * second. In a transposed one,
-    each expert has one part, whose rows are the inputs.
+    Matrices compare by identity, since backends use them as keys to the loaded values.
     """
 
+    # For each expert (a dense matrix has one), the [outputs, inputs] slices whose rows are stacked
+    # to make it: q_proj, k_proj and v_proj, say.
     experts: tuple[tuple[TensorSlice, ...], ...]
     split: Split
-    gated: bool = False
+    gated: bool = False  # an expert has two parts, gate and up, and gives silu(gate) * up
     precision: Precision = Precision.NORMAL
-    transposed: bool = False
+    transposed: bool = False  # an expert has one part, which is stored as [inputs, outputs]
     per_head: bool = False  # its experts are attention heads, and not a mixture
-    shard_start: int | None = (
-        None  # if set, other ranks hold the other experts, or a table's other rows
-    )
+    # The index of this rank's first expert, or first row of a table, if other ranks hold the rest.
+    shard_start: int | None = None
 
     @property
     def parts(self) -> list[TensorSlice]:
+        """Return the slices of all experts, in order."""
         return [part for expert in self.experts for part in expert]
 
     @property
     def inputs(self) -> int:
-        first = self.experts[0][0]
-        return first.count if self.transposed else first.width
+        """Return the number of input features of one expert."""
+        part = self.experts[0][0]
+        return part.count if self.transposed else part.width
 
     @property
     def outputs(self) -> int:
+        """Return the number of output features of one expert, after any gate."""
         if self.transposed:
             return self.experts[0][0].width
         return sum(part.count for part in self.experts[0]) // (2 if self.gated else 1)
@@ -91,9 +114,9 @@ class Matrix:
 
 @dataclass(frozen=True, eq=False)
 class Vector:
-    """A norm's gains or a bias: one-row parts, end to end."""
+    """Declares a norm's weight or a bias. Backends keep it in float32."""
 
-    parts: tuple[TensorSlice, ...]
+    parts: tuple[TensorSlice, ...]  # slices of one row each, which are laid end to end
     split: Split
 
 
@@ -101,20 +124,26 @@ Weight = Matrix | Vector
 
 
 class TensorSource(Protocol):
+    """Reads the values of tensors for a backend, from a checkpoint or from anywhere else."""
+
     def dtype(self, rows: TensorSlice) -> np.dtype[Any]:
-        """Raises LoadError unless the tensor exists, with the declared shape."""
+        """Return the dtype that `read` gives: float32, float16, bfloat16 or FLOAT8.
+
+        Raises LoadError unless the tensor exists, with the declared shape.
+        """
 
     def read(self, rows: TensorSlice) -> NDArray[Any]:
-        """Returns [count, width] values in the tensor's own dtype."""
+        """Return the slice's [count, width] values in the tensor's dtype, without any scales."""
 
     def scales(self, rows: TensorSlice) -> NDArray[np.float32]:
-        """What FLOAT8 values must be multiplied by: [count, groups of SCALE_GROUP columns]."""
+        """Return the factors that dequantise FLOAT8 rows: [count, ceil(width / SCALE_GROUP)]."""
 
     def input_scale(self, rows: TensorSlice) -> float | None:
-        """The static scale of the activations that these FLOAT8 rows multiply, if one is stored."""
+        """Return the static scale of the activations that FLOAT8 rows multiply, if it is stored."""
 
 
 def read_floats(source: TensorSource, rows: TensorSlice) -> NDArray[np.float32]:
+    """Read a slice as [count, width] float32 values, dequantising it if it is FP8."""
     values = source.read(rows)
     if values.dtype != FLOAT8:
         return values.astype(np.float32)

@@ -1,1 +1,1 @@
-"""The CPU backend: binds the kernels in csrc/."""
+"""Implements the CPU backend, on top of the C++ kernels in csrc/."""

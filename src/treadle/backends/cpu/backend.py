@@ -1,3 +1,5 @@
+"""Implements Backend with Treadle's C++ kernels."""
+
 import copy
 import os
 import time
@@ -21,20 +23,26 @@ from treadle.backends.base import (
     TokenLogprobs,
 )
 from treadle.backends.cpu import _kernels, machine
-from treadle.backends.cpu.recorder import Gather, Recorder, Value
+from treadle.backends.cpu.recorder import AllGather, Recorder, Value
 from treadle.backends.cpu.store import NO_ROWS, WeightStore
 from treadle.backends.ops import Ops, Rope
 from treadle.backends.weights import Matrix, TensorSource, Weight
 from treadle.errors import LoadError
 
-STREAM_BYTES = 1 << 30  # to measure bandwidth on: more than a processor's caches hold
+BANDWIDTH_TEST_BYTES = 1 << 30  # more than a processor's caches hold
 
 
 class CpuBackend:
-    """Implements Backend. `dtype`, which may be an integer format, overrides the checkpoint's."""
+    """Runs a model on the CPU, by recording its operations once and replaying them in C++.
+
+    It implements Backend and OpTimer. `dtype`, which may be an integer format such as "int8",
+    overrides the checkpoint's. Operations are timed only with `profile`.
+    """
 
     block_size_multiple = _kernels.PAGE_SLOTS
-    on_host = batch_invariant = supports_quantization = True
+    on_host = True
+    batch_invariant = True
+    supports_quantization = True
     cache_fraction = 0.5  # the machine has other work to do
 
     def __init__(
@@ -50,9 +58,10 @@ class CpuBackend:
         self.placement = machine.place_threads(self.threads)
         self._device = _kernels.Device(self.instruction_set, self.threads, *self.placement)
         self._weights = WeightStore(self._device, dtype)
-        self._cache_dtype, self._profile = cache_dtype, profile
+        self._cache_dtype = cache_dtype
+        self._profile = profile
         self._cache: _kernels.KvCache | None = None
-        self._team: _kernels.Team | Gather | None = None
+        self._communicator: _kernels.Team | AllGather | None = None
         self._recorders: list[Recorder] = []
         self._sampling_seconds = 0.0
 
@@ -61,8 +70,9 @@ class CpuBackend:
 
     def describe(self) -> str:
         cpus, nodes = self.placement
+        plural = "s" if self.threads > 1 else ""
         return (
-            f"CPU, {self.instruction_set} kernels, {self.threads} thread{'s' * (self.threads > 1)}"
+            f"CPU, {self.instruction_set} kernels, {self.threads} thread{plural}"
             + (" pinned to cores" if cpus else "")
             + (f", weights placed on {len(set(nodes))} NUMA nodes" if nodes else "")
         )
@@ -77,57 +87,61 @@ class CpuBackend:
         return self._weights.format(weight, source).name
 
     def weight_bytes(self, weight: Weight, source: TensorSource) -> int:
-        return self._weights.bytes(weight, source)
+        return self._weights.num_bytes(weight, source)
 
     def load(self, weight: Weight, source: TensorSource) -> None:
         self._weights.load(weight, source)
 
     def kv_bytes_per_token(self, shape: CacheShape) -> int:
         slot_bytes = _kernels.KvCache.slot_bytes(
-            shape.head_dim, shape.latent_dim, self._cells(shape)
+            shape.head_dim, shape.latent_dim, self._kv_dtype(shape)
         )
         return shape.num_layers * shape.num_kv_heads * slot_bytes
 
     def allocate_cache(self, shape: CacheShape, num_blocks: int, block_size: int) -> None:
         sizes = shape.num_layers, shape.num_kv_heads, shape.head_dim, shape.latent_dim
-        self._cache = _kernels.KvCache(*sizes, self._cells(shape), num_blocks, block_size)
+        self._cache = _kernels.KvCache(*sizes, self._kv_dtype(shape), num_blocks, block_size)
         self._cache_format = f"kernels 1, {self._cells(shape).name}"
-        self._block_pages = block_size // self.block_size_multiple
+        self._pages_per_block = block_size // self.block_size_multiple
 
     def cache_format(self) -> str:
         return self._cache_format
 
     def read_blocks(self, blocks: Sequence[int]) -> KVBlocks:
-        memory, slabs, places = self._pages(blocks)
-        pages = memory[slabs, :, :, places]  # [blocks, pages, layers, heads, bytes]
+        memory, slabs, pages_in_slab = self._locate_pages(blocks)
+        pages = memory[slabs, :, :, pages_in_slab]  # [blocks, pages, layers, heads, bytes]
         return np.moveaxis(pages, 3, 1).reshape(len(blocks), memory.shape[2], -1)
 
     def write_blocks(self, blocks: Sequence[int], contents: KVBlocks) -> None:
-        memory, slabs, places = self._pages(blocks)
-        pages = contents.reshape(*contents.shape[:2], self._block_pages, memory.shape[1], -1)
-        memory[slabs, :, :, places] = np.moveaxis(pages, 1, 3)
+        memory, slabs, pages_in_slab = self._locate_pages(blocks)
+        pages = contents.reshape(*contents.shape[:2], self._pages_per_block, memory.shape[1], -1)
+        memory[slabs, :, :, pages_in_slab] = np.moveaxis(pages, 1, 3)
 
-    def _pages(self, blocks: Sequence[int]) -> tuple[KVBlocks, NDArray[np.intp], NDArray[np.intp]]:
-        """The cache as [slabs, layers, heads, pages, bytes], and where the blocks' pages are."""
+    def _locate_pages(self, blocks: Sequence[int]) -> tuple[KVBlocks, NDArray[np.intp], NDArray[np.intp]]:
+        """Return the cache's memory, and the slab and index there of each page of these blocks.
+
+        The kernels lay the memory out as [slabs, layers, heads, pages, bytes], where a slab is a
+        fixed number of pages. The other two arrays are [blocks, pages in a block].
+        """
         assert self._cache
-        memory, count = self._cache.view(), self._block_pages
-        pages = np.array(blocks)[:, None] * count + np.arange(count)
+        memory = self._cache.view()
+        pages = np.array(blocks)[:, None] * self._pages_per_block + np.arange(self._pages_per_block)
         return memory, pages // memory.shape[3], pages % memory.shape[3]
 
-    def init_process_group(self, team: ProcessGroupInfo) -> Callable[[], None]:
-        if team.shm_fd is not None:
-            self._team = _kernels.Team(team.shm_fd, team.rank, team.world_size)
-            return self._team.disband
+    def init_process_group(self, info: ProcessGroupInfo) -> Callable[[], None]:
+        if info.shm_fd is not None:
+            self._communicator = _kernels.Team(info.shm_fd, info.rank, info.world_size)
+            return self._communicator.disband
         from treadle.backends import collectives
 
-        self._team = collectives.gather_arrays
-        return collectives.join(team, "gloo")
+        self._communicator = collectives.all_gather_arrays
+        return collectives.init_process_group(info, "gloo")
 
     def prepare(self, limits: BatchLimits, ropes: Sequence[Rope]) -> None:
-        """Programs read their row counts as they run, so nothing is padded or warmed up."""
+        """Do nothing: programs read their row counts as they run, so nothing is padded."""
 
     def warm_up(self, skip: bool) -> None:
-        pass
+        """Do nothing: a new shape costs the kernels no extra time."""
 
     def counters(self) -> dict[str, int]:
         return {}
@@ -147,26 +161,24 @@ class CpuBackend:
         self, encoder: Callable[[Ops[Value], Value], Value], width: int
     ) -> Callable[[Patches], Floats]:
         recorder = self._new_recorder()
-        given = recorder.new_value(width)
-        out = encoder(recorder, given)
+        x = recorder.new_value(width)
+        out = encoder(recorder, x)
 
         def run(patches: Patches) -> Floats:
-            given.tensor.write(patches.pixels)
+            x.tensor.write(patches.pixels)
             windows = [Chunk(0, size, []) for size in patches.window_sizes]
             return self._run(recorder, Batch([], patches.rope_positions, windows, []), out, None)
 
         return run
 
     def sample(
-        self, logits: Floats, draws: Sequence[SamplingMetadata], vocab_size: int
+        self, logits: Floats, metadata: Sequence[SamplingMetadata], vocab_size: int
     ) -> list[int]:
-        if any(
-            draw.logit_bias or draw.seen_tokens or draw.allowed_mask is not None for draw in draws
-        ):
+        if any(map(_needs_adjusting, metadata)):
             logits = logits.copy()
-            for row, draw in zip(logits, draws, strict=True):
-                _adjust(row, draw)
-        fields = [(d.temperature, d.top_k, d.top_p, d.min_p, d.uniform) for d in draws]
+            for row, settings in zip(logits, metadata, strict=True):
+                _adjust_logits(row, settings)
+        fields = [(row.temperature, row.top_k, row.top_p, row.min_p, row.uniform) for row in metadata]
         start = time.perf_counter()
         tokens = self._device.sample(logits[:, :vocab_size], fields)
         self._sampling_seconds += time.perf_counter() - start
@@ -181,11 +193,10 @@ class CpuBackend:
         return self if self._profile else None
 
     def measure_limits(self) -> OpCost:
-        """The most of each kind of work that the processor does in a second."""
-        return OpCost(1, *self._device.measure_limits(min(STREAM_BYTES, self.free_memory() // 4)))
+        num_bytes = min(BANDWIDTH_TEST_BYTES, self.free_memory() // 4)
+        return OpCost(1, *self._device.measure_limits(num_bytes))
 
     def take_costs(self) -> dict[str, OpCost]:
-        """By operation, since the last call. There are times only with `profile`."""
         costs = {"sample": OpCost(self._sampling_seconds)}
         self._sampling_seconds = 0
         for recorder in self._recorders:
@@ -194,14 +205,18 @@ class CpuBackend:
         return costs
 
     def watch_inputs(self, matrix: Matrix) -> Callable[[], list[float]]:
-        """Returns a function that gives each expert's largest input magnitude so far. It covers
-        the functions that are compiled after this call."""
+        """Start tracking the largest magnitude among a matrix's inputs, for FP8 calibration.
+
+        Returns a function that gives the largest so far for each expert. Only functions that are
+        compiled after this call are tracked.
+        """
         packed = self._weights[matrix]
         assert isinstance(packed, _kernels.Matrix)
         packed.watch_inputs()
         return packed.input_peaks
 
-    def _cells(self, shape: CacheShape) -> _kernels.Cells:
+    def _kv_dtype(self, shape: CacheShape) -> _kernels.Cells:
+        """Return the KV cache's dtype, or raise LoadError if the one asked for does not apply."""
         name = self._cache_dtype
         if name == "auto":
             name = "int16" if shape.high_precision and not shape.latent_dim else "float16"
@@ -215,37 +230,45 @@ class CpuBackend:
     def _run(
         recorder: Recorder, batch: Batch, out: Value, cache: _kernels.KvCache | None
     ) -> Floats:
+        """Replay a recorded program on a batch, and return a view of its output `out`."""
         embeddings = np.concatenate(batch.embeddings) if batch.embeddings else NO_ROWS
-        rows = (
+        batch_fields = (
             batch.tokens,
             batch.rope_positions,
             batch.chunks,
             batch.logits_indices,
             batch.embedding_indices,
         )
-        if recorder.given_states:
-            recorder.given_states.tensor.write(np.array(batch.hidden_states))
-        recorder.program.run(*rows, embeddings, cache)
+        if recorder.hidden_states_input:
+            recorder.hidden_states_input.tensor.write(np.array(batch.hidden_states))
+        recorder.program.run(*batch_fields, embeddings, cache)
         return out.tensor.view()
 
     def _new_recorder(self) -> Recorder:
-        self._recorders.append(Recorder(self._device, self._weights, self._profile, self._team))
+        """Start a new program, whose costs `take_costs` will include."""
+        self._recorders.append(Recorder(self._device, self._weights, self._profile, self._communicator))
         return self._recorders[-1]
 
 
+def _needs_adjusting(settings: SamplingMetadata) -> bool:
+    """Return whether a row has a repetition penalty, a logit bias or a mask of allowed tokens."""
+    return bool(settings.logit_bias or settings.seen_tokens) or settings.allowed_mask is not None
+
+
 @np.errstate(all="ignore")  # an extreme penalty may overflow; the kernels take infinities
-def _adjust(logits: Floats, draw: SamplingMetadata) -> None:
-    if draw.seen_tokens:
-        tokens = np.fromiter(draw.seen_tokens, np.intp)
-        seen, penalty = logits[tokens], draw.repetition_penalty
+def _adjust_logits(logits: Floats, settings: SamplingMetadata) -> None:
+    """Apply the repetition penalty, logit bias and mask of allowed tokens to one row, in place."""
+    if settings.seen_tokens:
+        tokens = np.fromiter(settings.seen_tokens, np.intp)
+        seen, penalty = logits[tokens], settings.repetition_penalty
         logits[tokens] = np.where(seen > 0, seen / penalty, seen * penalty)
-    if draw.logit_bias:
-        logits[np.fromiter(draw.logit_bias, np.intp)] += np.fromiter(
-            draw.logit_bias.values(), np.float32
+    if settings.logit_bias:
+        logits[np.fromiter(settings.logit_bias, np.intp)] += np.fromiter(
+            settings.logit_bias.values(), np.float32
         )
-    if draw.allowed_mask is not None:
-        known = logits[: len(draw.allowed_mask)]
-        np.putmask(known, ~draw.allowed_mask[: len(known)], -np.inf)
+    if settings.allowed_mask is not None:
+        known = logits[: len(settings.allowed_mask)]
+        np.putmask(known, ~settings.allowed_mask[: len(known)], -np.inf)
 
 
 def _instruction_set() -> str:

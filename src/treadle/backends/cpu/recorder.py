@@ -1,4 +1,4 @@
-"""Turns a model's calls into a program that C++ replays."""
+"""Records a model's calls to Ops as a program of kernel calls, which C++ then replays."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,48 +14,58 @@ from treadle.backends.cpu.store import WeightStore
 from treadle.backends.ops import Rope, Routing
 from treadle.backends.weights import Matrix, Vector
 
-Gather = Callable[[Floats], list[Floats]]  # from every rank, in order
+AllGather = Callable[[Floats], list[Floats]]  # returns every rank's array, in order of rank
 
 
 @dataclass(eq=False)
 class Value:
-    """A model's handle on a tensor. When the last one goes, the tensor's buffer is reused."""
+    """A model's handle to a tensor of the program being recorded.
+
+    Once the model drops it and all its views, later operations reuse the tensor's buffer.
+    """
 
     tensor: _kernels.Tensor
     width: int
-    base: "Value | None" = None  # keeps a view's buffer taken
+    base: "Value | None" = None  # for a view, the value whose buffer it keeps from being reused
 
 
 class Recorder:
-    """Implements Ops[Value]."""
+    """Implements Ops[Value] by appending each operation to `program`, without computing anything.
+
+    `communicator` reaches the other ranks: through shared memory in C++, or through a Python
+    function between machines. It is None for a single rank.
+    """
 
     def __init__(
         self,
         device: _kernels.Device,
         weights: WeightStore,
         timed: bool,
-        team: _kernels.Team | Gather | None,
+        communicator: _kernels.Team | AllGather | None,
     ) -> None:
-        self._team = team
+        self._communicator = communicator
         self.program = _kernels.Program(device, timed)
-        self.labels: list[str] = []  # of the program's calls
-        self.given_states: Value | None = None  # to be written before each run
+        self.labels: list[str] = []  # one for each of the program's calls, for --profile
+        self.hidden_states_input: Value | None = None  # to be written before each run
         self._weights = weights
-        self._spare: list[_kernels.Buffer] = []
+        self._free_buffers: list[_kernels.Buffer] = []
 
     def new_value(self, width: int) -> Value:
-        buffer = self._spare.pop() if self._spare else _kernels.Buffer()
+        """Return a new tensor of this width, in a buffer that no live value uses."""
+        buffer = self._free_buffers.pop() if self._free_buffers else _kernels.Buffer()
         value = Value(_kernels.Tensor(width, buffer), width)
-        weakref.finalize(value, self._spare.append, buffer)
+        weakref.finalize(value, self._free_buffers.append, buffer)
         return value
 
     def _record(self, kernel: str, width: int, *arguments: object) -> Value:
+        """Append a call of the named kernel to the program, and return its `width`-wide output."""
         out = self.new_value(width)
-        getattr(self.program, kernel)(*map(self._resolve, (out, *arguments)))
+        getattr(self.program, kernel)(*map(self._to_kernel_argument, (out, *arguments)))
         self.labels.append(kernel)
         return out
 
-    def _resolve(self, argument: object) -> object:
+    def _to_kernel_argument(self, argument: object) -> object:
+        """Return the C++ object behind a value or a weight. Anything else is left as it is."""
         if isinstance(argument, Value):
             return argument.tensor
         if isinstance(argument, Matrix | Vector):
@@ -66,12 +76,14 @@ class Recorder:
         return self._record("embed", table.inputs, table)
 
     def hidden_states(self, width: int) -> Value:
-        self.given_states = Value(_kernels.Tensor(width, _kernels.Buffer()), width)
-        return self.given_states
+        self.hidden_states_input = Value(_kernels.Tensor(width, _kernels.Buffer()), width)
+        return self.hidden_states_input
 
     def linear(self, x: Value, matrix: Matrix, bias: Vector | None = None) -> Value:
         out = self._record("linear", matrix.outputs, x, matrix, bias or [])
-        self.labels[-1] += f" {matrix.inputs} to {matrix.outputs}" + matrix.gated * ", gated"
+        self.labels[-1] += f" {matrix.inputs} to {matrix.outputs}"
+        if matrix.gated:
+            self.labels[-1] += ", gated"
         return out
 
     def linear_per_head(self, x: Value, matrix: Matrix) -> Value:
@@ -85,13 +97,13 @@ class Recorder:
 
     def split(self, x: Value, widths: Sequence[int]) -> list[Value]:
         spans = zip(accumulate(widths, initial=0), widths, strict=False)
-        return [Value(x.tensor.columns(first, width), width, x) for first, width in spans]
+        return [Value(x.tensor.columns(start, width), width, x) for start, width in spans]
 
-    def concat(self, left: Value, right: Value, heads: int = 1) -> Value:
-        return self._record("concat", left.width + right.width, left, right, heads)
+    def concat(self, left: Value, right: Value, num_heads: int = 1) -> Value:
+        return self._record("concat", left.width + right.width, left, right, num_heads)
 
-    def merge_rows(self, x: Value, count: int) -> Value:
-        return self._record("join_rows", count * x.width, x)
+    def merge_rows(self, x: Value, num_merged: int) -> Value:
+        return self._record("join_rows", num_merged * x.width, x)
 
     def rope_cos_sin(self, rope: Rope) -> Value:
         half = len(rope.frequencies)
@@ -115,46 +127,53 @@ class Recorder:
         )
 
     def latent_attention(
-        self, queries: Value, latents: Value, layer: int, scale: float, rank: int
+        self, queries: Value, latents: Value, layer: int, scale: float, latent_dim: int
     ) -> Value:
-        width = queries.width // latents.width * rank
+        width = queries.width // latents.width * latent_dim
         return self._record("latent_attention", width, queries, latents, layer, scale)
 
     def patch_attention(
-        self, queries: Value, keys: Value, values: Value, heads: int, scale: float, windowed: bool
+        self, queries: Value, keys: Value, values: Value, num_heads: int, scale: float, windowed: bool
     ) -> Value:
-        arguments = queries, keys, values, heads, scale, windowed
+        arguments = queries, keys, values, num_heads, scale, windowed
         return self._record("patch_attention", queries.width, *arguments)
 
     def route(self, logits: Value, routing: Routing, bias: Vector | None = None) -> Value:
-        top_k, *rule = astuple(routing)
-        return self._record("route", 2 * top_k, logits, bias or [], _kernels.Routing(*rule))
+        top_k, *settings = astuple(routing)
+        return self._record("route", 2 * top_k, logits, bias or [], _kernels.Routing(*settings))
 
     def experts(self, x: Value, routes: Value, gate_up: Matrix, down: Matrix) -> Value:
         return self._record("experts", down.outputs, x, routes, gate_up, down)
 
     def all_reduce(self, x: Value) -> Value:
-        if callable(self._team):
-            return self._call_back(x, x.width, x.width, partial(reduce, np.add))
-        return self._record("sum_ranks", x.width, x, self._team)
+        if callable(self._communicator):
+            return self._record_python_collective(x, x.width, x.width, partial(reduce, np.add))
+        return self._record("sum_ranks", x.width, x, self._communicator)
 
     def all_gather(self, x: Value, widths: Sequence[int]) -> Value:
         def side_by_side(parts: list[Floats]) -> Floats:
-            return np.hstack([own[:, :width] for own, width in zip(parts, widths, strict=True)])
+            return np.hstack([part[:, :width] for part, width in zip(parts, widths, strict=True)])
 
-        if callable(self._team):
-            return self._call_back(x, max(widths), sum(widths), side_by_side)
-        return self._record("gather_ranks", sum(widths), x, widths, self._team)
+        if callable(self._communicator):
+            return self._record_python_collective(x, max(widths), sum(widths), side_by_side)
+        return self._record("gather_ranks", sum(widths), x, widths, self._communicator)
 
-    def _call_back(
-        self, x: Value, widest: int, width: int, combine: Callable[[list[Floats]], Floats]
+    def _record_python_collective(
+        self, x: Value, max_width: int, width: int, combine: Callable[[list[Floats]], Floats]
     ) -> Value:
-        """Between machines, the program pauses while Python exchanges the rows."""
+        """Append a step in which Python gathers every rank's x and applies `combine` to them.
+
+        The program pauses meanwhile. Each rank pads its x to `max_width`, and the result is
+        `width` wide.
+        """
         out = self.new_value(width)
-        gather, given, result, padding = self._team, x.tensor, out.tensor, (0, widest - x.width)
-        assert callable(gather)
+        # The callback must not hold `x` or `out`, or their buffers would never be reused.
+        x_tensor, out_tensor = x.tensor, out.tensor
+        padding = [(0, 0), (0, max_width - x.width)]
+        all_gather = self._communicator
+        assert callable(all_gather)
         self.program.call_back(
-            lambda: result.write(combine(gather(np.pad(given.view(), [(0, 0), padding]))))
+            lambda: out_tensor.write(combine(all_gather(np.pad(x_tensor.view(), padding))))
         )
         self.labels.append("exchange between machines")
         return out

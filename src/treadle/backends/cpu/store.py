@@ -1,4 +1,4 @@
-"""Streams weights from a checkpoint into the kernels' layout."""
+"""Streams weights from a checkpoint into the CPU kernels' packed layout."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -20,22 +20,29 @@ from treadle.backends.weights import (
 )
 from treadle.errors import LoadError
 
-# Small enough to be still in the processor's cache when it is packed.
-SLICE_VALUES = 1 << 20
-NO_ROWS = np.empty((0, 0), np.float32)
+# One read is small enough to be still in the processor's cache when it is packed.
+MAX_VALUES_PER_READ = 1 << 20
+NO_ROWS = np.empty((0, 0), np.float32)  # tells the kernels that an optional array is absent
 
 
 class WeightStore:
+    """Loads weights for the CPU kernels, and holds them by their declarations.
+
+    `dtype` names the format for matrices, such as "int8". None keeps the checkpoint's.
+    """
+
     def __init__(self, device: _kernels.Device, dtype: str | None) -> None:
         self._device = device
         self._dtype = dtype
         self._loaded: dict[Weight, _kernels.Matrix | NDArray[np.float32]] = {}
 
     def __getitem__(self, weight: Weight) -> _kernels.Matrix | list[float]:
+        """Return a loaded weight as the kernels take it: a packed matrix, or a list of floats."""
         loaded = self._loaded[weight]
         return loaded if isinstance(loaded, _kernels.Matrix) else list(loaded.tolist())
 
     def format(self, weight: Weight, source: TensorSource) -> _kernels.Format:
+        """Choose a weight's format in memory, from `dtype`, its precision and its stored dtype."""
         dtypes = {source.dtype(part).name for part in weight.parts}
         if isinstance(weight, Vector):
             return _kernels.Format.float32
@@ -48,13 +55,17 @@ class WeightStore:
             return _kernels.Format.float32
         return _kernels.Format[dtypes.pop()]
 
-    def bytes(self, weight: Weight, source: TensorSource) -> int:
-        """At most: how well bfloat16 packs is known only once it has been read."""
+    def num_bytes(self, weight: Weight, source: TensorSource) -> int:
+        """Return an upper bound on the bytes that a weight will take.
+
+        How well bfloat16 compresses is known only once it has been read.
+        """
         if isinstance(weight, Vector):
             return 4 * sum(part.width for part in weight.parts)
         return self._device.matrix_bytes(self.format(weight, source), *_dimensions(weight))
 
     def load(self, weight: Weight, source: TensorSource) -> None:
+        """Read a weight and keep it. A bfloat16 matrix is compressed losslessly, if it can be."""
         if isinstance(weight, Vector):
             parts = [read_floats(source, part)[0] for part in weight.parts]
             self._loaded[weight] = np.concatenate(parts)
@@ -69,17 +80,19 @@ class WeightStore:
     def _pack(
         self, weight: Matrix, source: TensorSource, format: _kernels.Format
     ) -> _kernels.Matrix:
+        """Allocate a matrix in `format`, and fill it from the source, a group of rows at a time."""
+        read = _read_transposed if weight.transposed else _read_row_groups
         packed = self._device.matrix(format, *_dimensions(weight))
         if weight.shard_start is not None:
             packed.start_at(weight.shard_start)
-        for expert, stack in enumerate(weight.experts):
-            halves = [stack[:1], stack[1:]] if weight.gated else [stack]
-            for up, half in enumerate(halves):
-                slices = (_transposed if weight.transposed else _slices)(half, source)
-                for first, rows, scales in slices:
+        for expert, parts in enumerate(weight.experts):
+            # A gated matrix is packed as its gate half and then its up half.
+            halves = [(False, parts[:1]), (True, parts[1:])] if weight.gated else [(False, parts)]
+            for is_up, half in halves:
+                for first_output, rows, scales in read(half, source):
                     stored = rows.view(np.uint8), _kernels.Format[rows.dtype.name]
                     try:
-                        self._device.pack(packed, *stored, expert, first, bool(up), scales)
+                        self._device.pack(packed, *stored, expert, first_output, is_up, scales)
                     except ValueError as error:
                         names = " or ".join(dict.fromkeys(part.name for part in half))
                         raise LoadError(f"Cannot load {names}: {error}.") from None
@@ -87,34 +100,41 @@ class WeightStore:
 
 
 def _dimensions(matrix: Matrix) -> tuple[int, int, int, bool]:
+    """Return a matrix's shape as the kernels take it: experts, outputs, inputs and gatedness."""
     return len(matrix.experts), matrix.outputs, matrix.inputs, matrix.gated
 
 
-# Each slice's first output, its values, and their scales if they are FP8.
-Slices = Iterator[tuple[int, NDArray[Any], NDArray[np.float32]]]
+# For each group of rows: the index of its first output, its values, and their scales if FP8.
+RowGroups = Iterator[tuple[int, NDArray[Any], NDArray[np.float32]]]
 
 
-def _slices(parts: Sequence[TensorSlice], source: TensorSource) -> Slices:
-    """Reads stacked parts in slices that start on a panel, wherever the parts themselves end."""
-    step = max(SLICE_VALUES // parts[0].width // _kernels.PACK_ROWS, 4) * _kernels.PACK_ROWS
+def _read_row_groups(parts: Sequence[TensorSlice], source: TensorSource) -> RowGroups:
+    """Read stacked parts in groups of rows that start at multiples of the kernels' panel height.
+
+    A group may span several parts. Parts of different dtypes are all read as float32.
+    """
+    group_size = max(MAX_VALUES_PER_READ // parts[0].width // _kernels.PACK_ROWS, 4) * _kernels.PACK_ROWS
     dtypes = {source.dtype(part) for part in parts}
-    for first in range(0, sum(part.count for part in parts), step):
-        pieces, offset = [], first
+    for first_output in range(0, sum(part.count for part in parts), group_size):
+        pieces = []
+        offset = first_output  # the group's first row, counted from the start of the current part
         for part in parts:
-            begin, end = max(offset, 0), min(offset + step, part.count)
+            begin, end = max(offset, 0), min(offset + group_size, part.count)
             if begin < end:
                 pieces.append(part.slice_rows(begin, end - begin))
             offset -= part.count
         if len(dtypes) > 1:
-            yield first, _join([read_floats(source, piece) for piece in pieces]), NO_ROWS
+            yield first_output, _concatenate([read_floats(source, piece) for piece in pieces]), NO_ROWS
         else:
-            scales = _join(list(map(source.scales, pieces))) if FLOAT8 in dtypes else NO_ROWS
-            yield first, _join(list(map(source.read, pieces))), scales
+            scales = _concatenate(list(map(source.scales, pieces))) if FLOAT8 in dtypes else NO_ROWS
+            yield first_output, _concatenate(list(map(source.read, pieces))), scales
 
 
-def _transposed(parts: Sequence[TensorSlice], source: TensorSource) -> Slices:
+def _read_transposed(parts: Sequence[TensorSlice], source: TensorSource) -> RowGroups:
+    """Read a part that is stored as [inputs, outputs], as one group of float32 rows."""
     yield 0, np.ascontiguousarray(read_floats(source, parts[0]).T), NO_ROWS
 
 
-def _join(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+def _concatenate(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+    """Return the arrays' rows as one contiguous array, without a copy if none is needed."""
     return np.concatenate(arrays) if len(arrays) > 1 else np.ascontiguousarray(arrays[0])
