@@ -65,10 +65,10 @@ def nan_padding(monkeypatch):
     embed, encode, counts = ops.TrunkOps.embed, VisionTower.__call__, []
 
     def embed_with_nan(self, table):
-        layers = self._resident.cache.layers
+        layers = self._state.cache.layers
         for stored in (tensor for layer in layers for tensor in layer):
-            stored[:, -buckets.PAGE :] = math.nan
-        padding = self._slots == layers[0][0].shape[1] - buckets.PAGE
+            stored[:, -buckets.PAGE_SIZE :] = math.nan
+        padding = self._slot_mapping == layers[0][0].shape[1] - buckets.PAGE_SIZE
         counts.append(padding.sum())
         return embed(self, table).masked_fill(padding[:, None], math.nan)
 
@@ -76,7 +76,7 @@ def nan_padding(monkeypatch):
         return encode(
             self,
             ops,
-            pixels.masked_fill(ops._padding[:, None], math.nan)
+            pixels.masked_fill(ops._is_padding[:, None], math.nan)
             if torch.is_tensor(pixels)
             else pixels,
         )

@@ -33,7 +33,7 @@ class Split(Enum):
     REPLICATED = auto()  # each rank has all of it
     COLUMN = auto()  # each rank has some outputs of every part
     ROW = auto()  # each rank has some inputs
-    EXPERT = auto()  # a stack of experts or heads; see `Matrix.shard_start` and `per_head`
+    EXPERT = auto()  # experts or heads: each rank has some of them, or a part of each
 
 
 class Precision(Enum):

@@ -101,7 +101,7 @@ class CpuBackend:
     def allocate_cache(self, shape: CacheShape, num_blocks: int, block_size: int) -> None:
         sizes = shape.num_layers, shape.num_kv_heads, shape.head_dim, shape.latent_dim
         self._cache = _kernels.KvCache(*sizes, self._kv_dtype(shape), num_blocks, block_size)
-        self._cache_format = f"kernels 1, {self._cells(shape).name}"
+        self._cache_format = f"kernels 1, {self._kv_dtype(shape).name}"
         self._pages_per_block = block_size // self.block_size_multiple
 
     def cache_format(self) -> str:
@@ -117,7 +117,9 @@ class CpuBackend:
         pages = contents.reshape(*contents.shape[:2], self._pages_per_block, memory.shape[1], -1)
         memory[slabs, :, :, pages_in_slab] = np.moveaxis(pages, 1, 3)
 
-    def _locate_pages(self, blocks: Sequence[int]) -> tuple[KVBlocks, NDArray[np.intp], NDArray[np.intp]]:
+    def _locate_pages(
+        self, blocks: Sequence[int]
+    ) -> tuple[KVBlocks, NDArray[np.intp], NDArray[np.intp]]:
         """Return the cache's memory, and the slab and index there of each page of these blocks.
 
         The kernels lay the memory out as [slabs, layers, heads, pages, bytes], where a slab is a
@@ -178,7 +180,9 @@ class CpuBackend:
             logits = logits.copy()
             for row, settings in zip(logits, metadata, strict=True):
                 _adjust_logits(row, settings)
-        fields = [(row.temperature, row.top_k, row.top_p, row.min_p, row.uniform) for row in metadata]
+        fields = [
+            (row.temperature, row.top_k, row.top_p, row.min_p, row.uniform) for row in metadata
+        ]
         start = time.perf_counter()
         tokens = self._device.sample(logits[:, :vocab_size], fields)
         self._sampling_seconds += time.perf_counter() - start
@@ -246,7 +250,9 @@ class CpuBackend:
 
     def _new_recorder(self) -> Recorder:
         """Start a new program, whose costs `take_costs` will include."""
-        self._recorders.append(Recorder(self._device, self._weights, self._profile, self._communicator))
+        self._recorders.append(
+            Recorder(self._device, self._weights, self._profile, self._communicator)
+        )
         return self._recorders[-1]
 
 

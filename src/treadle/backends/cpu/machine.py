@@ -86,7 +86,9 @@ def available_memory(root: Path = ROOT) -> int:
     else:
         limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for group in _cgroup_folders("memory", root):
-        used = _read_or_empty(group / "memory.current") or _read_or_empty(group / "memory.usage_in_bytes")
+        used = _read_or_empty(group / "memory.current") or _read_or_empty(
+            group / "memory.usage_in_bytes"
+        )
         stat = _read_counters(group / "memory.stat")
         # Cached files count as used, a checkpoint just downloaded too, but can be evicted.
         cached = sum(

@@ -133,7 +133,13 @@ class Recorder:
         return self._record("latent_attention", width, queries, latents, layer, scale)
 
     def patch_attention(
-        self, queries: Value, keys: Value, values: Value, num_heads: int, scale: float, windowed: bool
+        self,
+        queries: Value,
+        keys: Value,
+        values: Value,
+        num_heads: int,
+        scale: float,
+        windowed: bool,
     ) -> Value:
         arguments = queries, keys, values, num_heads, scale, windowed
         return self._record("patch_attention", queries.width, *arguments)

@@ -113,7 +113,9 @@ def _read_row_groups(parts: Sequence[TensorSlice], source: TensorSource) -> RowG
 
     A group may span several parts. Parts of different dtypes are all read as float32.
     """
-    group_size = max(MAX_VALUES_PER_READ // parts[0].width // _kernels.PACK_ROWS, 4) * _kernels.PACK_ROWS
+    group_size = (
+        max(MAX_VALUES_PER_READ // parts[0].width // _kernels.PACK_ROWS, 4) * _kernels.PACK_ROWS
+    )
     dtypes = {source.dtype(part) for part in parts}
     for first_output in range(0, sum(part.count for part in parts), group_size):
         pieces = []
@@ -124,7 +126,11 @@ def _read_row_groups(parts: Sequence[TensorSlice], source: TensorSource) -> RowG
                 pieces.append(part.slice_rows(begin, end - begin))
             offset -= part.count
         if len(dtypes) > 1:
-            yield first_output, _concatenate([read_floats(source, piece) for piece in pieces]), NO_ROWS
+            yield (
+                first_output,
+                _concatenate([read_floats(source, piece) for piece in pieces]),
+                NO_ROWS,
+            )
         else:
             scales = _concatenate(list(map(source.scales, pieces))) if FLOAT8 in dtypes else NO_ROWS
             yield first_output, _concatenate(list(map(source.read, pieces))), scales

@@ -1,4 +1,4 @@
-"""The PyTorch backend. Other packages add a device by subclassing Device."""
+"""Implements the PyTorch backend. Other packages add a device to it by subclassing Device."""
 
 from treadle.backends.torch.device import Device
 from treadle.backends.torch.weight import DeviceWeight

@@ -1,115 +1,158 @@
-"""Paged attention for a whole pass at once. passes.py describes the layout."""
+"""Implements the paged KV cache and attention in plain PyTorch, for a whole forward pass at once.
+
+model_input.py describes how a pass's rows and pages are laid out.
+"""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from treadle.backends.base import CacheShape
-from treadle.backends.torch.buckets import PAGE, SPAN
+from treadle.backends.torch.buckets import PAGE_SIZE, SPAN_SIZE
 from treadle.backends.torch.device import Device
+from treadle.backends.torch.model_input import PAGE_IDS, PAGE_ROWS, PAGE_STARTS
 
-HIDDEN = -1e30  # finite, so that a row that sees nothing gives no NaN
+MASK_VALUE = -1e30  # finite, so that a row that attends to nothing gives no NaN
 
 
 class KvCache:
-    """For each layer, keys and then any values, as [heads, slots, head_dim]. The last page is for
-    padding to write to, and is never read."""
+    """Holds each layer's keys and values (or its latents alone), as [KV heads, slots, head_dim].
 
-    def __init__(self, device: Device, shape: CacheShape, slots: int, dtype: torch.dtype) -> None:
-        size, parts = (
-            (shape.num_kv_heads, slots + PAGE, shape.head_dim),
-            1 if shape.latent_dim else 2,
-        )
+    After `num_slots` comes one spare page, which rows of padding write to and nothing reads.
+    """
+
+    def __init__(
+        self, device: Device, shape: CacheShape, num_slots: int, dtype: torch.dtype
+    ) -> None:
+        size = (shape.num_kv_heads, num_slots + PAGE_SIZE, shape.head_dim)
+        tensors_per_layer = 1 if shape.latent_dim else 2
         self.layers = [
-            [device.zeros(size, dtype) for _ in range(parts)] for _ in range(shape.num_layers)
+            [device.zeros(size, dtype) for _ in range(tensors_per_layer)]
+            for _ in range(shape.num_layers)
         ]
 
-    def read(self, slots: Tensor) -> Tensor:
-        """[heads, slots, bytes]"""
-        parts = [stored.index_select(1, slots) for layer in self.layers for stored in layer]
+    def read_bytes(self, slots: Tensor) -> Tensor:
+        """Copy these slots of all layers to the host, as [KV heads, slots, bytes]."""
+        parts = [cache.index_select(1, slots) for layer in self.layers for cache in layer]
         return torch.cat(parts, 2).cpu().view(torch.uint8)
 
-    def write(self, slots: Tensor, contents: Tensor) -> None:
-        parts = [stored for layer in self.layers for stored in layer]
-        given = contents.view(parts[0].dtype).to(slots.device).nan_to_num(0, 0, 0)
-        for index, stored in enumerate(parts):
-            size = stored.shape[2]
-            stored.index_copy_(1, slots, given.narrow(2, index * size, size))
+    def write_bytes(self, slots: Tensor, contents: Tensor) -> None:
+        """Overwrite these slots with bytes from `read_bytes`. NaN and infinities become zeros."""
+        caches = [cache for layer in self.layers for cache in layer]
+        values = contents.view(caches[0].dtype).to(slots.device).nan_to_num(0, 0, 0)
+        for index, cache in enumerate(caches):
+            head_dim = cache.shape[2]
+            cache.index_copy_(1, slots, values.narrow(2, index * head_dim, head_dim))
 
-    def exchange(self, layer: int, new: list[Tensor], slots: Tensor, pages: Tensor) -> list[Tensor]:
-        """Writes the new rows, and reads the pages."""
-        read = []
-        for stored, rows in zip(self.layers[layer], new, strict=True):
-            heads, _, size = stored.shape
-            # The cache stays finite, so that a hidden slot times a zero weight is zero.
-            rows = rows.to(stored.dtype).nan_to_num(0, 0, 0).view(len(rows), heads, size)
-            stored.index_copy_(1, slots, rows.transpose(0, 1))
-            read.append(
-                stored.view(heads, -1, PAGE * size).index_select(1, pages).view(heads, -1, size)
-            )
-        return read
+    def write_and_gather(
+        self, layer: int, new_kv: list[Tensor], slot_mapping: Tensor, page_ids: Tensor
+    ) -> list[Tensor]:
+        """Write a pass's keys and values to a layer's slots, and return the pages to attend to.
+
+        `new_kv` is the keys and the values, or the latents alone, each [rows, KV heads * head_dim].
+        The result has one [KV heads, positions, head_dim] tensor for each of them.
+        """
+        gathered = []
+        for cache, rows in zip(self.layers[layer], new_kv, strict=True):
+            num_heads, _, head_dim = cache.shape
+            # The cache stays finite, so that a masked slot times a zero weight is zero.
+            rows = rows.to(cache.dtype).nan_to_num(0, 0, 0).view(len(rows), num_heads, head_dim)
+            cache.index_copy_(1, slot_mapping, rows.transpose(0, 1))
+            pages = cache.view(num_heads, -1, PAGE_SIZE * head_dim).index_select(1, page_ids)
+            gathered.append(pages.view(num_heads, -1, head_dim))
+        return gathered
 
 
-class Context:
-    """What a pass's rows may see. Queries are [rows, heads, group, size], and keys and values are
-    [heads, positions, size]."""
+class PagedAttention:
+    """Holds one forward pass's attention metadata, which all layers share, and attends with it.
 
-    def __init__(self, device: Device, positions: Tensor, pages: Tensor, sees: Tensor) -> None:
-        self._device, self._decoding = device, not len(sees)
-        self.pages, starts, owners = pages[0], pages[1], pages[2]  # lazy tensors cannot unbind
-        places = starts[:, None] + torch.arange(PAGE, device=starts.device)
+    It is built from the rows' positions, and a ModelInput's `page_table` and `page_mask`.
+    """
+
+    def __init__(
+        self, device: Device, positions: Tensor, page_table: Tensor, page_mask: Tensor
+    ) -> None:
+        self._device = device
+        self._decoding = len(page_mask) == 0
+        # One index at a time, since lazy tensors cannot unbind.
+        self.page_ids = page_table[PAGE_IDS]
+        page_starts, page_rows = page_table[PAGE_STARTS], page_table[PAGE_ROWS]
+        key_positions = page_starts[:, None] + torch.arange(PAGE_SIZE, device=page_starts.device)
+        # `_distances` is the query's position minus the key's, and is negative for a masked key.
+        # It is [spans, SPAN_SIZE] in decoding, and [rows, positions] in prefill.
         if self._decoding:
-            self._owners = owners[:: SPAN // PAGE].contiguous()
-            self._ages = positions.index_select(0, self._owners)[:, None] - places.view(-1, SPAN)
-            rows = torch.arange(len(positions), device=starts.device)
-            self._owned = (rows[:, None] == self._owners).float()  # [rows, spans]
-            self._unowned = (1 - self._owned[..., None]) * HIDDEN
+            self._span_rows = page_rows[:: SPAN_SIZE // PAGE_SIZE].contiguous()
+            query_positions = positions.index_select(0, self._span_rows)
+            self._distances = query_positions[:, None] - key_positions.view(-1, SPAN_SIZE)
+            rows = torch.arange(len(positions), device=page_starts.device)
+            self._row_has_span = (rows[:, None] == self._span_rows).float()  # [rows, spans]
+            self._other_spans_bias = (1 - self._row_has_span[..., None]) * MASK_VALUE
         else:
-            self._ages = (
-                (positions[:, None, None] - places).masked_fill(~sees[..., None], -1).flatten(1)
-            )
-        self._biases: dict[int | None, Tensor] = {}
+            distances = positions[:, None, None] - key_positions
+            self._distances = distances.masked_fill(~page_mask[..., None], -1).flatten(1)
+        self._bias_by_window: dict[int | None, Tensor] = {}
 
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None
     ) -> Tensor:
-        if window not in self._biases:
-            hidden = (self._ages < 0) | (self._ages >= window) if window else self._ages < 0
-            dtype = torch.float32 if self._decoding else keys.dtype
-            self._biases[window] = bias_for(hidden, dtype)
-        attend = self._by_spans if self._decoding else under_bias
-        return attend(queries.to(keys.dtype), keys, values, scale, self._biases[window])
+        """Attend causally, within any sliding window, and return [rows, heads * head_dim].
 
-    def _by_spans(
+        Queries are [rows, KV heads, queries per KV head, head_dim]. Keys and values are the pages
+        at `page_ids`, as [KV heads, positions, head_dim].
+        """
+        if window not in self._bias_by_window:
+            is_masked = self._distances < 0
+            if window:
+                is_masked = is_masked | (self._distances >= window)
+            dtype = torch.float32 if self._decoding else keys.dtype
+            self._bias_by_window[window] = make_attention_bias(is_masked, dtype)
+        attend = self._attend_decoding if self._decoding else attend_with_bias
+        return attend(queries.to(keys.dtype), keys, values, scale, self._bias_by_window[window])
+
+    def _attend_decoding(
         self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, bias: Tensor
     ) -> Tensor:
-        rows, heads, group, size = queries.shape
-        count, product = len(self._owners), self._device.float_product
-        own = queries.transpose(0, 1).index_select(1, self._owners).reshape(-1, group, size)
-        scores = product(own, keys.view(-1, SPAN, size).mT).view(heads, count, group, SPAN)
+        """Attend to each span with its row's query, then merge each row's spans (split-KV)."""
+        num_rows, num_heads, group_size, head_dim = queries.shape
+        num_spans = len(self._span_rows)
+        bmm = self._device.float_product
+        span_queries = queries.transpose(0, 1).index_select(1, self._span_rows)
+        scores = bmm(
+            span_queries.reshape(-1, group_size, head_dim), keys.view(-1, SPAN_SIZE, head_dim).mT
+        ).view(num_heads, num_spans, group_size, SPAN_SIZE)
         scores = torch.add(bias[:, None], scores, alpha=scale)
-        # [heads, rows, spans, group], and then the largest of each row's own spans.
-        peaks = (scores.max(-1).values.nan_to_num()[:, None] + self._unowned).max(2).values
-        weights = (scores - peaks.index_select(1, self._owners)[..., None]).exp()
-        parts = product(
-            weights.to(values.dtype).view(-1, group, SPAN),
-            values.unflatten(1, (count, SPAN)).flatten(0, 1),
+        span_max = scores.max(-1).values.nan_to_num()  # [heads, spans, group]
+        # [heads, rows, spans, group], and then the largest over each row's spans.
+        row_max = (span_max[:, None] + self._other_spans_bias).max(2).values
+        weights = (scores - row_max.index_select(1, self._span_rows)[..., None]).exp()
+        span_outputs = bmm(
+            weights.to(values.dtype).view(-1, group_size, SPAN_SIZE),
+            values.unflatten(1, (num_spans, SPAN_SIZE)).flatten(0, 1),
         )
-        parts = torch.cat([parts, weights.sum(-1).view(-1, group, 1)], -1)
-        # A product sums in a fixed order, but would pass one request's NaN on to the others.
-        sums: Tensor = (self._owned @ parts.view(heads, count, -1).nan_to_num(0, 0, 0)).view(
-            heads, rows, group, -1
-        )
-        return (sums[..., :-1] / sums[..., -1:].clamp(min=1e-30)).transpose(0, 1).reshape(rows, -1)
+        # The softmax's denominator goes along as one more column.
+        span_outputs = torch.cat([span_outputs, weights.sum(-1).view(-1, group_size, 1)], -1)
+        # A matrix product sums in a fixed order, but would pass one request's NaN on to the others.
+        span_outputs = span_outputs.view(num_heads, num_spans, -1).nan_to_num(0, 0, 0)
+        sums: Tensor = (self._row_has_span @ span_outputs).view(num_heads, num_rows, group_size, -1)
+        out = sums[..., :-1] / sums[..., -1:].clamp(min=1e-30)
+        return out.transpose(0, 1).reshape(num_rows, -1)
 
 
-def bias_for(hidden: Tensor, dtype: torch.dtype) -> Tensor:
-    least = max(HIDDEN, torch.finfo(dtype).min / 2)
-    return torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, least)
+def make_attention_bias(is_masked: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a bias to add to scores: very negative but finite where masked, and otherwise 0."""
+    mask_value = max(MASK_VALUE, torch.finfo(dtype).min / 2)
+    return torch.zeros_like(is_masked, dtype=dtype).masked_fill(is_masked, mask_value)
 
 
-def under_bias(queries: Tensor, keys: Tensor, values: Tensor, scale: float, bias: Tensor) -> Tensor:
-    group = queries.shape[2]
-    keys, values = (own[:, None].expand(-1, group, -1, -1) for own in (keys, values))
+def attend_with_bias(
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, bias: Tensor
+) -> Tensor:
+    """Attend from every row to every position, with a [rows, positions] bias added to the scores.
+
+    The shapes are those of `PagedAttention.attend`.
+    """
+    group_size = queries.shape[2]
+    keys = keys[:, None].expand(-1, group_size, -1, -1)
+    values = values[:, None].expand(-1, group_size, -1, -1)
     out = scaled_dot_product_attention(queries.permute(1, 2, 0, 3), keys, values, bias, scale=scale)
     return out.permute(2, 0, 1, 3).flatten(1)

@@ -1,5 +1,8 @@
+"""Implements Backend with PyTorch, for any Device."""
+
 import copy
 import logging
+import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -26,11 +29,18 @@ from treadle.backends.base import (
 from treadle.backends.cpu import machine
 from treadle.backends.ops import Ops, Rope
 from treadle.backends.torch.attention import KvCache
-from treadle.backends.torch.buckets import PAGE, Buckets, ladder, round_up
+from treadle.backends.torch.buckets import PAGE_SIZE, Buckets, doubling_buckets, find_bucket
 from treadle.backends.torch.device import Device
-from treadle.backends.torch.ops import EncoderOps, Resident, TorchOps, TrunkOps
-from treadle.backends.torch.passes import NEVER, Layout
-from treadle.backends.torch.programs import Programs
+from treadle.backends.torch.graph_runner import GraphRunner
+from treadle.backends.torch.model_input import (
+    OUTPUT_INDICES,
+    PADDING_PAGE_START,
+    PAGE_STARTS,
+    SLOT_MAPPING,
+    ModelInput,
+    ModelInputBuilder,
+)
+from treadle.backends.torch.ops import DeviceState, EncoderOps, TorchOps, TrunkOps
 from treadle.backends.torch.sampling import DeviceRows, Sampler
 from treadle.backends.torch.store import WeightStore
 from treadle.backends.weights import Split, TensorSource, Weight
@@ -39,15 +49,19 @@ from treadle.progress import track
 
 log = logging.getLogger(__name__)
 
-LEAST_PATCHES = 256
-WARM_PATCHES = 8192  # larger images are rare, and compile when they come
+MIN_PATCHES_BUCKET = 256
+MAX_WARM_UP_PATCHES = 8192  # larger images are rare, and compile when they come
 
 
 class TorchBackend:
-    """Implements Backend. The keywords are those of EngineOptions."""
+    """Runs a model with PyTorch on one device, padding to fixed shapes where the device needs them.
 
-    block_size_multiple = PAGE
-    batch_invariant = supports_quantization = False
+    It implements Backend. The keyword arguments are those of EngineOptions.
+    """
+
+    block_size_multiple = PAGE_SIZE
+    batch_invariant = False
+    supports_quantization = False
 
     def __init__(
         self,
@@ -61,14 +75,15 @@ class TorchBackend:
         gpu_memory_utilization: float = 0.9,
         threads: int | None = None,
     ) -> None:
-        self.device, self._utilization = device, gpu_memory_utilization
+        self.device = device
+        self._memory_utilization = gpu_memory_utilization
         self.on_host = device.name == "cpu"
         device.select()
         torch.set_num_threads(threads or machine.default_threads())
-        self.dtype, self._why = device.compute_dtype()
+        self.dtype, self._dtype_reason = device.compute_dtype()
         if dtype:
-            self.dtype, self._why = getattr(torch, dtype), "--dtype says so"
-        # The rest of an accelerator's memory is for the passes' own tensors.
+            self.dtype, self._dtype_reason = getattr(torch, dtype), "--dtype says so"
+        # The rest of an accelerator's memory is for the activations.
         self.cache_fraction = 0.5 if self.on_host else 0.8
 
         mode = device.graph_mode if graph_mode == "auto" else graph_mode
@@ -78,17 +93,17 @@ class TorchBackend:
             raise LoadError("Lazy mode has no torch.compile. On Gaudi, set PT_HPU_LAZY_MODE=0.")
         if enforce_eager:
             mode = "padded" if device.compiles_every_shape else "eager"
-        self._programs = Programs(device, mode)
-        self._sampler = Sampler(self._programs)
+        self._graph_runner = GraphRunner(device, mode)
+        self._sampler = Sampler(self._graph_runner)
         self._weights = WeightStore(device, self.dtype, fp8_activations)
-        self._resident = Resident(device, self.dtype, self._weights, experts)
+        self._state = DeviceState(device, self.dtype, self._weights, experts)
         self._warm_ups: list[Callable[[], object]] = []
-        self._thread = threading.get_ident()
+        self._selected_thread = threading.get_ident()
 
     def clone_for_draft_model(self) -> "TorchBackend":
-        twin = copy.copy(self)
-        twin._resident = replace(self._resident)
-        return twin
+        clone = copy.copy(self)
+        clone._state = replace(self._state)
+        return clone
 
     def describe(self) -> str:
         modes = {
@@ -100,7 +115,8 @@ class TorchBackend:
         }
         return (
             f"{self.device.card()}{self.device.visibility()}, through PyTorch {torch.__version__}; "
-            f"{modes[self._programs.mode]}; computing in {_name(self.dtype)}, because {self._why}"
+            f"{modes[self._graph_runner.mode]}; "
+            f"computing in {_dtype_name(self.dtype)}, because {self._dtype_reason}"
         )
 
     def arithmetic_id(self) -> str:
@@ -108,151 +124,191 @@ class TorchBackend:
 
     def free_memory(self) -> int:
         free, total = self.device.memory()
-        return max(free - int(total * (1 - self._utilization)), 0)
+        return max(free - int(total * (1 - self._memory_utilization)), 0)
 
     def weight_format(self, weight: Weight, source: TensorSource) -> str:
-        name = _name(self._weights.dtype(weight, source))
+        name = _dtype_name(self._weights.dtype(weight, source))
         if activations := self._weights.activations(weight, source):
-            name += (
-                ", dequantised at each use"
-                if activations == "none"
-                else f" with {activations} scales"
-            )
+            if activations == "none":
+                return f"{name}, dequantised at each use"
+            return f"{name} with {activations} scales"
         return name
 
     def weight_bytes(self, weight: Weight, source: TensorSource) -> int:
-        return self._weights.bytes(weight, source)
+        return self._weights.num_bytes(weight, source)
 
     def load(self, weight: Weight, source: TensorSource) -> None:
         self._weights.load(weight, source)
 
     def kv_bytes_per_token(self, shape: CacheShape) -> int:
-        parts = 1 if shape.latent_dim else 2
-        return shape.num_layers * shape.num_kv_heads * shape.head_dim * parts * self.dtype.itemsize
+        num_tensors = shape.num_layers * (1 if shape.latent_dim else 2)
+        return num_tensors * shape.num_kv_heads * shape.head_dim * self.dtype.itemsize
 
     def allocate_cache(self, shape: CacheShape, num_blocks: int, block_size: int) -> None:
-        self._block_size, self._slots = block_size, num_blocks * block_size
-        self._resident.cache = KvCache(self.device, shape, self._slots, self.dtype)
+        self._block_size = block_size
+        self._num_slots = num_blocks * block_size
+        self._state.cache = KvCache(self.device, shape, self._num_slots, self.dtype)
         self.device.mark_step()
 
     def cache_format(self) -> str:
-        return f"torch 1, {_name(self.dtype)}"
+        return f"torch 1, {_dtype_name(self.dtype)}"
 
     def read_blocks(self, blocks: Sequence[int]) -> KVBlocks:
-        assert self._resident.cache
-        read = self._resident.cache.read(self._slots_of(blocks)).numpy()
-        return read.reshape(len(read), len(blocks), -1).swapaxes(0, 1)
+        assert self._state.cache
+        by_head = self._state.cache.read_bytes(self._block_slots(blocks)).numpy()
+        return by_head.reshape(len(by_head), len(blocks), -1).swapaxes(0, 1)
 
     def write_blocks(self, blocks: Sequence[int], contents: KVBlocks) -> None:
-        assert self._resident.cache
-        slots, by_head = self._slots_of(blocks), contents.swapaxes(0, 1).copy()
-        self._resident.cache.write(
+        assert self._state.cache
+        slots = self._block_slots(blocks)
+        by_head = contents.swapaxes(0, 1).copy()
+        self._state.cache.write_bytes(
             slots, torch.from_numpy(by_head).view(len(by_head), len(slots), -1)
         )
         self.device.mark_step()
 
-    def _slots_of(self, blocks: Sequence[int]) -> Tensor:
-        self._select()
+    def _block_slots(self, blocks: Sequence[int]) -> Tensor:
+        """Return the cache slots of these blocks, in order, as a tensor on the device."""
+        self._select_device()
         slots = np.array(blocks)[:, None] * self._block_size + np.arange(self._block_size)
         return self.device.upload(torch.from_numpy(slots.ravel()))
 
-    def _select(self) -> None:
-        if self._thread != threading.get_ident():
-            self._thread = threading.get_ident()
+    def _select_device(self) -> None:
+        """Make the device current for the calling thread, unless it was the last to call."""
+        if self._selected_thread != threading.get_ident():
+            self._selected_thread = threading.get_ident()
             self.device.select()
 
-    def init_process_group(self, team: ProcessGroupInfo) -> Callable[[], None]:
-        return collectives.join(team, self.device.collective_library())
+    def init_process_group(self, info: ProcessGroupInfo) -> Callable[[], None]:
+        return collectives.init_process_group(info, self.device.collective_library())
 
     def prepare(self, limits: BatchLimits, ropes: Sequence[Rope]) -> None:
-        self._weights.report_unused_flag()
-        if kinds := {
-            self._resident.experts_for(product.activations)
-            for matrix, product in self._weights.matrices.items()
+        self._weights.warn_if_activations_unused()
+        experts_modes = {
+            self._state.experts_mode_for(loaded.activations)
+            for matrix, loaded in self._weights.matrices.items()
             if matrix.split is Split.EXPERT and not matrix.per_head
-        }:
-            log.info("Experts are %s", " or ".join(sorted(kinds)))
-        self._limits, self._padded = limits, self._programs.mode != "eager"
+        }
+        if experts_modes:
+            log.info("Experts are %s", " or ".join(sorted(experts_modes)))
+        self._limits = limits
+        self._padded = self._graph_runner.mode != "eager"
         self._buckets = Buckets(limits, self._padded)
-        self._layout = Layout(self._buckets, self._block_size, self._slots)
-        self._layout.image_width = limits.hidden_size * bool(limits.max_patches)
-        self._layout.state_width = limits.hidden_size * limits.takes_hidden_states
-        self._hidden = self.device.zeros((limits.max_tokens + 1, limits.hidden_size), torch.float32)
+        self._input_builder = ModelInputBuilder(
+            self._buckets,
+            self._block_size,
+            padding_slot=self._num_slots,
+            image_width=limits.hidden_size if limits.max_patches else 0,
+            hidden_states_width=limits.hidden_size if limits.takes_hidden_states else 0,
+        )
+        # The trunk writes its hidden states here. The last row takes those nobody asked for.
+        self._output_buffer = self.device.zeros(
+            (limits.max_tokens + 1, limits.hidden_size), torch.float32
+        )
         for rope in ropes:
-            self._resident.add_rope(rope)
+            self._state.add_rope(rope)
         self.device.mark_step()
 
     def compile_trunk(self, trunk: Callable[[Ops[Any]], Any]) -> Callable[[Batch], DeviceRows]:
-        def forward(rows: Tensor, *context: Tensor) -> None:
-            ops: Any = TrunkOps(self._resident, rows, *context)
-            self._hidden.index_copy_(0, rows[3], trunk(ops).float())
+        def forward(row_table: Tensor, *other_inputs: Tensor) -> None:
+            """Run the trunk on a ModelInput's tensors, and write its rows to the output buffer."""
+            ops: Any = TrunkOps(self._state, row_table, *other_inputs)
+            self._output_buffer.index_copy_(0, row_table[OUTPUT_INDICES], trunk(ops).float())
 
-        program, counts = self._programs.make(forward, recorded=True), self._programs.counts
-        shapes = [(own, *shape) for own in (False, True) for shape in self._buckets.shapes(own)]
-        # The largest first, so that the others' graphs fit in its working memory.
-        for shape in sorted(shapes, key=lambda shape: (shape[0], -shape[1] * shape[2])):
-            self._warm_ups.append(partial(lambda own: program(*self._layout.blank(*own)), shape))
+        run_forward = self._graph_runner.wrap(forward, recordable=True)
+
+        def warm_up(decoding: bool, num_rows: int, num_spans: int) -> None:
+            """Run one pass of this shape that is all padding."""
+            run_forward(*self._input_builder.build_padding(decoding, num_rows, num_spans))
+
+        for decoding in (False, True):
+            # The largest first, so that the others' graphs fit in its working memory.
+            shapes = sorted(self._buckets.all_shapes(decoding), key=math.prod, reverse=True)
+            self._warm_ups += [partial(warm_up, decoding, *shape) for shape in shapes]
 
         def run(batch: Batch) -> DeviceRows:
-            self._select()
-            for laid in self._layout.passes(batch):
-                program(*laid)
-                counts["rows"] += laid.rows.shape[1]
-                counts["padding_rows"] += int((laid.rows[2] == self._slots).sum())
-                counts["context_pages"] += laid.pages.shape[1]
-                counts["padding_context_pages"] += int((laid.pages[1] == NEVER).sum())
-            if (
-                not batch.logits_indices
-            ):  # no token will be read back, and the engine times its steps
+            """Run a batch in as many passes as it needs, and return the rows that it asks for."""
+            self._select_device()
+            for model_input in self._input_builder.build(batch):
+                run_forward(*model_input)
+                self._count_padding(model_input)
+            if not batch.logits_indices:
+                # No token will be read back, and the engine times its steps.
                 self.device.synchronize()
-            return DeviceRows(self._hidden, np.arange(len(batch.logits_indices)))
+            return DeviceRows(self._output_buffer, np.arange(len(batch.logits_indices)))
 
         return run
+
+    def _count_padding(self, model_input: ModelInput) -> None:
+        """Add a pass's rows and pages, and those of them that are padding, to the counters."""
+        slot_mapping = model_input.row_table[SLOT_MAPPING]
+        page_starts = model_input.page_table[PAGE_STARTS]
+        counters = self._graph_runner.counters
+        counters["rows"] += len(slot_mapping)
+        counters["padding_rows"] += int((slot_mapping == self._num_slots).sum())
+        counters["context_pages"] += len(page_starts)
+        counters["padding_context_pages"] += int((page_starts == PADDING_PAGE_START).sum())
 
     def compile_head(
         self, head: Callable[[Ops[Any], Any], Any], width: int
     ) -> Callable[[DeviceRows], DeviceRows]:
         def forward(indices: Tensor) -> Any:
-            ops: Any = TorchOps(self._resident)
-            return head(ops, self._hidden.index_select(0, indices)).float()
+            """Return the logits for these rows of the trunk's output buffer."""
+            ops: Any = TorchOps(self._state)
+            return head(ops, self._output_buffer.index_select(0, indices)).float()
 
-        program = self._programs.make(forward)
-        rungs = ladder(1, min(MAX_LOGITS_ROWS, self._limits.max_tokens)) if self._padded else []
+        run_forward = self._graph_runner.wrap(forward)
+        max_rows = min(MAX_LOGITS_ROWS, self._limits.max_tokens)
+        buckets = doubling_buckets(1, max_rows) if self._padded else []
 
         def run(hidden: DeviceRows) -> DeviceRows:
-            indices = np.resize(hidden.indices, round_up(len(hidden), rungs))
-            return DeviceRows(program(indices), np.arange(len(hidden)))
+            """Return the logits for rows of the trunk's output, repeating some to fill a bucket."""
+            indices = np.resize(hidden.indices, find_bucket(len(hidden), buckets))
+            return DeviceRows(run_forward(indices), np.arange(len(hidden)))
 
-        def warm_up(count: int) -> None:
-            logits = run(DeviceRows(self._hidden, np.zeros(count, np.int64)))
+        def warm_up(num_rows: int) -> None:
+            """Run the head, and every kind of sampling, on this many rows."""
+            logits = run(DeviceRows(self._output_buffer, np.zeros(num_rows, np.int64)))
             self._sampler.warm_up(logits, self._limits.vocab_size)
 
-        self._warm_ups += [partial(warm_up, count) for count in rungs]
+        self._warm_ups += [partial(warm_up, num_rows) for num_rows in buckets]
         return run
 
     def compile_encoder(
         self, encoder: Callable[[Ops[Any], Any], Any], width: int
     ) -> Callable[[Patches], NDArray[np.float32]]:
-        def forward(pixels: Tensor, places: Tensor) -> Any:
-            ops: Any = EncoderOps(self._resident, places)
+        def forward(pixels: Tensor, patch_table: Tensor) -> Any:
+            """Run the encoder on padded patches. EncoderOps describes `patch_table`."""
+            ops: Any = EncoderOps(self._state, patch_table)
             return encoder(ops, pixels).float()
 
-        program, unit = self._programs.make(forward), self._limits.patches_per_token
-        tokens = ladder(max(LEAST_PATCHES // unit, 1), self._limits.max_patches // unit)
-        rungs = [count * unit for count in tokens] if self._padded else []
+        run_forward = self._graph_runner.wrap(forward)
+        patches_per_token = self._limits.patches_per_token
+        token_buckets = doubling_buckets(
+            max(MIN_PATCHES_BUCKET // patches_per_token, 1),
+            self._limits.max_patches // patches_per_token,
+        )
+        buckets = [size * patches_per_token for size in token_buckets] if self._padded else []
 
         def run(patches: Patches) -> NDArray[np.float32]:
-            count, sizes = len(patches.pixels), patches.window_sizes
-            pixels = np.zeros((round_up(count, rungs), width), np.float32)
-            places = np.full((3, len(pixels)), -1)
-            pixels[:count], places[0, :count] = patches.pixels, np.arange(len(sizes)).repeat(sizes)
-            places[1:, :count] = np.reshape(patches.rope_positions, (count, 2)).T
-            return np.asarray(program(pixels, places).cpu().numpy()[: count // unit])
+            """Pad an image's patches to a bucket, and return its tokens' embeddings on the host."""
+            num_patches, window_sizes = len(patches.pixels), patches.window_sizes
+            pixels = np.zeros((find_bucket(num_patches, buckets), width), np.float32)
+            pixels[:num_patches] = patches.pixels
+            patch_table = np.full((3, len(pixels)), -1)
+            patch_table[0, :num_patches] = np.arange(len(window_sizes)).repeat(window_sizes)
+            patch_table[1:, :num_patches] = np.reshape(patches.rope_positions, (num_patches, 2)).T
+            embeddings = run_forward(pixels, patch_table).cpu().numpy()
+            return np.asarray(embeddings[: num_patches // patches_per_token])
 
-        def warm_up(count: int) -> None:
-            run(Patches(np.zeros((count, width), np.float32), [0] * 2 * count, [count]))
+        def warm_up(num_patches: int) -> None:
+            """Encode a blank image of this many patches."""
+            pixels = np.zeros((num_patches, width), np.float32)
+            run(Patches(pixels, [0] * 2 * num_patches, [num_patches]))
 
-        self._warm_ups += [partial(warm_up, count) for count in rungs if count <= WARM_PATCHES]
+        self._warm_ups += [
+            partial(warm_up, size) for size in buckets if size <= MAX_WARM_UP_PATCHES
+        ]
         return run
 
     def warm_up(self, skip: bool) -> None:
@@ -260,25 +316,26 @@ class TorchBackend:
             for warm_up in track(self._warm_ups, "Warming up"):
                 warm_up()
             self.device.synchronize()
-            log.info("Warmed up %d shapes", self._programs.counts["compilations"])
-        self._programs.warm = True
+            log.info("Warmed up %d shapes", self._graph_runner.counters["compilations"])
+        self._graph_runner.warmed_up = True
 
     def sample(
-        self, logits: DeviceRows, draws: Sequence[SamplingMetadata], vocab_size: int
+        self, logits: DeviceRows, metadata: Sequence[SamplingMetadata], vocab_size: int
     ) -> list[int]:
-        return self._sampler.sample(logits, draws, vocab_size)
+        return self._sampler.sample(logits, metadata, vocab_size)
 
     def compute_logprobs(
         self, logits: DeviceRows, tokens: Sequence[int], num_top: int
     ) -> list[TokenLogprobs]:
-        return self._sampler.score(logits, tokens, num_top)
+        return self._sampler.compute_logprobs(logits, tokens, num_top)
 
     def op_timer(self) -> None:
         return None
 
     def counters(self) -> dict[str, int]:
-        return dict(self._programs.counts)
+        return dict(self._graph_runner.counters)
 
 
-def _name(dtype: torch.dtype) -> str:
+def _dtype_name(dtype: torch.dtype) -> str:
+    """Return a dtype's name without its module, such as "bfloat16"."""
     return str(dtype).removeprefix("torch.")

@@ -1,4 +1,4 @@
-"""All that the backend needs to know of a kind of device."""
+"""Defines Device, which holds all that the PyTorch backend needs to know of a kind of device."""
 
 import importlib
 import os
@@ -9,39 +9,46 @@ import torch
 from torch import Tensor
 
 from treadle.backends.torch.weight import DeviceWeight
-from treadle.backends.visibility import VARIABLES
+from treadle.backends.visibility import VISIBLE_DEVICES_VARIABLES
 from treadle.errors import LoadError
 
 Function = Callable[..., Any]
 
 
 class Device:
-    """The defaults suit a device whose `torch.NAME` module is shaped as `torch.cuda` is. A fused
-    operator returns None for what it cannot take, and plain PyTorch does that instead."""
+    """Adapts the PyTorch backend to one kind of hardware. Subclass it to add a kind.
 
-    name: ClassVar[str]  # PyTorch's device type
+    The defaults suit a device whose `torch.NAME` module has the same functions as `torch.cuda`.
+    The last four methods are optional fused operators. Each returns None for inputs that it cannot
+    take, and the backend then uses plain PyTorch.
+    """
+
+    name: ClassVar[str]  # PyTorch's device type, such as "cuda"
     install: ClassVar[str]  # what to install, for an error message
     module: ClassVar[str] = "torch"  # importing it registers the device
     collectives: ClassVar[str] = "gloo"  # torch.distributed's backend
     compiler: ClassVar[str] = "inductor"  # torch.compile's backend
-    compiles_every_shape: ClassVar[bool] = False  # even when it runs eagerly
-    pins_memory: ClassVar[bool] = False
+    compiles_every_shape: ClassVar[bool] = False  # it compiles for each new shape, even eagerly
+    pins_memory: ClassVar[bool] = False  # uploads go through pinned memory, and do not block
 
-    index = 0  # among the visible cards
-    graph_mode = "eager"  # or "capture", "compile" or "lazy"
-    fp8_max = 448.0
-    multiplies_fp8 = False
+    index = 0  # which of the visible devices this process uses
+    graph_mode = "eager"  # or "capture", "compile" or "lazy": what `--graph-mode auto` means
+    fp8_max = 448.0  # the largest value that the device's FP8 holds
+    multiplies_fp8 = False  # it has FP8 matmuls, so FP8 weights get FP8 activations by default
 
     def __init__(self) -> None:
-        """Raises LoadError, saying what to do, if the software or the card is absent."""
+        """Import `module` as `vendor`, and keep `torch.NAME` as `api`.
+
+        Raises LoadError, saying what to install, if the software or the hardware is absent.
+        """
         try:
             self.vendor: Any = importlib.import_module(self.module)
             self.api: Any = getattr(torch, self.name)
-            found = self.api.is_available()
+            is_available = self.api.is_available()
         except Exception as error:  # a vendor's import fails in many ways without its driver
             problem = f"--device {self.name} needs {self.install}. Loading it failed: {error}"
             raise LoadError(problem) from None
-        if not found:
+        if not is_available:
             raise LoadError(
                 f"PyTorch finds no {self.name} card{self.visibility()}. "
                 f"It needs the card's driver, and {self.install}."
@@ -49,80 +56,112 @@ class Device:
 
     @property
     def visible_variable(self) -> str:
-        return VARIABLES.get(self.name, "")
+        """Return the name of the environment variable that limits the visible devices, if any."""
+        return VISIBLE_DEVICES_VARIABLES.get(self.name, "")
 
     def visibility(self) -> str:
+        """Return a phrase for messages, such as " with CUDA_VISIBLE_DEVICES='1'", if it is set."""
         visible = os.environ.get(self.visible_variable)
         return "" if visible is None else f" with {self.visible_variable}={visible!r}"
 
     def select(self) -> None:
-        """Makes the card at `index` this thread's."""
-        if self.index >= (count := self.api.device_count()):
+        """Make the device at `index` the calling thread's current one, or raise LoadError."""
+        num_devices = self.api.device_count()
+        if self.index >= num_devices:
             raise LoadError(
                 f"The ranks and replicas need {self.index + 1} {self.name} cards or more, "
-                f"and PyTorch finds {count}{self.visibility()}."
+                f"and PyTorch finds {num_devices}{self.visibility()}."
             )
         self.api.set_device(self.index)
 
     def collective_library(self) -> str:
-        """Registers it with torch.distributed, where that is needed."""
+        """Return the name of the torch.distributed backend, after registering it if need be."""
         return self.collectives
 
     def card(self) -> str:
+        """Return the hardware's product name, such as "NVIDIA H100"."""
         return str(self.api.get_device_name())
 
     def memory(self) -> tuple[int, int]:
-        """Bytes that are free, and in all."""
+        """Return the free and the total bytes of the device's memory."""
         free, total = self.api.mem_get_info()
         return free, total
 
     def compute_dtype(self) -> tuple[torch.dtype, str]:
-        """With the reason."""
+        """Return the default dtype of the arithmetic, and the reason for it, for the log."""
         return torch.bfloat16, "the card multiplies it natively"
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Allocate a tensor of zeros on the device, for the KV cache and other lasting buffers."""
         return torch.zeros(shape, dtype=dtype, device=self.name)
 
     def upload(self, tensor: Tensor) -> Tensor:
-        """Without waiting for the device."""
+        """Copy a host tensor to the device. With `pins_memory` it does not wait for the device."""
         if self.pins_memory:
             return tensor.pin_memory().to(self.name, non_blocking=True)
         return tensor.to(self.name)
 
     def synchronize(self) -> None:
+        """Block until the device has finished all its queued work."""
         self.api.synchronize()
 
     def mark_step(self) -> None:
-        """Launches what a lazy device has queued."""
+        """Launch the operations that a lazy device has queued. Other devices do nothing."""
 
     def record(self, function: Function) -> Function:
-        """In "capture" and "lazy" modes: a function that replays this one, given inputs of the same
-        shapes as in its first call. The function leaves its results in tensors that it keeps."""
+        """Wrap a function so that its first call records a graph, and later calls replay it.
+
+        It is used in the "capture" and "lazy" modes, and the default records nothing. Every call
+        has inputs of the same shapes. `function` returns nothing: it writes its results to tensors
+        that outlive it.
+        """
         return function
 
     def default_experts(self, activations: str) -> str:
+        """Return what `--experts auto` means, "routed" or "masked", for these FP8 activations.
+
+        `activations` is as in DeviceWeight.
+        """
         return "routed"
 
     def float_product(self, left: Tensor, right: Tensor) -> Tensor:
-        """Batched, and never rounded to 16 bits: attention's scores can be in the thousands."""
+        """Return the batched matrix product of `left` and `right` in float32.
+
+        It must never be rounded to 16 bits, since attention's scores can be in the thousands.
+        """
         return torch.bmm(left.float(), right.float())
 
     def fp8_product(self, codes: Tensor, scales: Tensor, matrix: DeviceWeight) -> Tensor | None:
-        """[rows, inputs] FP8 codes with [rows, 1] scales, times one expert of a matrix."""
+        """Multiply FP8 activations by an FP8 matrix of one expert, or return None if it cannot.
+
+        `codes` is [rows, inputs], `scales` is [rows, 1], and the result is [rows, outputs].
+        """
         return None
 
     def grouped_product(
         self, x: Tensor, scales: Tensor | None, matrix: DeviceWeight, ends: Tensor
     ) -> Tensor | None:
-        """Rows sorted by expert, with where each expert's end. With `scales` they are FP8 codes."""
+        """Multiply each row by its expert's matrix in one grouped GEMM, or return None.
+
+        The rows of x are sorted by expert, and expert e's rows end at `ends[e]`. If [rows, 1]
+        `scales` are given, x holds FP8 codes. The result is [rows, outputs], with no gate applied.
+        """
         return None
 
     def mixture(
         self, x: Tensor, weights: Tensor, chosen: Tensor, gate_up: DeviceWeight, down: DeviceWeight
     ) -> Tensor | None:
-        """All of a layer's routed experts. A choice past the last is another rank's."""
+        """Run all of a layer's routed experts in one fused MoE kernel, or return None.
+
+        `chosen` and `weights` are [rows, top_k]: each row's experts, and their weights in its sum.
+        An index past the last expert means one on another rank, which must add nothing.
+        """
         return None
 
     def top_k_top_p(self, logits: Tensor, k: Tensor, p: Tensor, most: int) -> Tensor | None:
-        """The logits, with minus infinity for those dropped. No k is above `most`."""
+        """Return the logits with minus infinity for tokens that top-k and top-p drop, or None.
+
+        `k` and `p` have one entry for each row. `most` is an upper bound on every k, which is known
+        without reading from the device.
+        """
         return None

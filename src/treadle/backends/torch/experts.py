@@ -1,4 +1,4 @@
-"""Mixtures of experts, in shapes that do not depend on the routes."""
+"""Runs mixtures of experts, in tensor shapes that do not depend on which experts are chosen."""
 
 import math
 
@@ -7,33 +7,33 @@ from torch import Tensor
 
 from treadle.backends.ops import Routing
 from treadle.backends.torch.device import Device
-from treadle.backends.torch.matmul import gate, multiply
+from treadle.backends.torch.matmul import batched_linear, silu_and_mul
 from treadle.backends.torch.weight import DeviceWeight, quantise
 
-SLAB_VALUES = 1 << 26  # of weights or activations at a time, which bounds working memory
+MAX_CHUNK_VALUES = 1 << 26  # of weights or activations at a time, which bounds working memory
 
 
 def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    """[rows, top_k] weights, and the experts that they belong to."""
-    keys = logits = logits.float()
+    """Choose each row's experts from a router's logits. Return [rows, top_k] weights and ids."""
+    logits = logits.float()
     scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
+    choice_scores = logits  # they rank the experts as the scores do, unless scores are added up
     if bias is not None or routing.group_score_top_k > 1:
-        keys = scores if bias is None else scores + bias
+        choice_scores = scores if bias is None else scores + bias
     if routing.num_groups > 1:
-        groups = keys.view(len(keys), routing.num_groups, -1)
-        best = (
-            groups.topk(routing.group_score_top_k).values.sum(-1).topk(routing.top_k_groups).indices
-        )
-        kept = _one_hot(best, routing.num_groups).sum(1)
-        keys = groups.masked_fill(kept[..., None] == 0, -math.inf).flatten(1)
-    chosen = keys.topk(routing.top_k).indices
+        groups = choice_scores.view(len(choice_scores), routing.num_groups, -1)
+        group_scores = groups.topk(routing.group_score_top_k).values.sum(-1)
+        top_groups = group_scores.topk(routing.top_k_groups).indices
+        group_mask = _one_hot(top_groups, routing.num_groups).sum(1)
+        choice_scores = groups.masked_fill(group_mask[..., None] == 0, -math.inf).flatten(1)
+    chosen = choice_scores.topk(routing.top_k).indices
     weights = scores.gather(1, chosen)
     if routing.renormalize:
         weights = weights / weights.sum(-1, keepdim=True).clamp(min=routing.min_weight_sum)
     return weights * routing.scale, chosen
 
 
-def masked(
+def run_masked(
     device: Device,
     x: Tensor,
     weights: Tensor,
@@ -41,103 +41,130 @@ def masked(
     gate_up: DeviceWeight,
     down: DeviceWeight,
 ) -> Tensor:
-    """Every expert takes every row, and those that were not chosen weigh nothing."""
-    count = len(down.values)
-    shares = (_one_hot(chosen, count) * weights[..., None]).sum(1).T[..., None]
+    """Run every expert on every row, and sum with a weight of 0 for those that were not chosen."""
+    num_experts = len(down.values)
+    # [experts, rows, 1]
+    dense_weights = (_one_hot(chosen, num_experts) * weights[..., None]).sum(1).T[..., None]
     total = torch.zeros_like(x, dtype=torch.float32)
-    for slab in _slabs(count, len(x), gate_up):
-        each = _mlp(device, x.expand(slab.stop - slab.start, -1, -1), gate_up, down, slab)
-        total = total + (each * shares[slab]).masked_fill(shares[slab] == 0, 0).sum(0)
+    for chunk in _expert_chunks(num_experts, len(x), gate_up):
+        out = _run_mlps(device, x.expand(chunk.stop - chunk.start, -1, -1), gate_up, down, chunk)
+        weighted = (out * dense_weights[chunk]).masked_fill(dense_weights[chunk] == 0, 0)
+        total = total + weighted.sum(0)
     return total
 
 
-def routed(
+def run_routed(
     device: Device,
     x: Tensor,
     weights: Tensor,
     chosen: Tensor,
     gate_up: DeviceWeight,
     down: DeviceWeight,
-    some: bool = False,
+    expert_parallel: bool = False,
 ) -> Tensor:
-    """Each expert takes only its own rows. A pair is one row with one of its experts. If this rank
-    has only `some` experts, the number after its last stands for all the others."""
-    count = len(down.values)
-    if (mixed := device.mixture(x, weights, chosen, gate_up, down)) is not None:
-        return mixed
-    experts, order = chosen.flatten().sort()
+    """Run each expert on only the rows that chose it, and return each row's weighted sum.
+
+    It uses the device's fused MoE kernel, or else its grouped GEMM, or else padded tiles. With
+    `expert_parallel`, the id after this rank's last expert stands for all those on other ranks.
+    """
+    num_experts = len(down.values)
+    if (fused := device.mixture(x, weights, chosen, gate_up, down)) is not None:
+        return fused
+    # Each row is copied once for each of its experts, and the copies are sorted by expert.
+    expert_ids, order = chosen.flatten().sort()
     rows = torch.arange(len(x), device=x.device)[:, None].expand_as(chosen).flatten()
-    pairs = x.index_select(0, rows.index_select(0, order))
-    ends = _ends(experts, count)
-    experts = experts.clamp(max=count - 1) if some else experts
-    if (out := _grouped(device, pairs, gate_up, experts, ends)) is not None:
-        out = _grouped(device, gate(out), down, experts, ends)
+    sorted_x = x.index_select(0, rows.index_select(0, order))
+    ends = _expert_ends(expert_ids, num_experts)
+    if expert_parallel:
+        expert_ids = expert_ids.clamp(max=num_experts - 1)
+    out = _grouped_linear(device, sorted_x, gate_up, expert_ids, ends)
+    if out is not None:
+        out = _grouped_linear(device, silu_and_mul(out), down, expert_ids, ends)
     if out is None:
-        out = _tiled(device, pairs, gate_up, down, experts, _ends(experts, count) if some else ends)
+        if expert_parallel:  # every row needs a tile, so other ranks' go to the last expert
+            ends = _expert_ends(expert_ids, num_experts)
+        out = _run_tiled(device, sorted_x, gate_up, down, expert_ids, ends)
     unsorted = torch.empty_like(out).index_copy(0, order, out).view(*chosen.shape, -1)
-    if some:
-        unsorted = unsorted.masked_fill(chosen[..., None] == count, 0)
+    if expert_parallel:
+        unsorted = unsorted.masked_fill(chosen[..., None] == num_experts, 0)
     return (unsorted * weights[..., None]).sum(1)
 
 
-def _ends(experts: Tensor, count: int) -> Tensor:
-    return (experts <= torch.arange(count, device=experts.device)[:, None]).sum(1)
+def _expert_ends(expert_ids: Tensor, num_experts: int) -> Tensor:
+    """Return, for each expert, the index at which its entries end in the sorted `expert_ids`."""
+    return (expert_ids <= torch.arange(num_experts, device=expert_ids.device)[:, None]).sum(1)
 
 
-def _grouped(
-    device: Device, x: Tensor, matrix: DeviceWeight, experts: Tensor, ends: Tensor
+def _grouped_linear(
+    device: Device, x: Tensor, matrix: DeviceWeight, expert_ids: Tensor, ends: Tensor
 ) -> Tensor | None:
+    """Multiply rows that are sorted by expert with the device's grouped GEMM, if it has one.
+
+    The rows are first quantised to FP8, if the matrix asks for that.
+    """
     if not matrix.quantises:
         return device.grouped_product(x.to(matrix.dtype), None, matrix, ends)
-    static = matrix.input_scales
-    static = None if static is None else static[:, 0].index_select(0, experts)
-    return device.grouped_product(*quantise(x, static, device.fp8_max), matrix, ends)
+    static_scales = None
+    if matrix.input_scales is not None:
+        static_scales = matrix.input_scales[:, 0].index_select(0, expert_ids)
+    return device.grouped_product(*quantise(x, static_scales, device.fp8_max), matrix, ends)
 
 
-def _tiled(
+def _run_tiled(
     device: Device,
-    pairs: Tensor,
+    sorted_x: Tensor,
     gate_up: DeviceWeight,
     down: DeviceWeight,
-    experts: Tensor,
+    expert_ids: Tensor,
     ends: Tensor,
 ) -> Tensor:
-    """Without a grouped kernel: pads each expert's rows to tiles, and copies a tile's weights."""
-    count, total = len(ends), len(pairs)
-    size = 1 if total <= count else -(-2 * total // count)
-    tiles = min(total, total // size + count)
+    """Run the experts' MLPs on rows that are sorted by expert, without a grouped GEMM.
+
+    Each expert's rows are padded to tiles of one size, and each tile gets a copy of its expert's
+    weights, so that an ordinary batched product does the work.
+    """
+    num_experts, num_rows = len(ends), len(sorted_x)
+    tile_size = 1 if num_rows <= num_experts else -(-2 * num_rows // num_experts)
+    num_tiles = min(num_rows, num_rows // tile_size + num_experts)  # enough for any routing
     starts = torch.cat([ends[:1] * 0, ends[:-1]])
-    own_tiles = (ends - starts + (size - 1)) // size
-    tile_ends = own_tiles.cumsum(0)
-    shifts = (tile_ends - own_tiles) * size - starts
-    places = torch.arange(total, device=pairs.device) + shifts.index_select(0, experts)
-    owners = (
-        (tile_ends <= torch.arange(tiles, device=pairs.device)[:, None]).sum(1).clamp(max=count - 1)
+    tiles_per_expert = (ends - starts + (tile_size - 1)) // tile_size
+    tile_ends = tiles_per_expert.cumsum(0)
+    shifts = (tile_ends - tiles_per_expert) * tile_size - starts  # the padding before each expert
+    padded_rows = torch.arange(num_rows, device=sorted_x.device) + shifts.index_select(
+        0, expert_ids
     )
-    padded = (
-        pairs.new_zeros(tiles * size, pairs.shape[1])
-        .index_copy(0, places, pairs)
-        .view(tiles, size, -1)
+    tile_indices = torch.arange(num_tiles, device=sorted_x.device)
+    tile_experts = (tile_ends <= tile_indices[:, None]).sum(1).clamp(max=num_experts - 1)
+    tiles = (
+        sorted_x.new_zeros(num_tiles * tile_size, sorted_x.shape[1])
+        .index_copy(0, padded_rows, sorted_x)
+        .view(num_tiles, tile_size, -1)
     )
     out = [
-        _mlp(device, padded[own], gate_up, down, owners[own])
-        for own in _slabs(tiles, size, gate_up)
+        _run_mlps(device, tiles[chunk], gate_up, down, tile_experts[chunk])
+        for chunk in _expert_chunks(num_tiles, tile_size, gate_up)
     ]
-    return torch.cat(out).flatten(0, 1).index_select(0, places)
+    return torch.cat(out).flatten(0, 1).index_select(0, padded_rows)
 
 
-def _mlp(
-    device: Device, x: Tensor, gate_up: DeviceWeight, down: DeviceWeight, which: slice | Tensor
+def _run_mlps(
+    device: Device, x: Tensor, gate_up: DeviceWeight, down: DeviceWeight, experts: slice | Tensor
 ) -> Tensor:
-    return multiply(device, gate(multiply(device, x, gate_up.take(which))), down.take(which))
+    """Run x[i], of [experts, rows, width], through the gated MLP of the i-th of these experts."""
+    hidden = silu_and_mul(batched_linear(device, x, gate_up.take(experts)))
+    return batched_linear(device, hidden, down.take(experts))
 
 
-def _slabs(count: int, rows: int, gate_up: DeviceWeight) -> list[slice]:
+def _expert_chunks(num_experts: int, num_rows: int, gate_up: DeviceWeight) -> list[slice]:
+    """Divide experts (or tiles) of `num_rows` rows each into chunks that fit MAX_CHUNK_VALUES."""
     _, outputs, inputs = gate_up.values.shape
-    step = max(SLAB_VALUES // max(outputs * inputs, rows * (outputs + inputs)), 1)
-    return [slice(first, min(first + step, count)) for first in range(0, count, step)]
+    step = max(MAX_CHUNK_VALUES // max(outputs * inputs, num_rows * (outputs + inputs)), 1)
+    return [slice(start, min(start + step, num_experts)) for start in range(0, num_experts, step)]
 
 
-def _one_hot(indices: Tensor, count: int) -> Tensor:
-    """PyTorch's own checks its indices on the host."""
-    return (indices[..., None] == torch.arange(count, device=indices.device)).float()
+def _one_hot(indices: Tensor, num_classes: int) -> Tensor:
+    """Return one-hot float rows, without the check on the host that PyTorch's `one_hot` makes.
+
+    An index that is out of range gives a row of zeros.
+    """
+    return (indices[..., None] == torch.arange(num_classes, device=indices.device)).float()

@@ -1,4 +1,4 @@
-"""Matrices on the device, in floats or FP8, and products with them."""
+"""Multiplies activations by weight matrices on the device, in floats or FP8."""
 
 import torch
 from torch import Tensor
@@ -7,30 +7,38 @@ from treadle.backends.torch.device import Device
 from treadle.backends.torch.weight import DeviceWeight, dequantise, quantise
 
 
-def multiply(device: Device, x: Tensor, matrix: DeviceWeight) -> Tensor:
-    """[experts, rows, inputs], each by its own expert. Applies no gate."""
+def batched_linear(device: Device, x: Tensor, matrix: DeviceWeight) -> Tensor:
+    """Multiply x[e] by the matrix's expert e, from [experts, rows, inputs] to [..., outputs].
+
+    It applies no gate. If the device has no FP8 kernel for a matrix that quantises its inputs,
+    they are still rounded to FP8, and then multiplied as floats.
+    """
     if matrix.quantises:
         codes, scales = quantise(x, matrix.input_scales, device.fp8_max)
         products = []
         for index in range(len(x)):
-            own = device.fp8_product(
+            product = device.fp8_product(
                 codes[index], scales[index], matrix.take(slice(index, index + 1))
             )
-            if own is None:
+            if product is None:
                 break
-            products.append(own)
+            products.append(product)
         else:
             return torch.stack(products) if len(x) > 1 else products[0][None]
         x = dequantise(codes, scales, matrix.dtype)
     return torch.bmm(x.to(matrix.dtype), matrix.floats().mT)
 
 
-def halves(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """A lazy device mishandles the views that chunk and split make."""
+def split_in_half(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Return the two halves of x along `dim`, without the views of `chunk` and `split`.
+
+    A lazy device mishandles those.
+    """
     half = x.shape[dim] // 2
     return x.narrow(dim, 0, half), x.narrow(dim, half, half)
 
 
-def gate(both: Tensor) -> Tensor:
-    gates, ups = halves(both, -1)
-    return torch.nn.functional.silu(gates) * ups
+def silu_and_mul(gate_up: Tensor) -> Tensor:
+    """Return silu(gate) * up, where gate and up are the halves of the last dimension."""
+    gate, up = split_in_half(gate_up, -1)
+    return torch.nn.functional.silu(gate) * up

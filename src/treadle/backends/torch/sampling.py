@@ -1,4 +1,4 @@
-"""Drawing and scoring tokens on the device. Only the results go back to the host."""
+"""Samples tokens and computes logprobs on the device. Only the results go back to the host."""
 
 import logging
 import math
@@ -13,20 +13,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.backends.base import MAX_LOGPROBS, SamplingMetadata, TokenLogprobs
-from treadle.backends.torch.buckets import round_up
+from treadle.backends.torch.buckets import find_bucket
 from treadle.backends.torch.device import Device, Function
-from treadle.backends.torch.programs import Programs
+from treadle.backends.torch.graph_runner import GraphRunner
 
 log = logging.getLogger(__name__)
 
-TOP_KS = [64, 1024]  # how many are sorted, where shapes are fixed; past these, all
-ADJUSTMENTS = 1024  # for each row, in one call
-LARGEST = 1e30
+TOP_K_BUCKETS = [64, 1024]  # how many logits are sorted, where shapes are fixed; past these, all
+ADJUSTMENTS_PER_ROW = 1024  # penalties and biases in one call, for each row of the logits
+MAX_FINITE = 1e30  # stands in for infinity in logits, and bounds penalties
 
 
 @dataclass(frozen=True)
 class DeviceRows:
-    """Some rows of a tensor. Choosing among them is done on the host, and so changes no shape."""
+    """A selection of the rows of a device tensor, which is this backend's Array.
+
+    Indexing it changes only `indices`, on the host, so the device never meets a new shape.
+    """
 
     tensor: Tensor
     indices: NDArray[np.int64]
@@ -34,195 +37,244 @@ class DeviceRows:
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, which: slice | list[int]) -> "DeviceRows":
-        return DeviceRows(self.tensor, self.indices[which])
+    def __getitem__(self, rows: slice | list[int]) -> "DeviceRows":
+        return DeviceRows(self.tensor, self.indices[rows])
 
     def __array__(self, dtype: object = None, copy: object = None) -> NDArray[np.float32]:
+        """Copy the selected rows to the host, as float32."""
         return np.asarray(self.tensor.cpu().float().numpy()[self.indices])
 
 
 class Sampler:
-    def __init__(self, programs: Programs) -> None:
-        self._programs = programs
-        self._adjust, self._allow = programs.make(_adjust), programs.make(_allow)
-        self._score = programs.make(_score)
-        self._draws: dict[tuple[int, int | None], Function] = {}
-        self._overflowed = False
+    """Implements the backend's `sample` and `compute_logprobs`, in a few fixed shapes."""
+
+    def __init__(self, graph_runner: GraphRunner) -> None:
+        self._graph_runner = graph_runner
+        self._apply_adjustments = graph_runner.wrap(_apply_adjustments)
+        self._apply_bitmask = graph_runner.wrap(_apply_bitmask)
+        self._compute_logprobs = graph_runner.wrap(_compute_logprobs)
+        # `_sample_tokens`, for each vocab_size and num_sorted that has been needed.
+        self._sample_functions: dict[tuple[int, int | None], Function] = {}
+        self._reported_overflow = False
 
     def sample(
-        self, logits: DeviceRows, draws: Sequence[SamplingMetadata], vocab_size: int
+        self, logits: DeviceRows, metadata: Sequence[SamplingMetadata], vocab_size: int
     ) -> list[int]:
-        if not draws:
+        """Sample a token below `vocab_size` from each row, and leave the logits unchanged.
+
+        A row with no finite logit gives token 0, and the first such row logs an error.
+        """
+        if not metadata:
             return []
-        tensor, rows = logits.tensor, dict(zip(logits.indices.tolist(), draws, strict=True))
-        size = min(vocab_size, tensor.shape[1])
-        for places, changes in _adjustments(rows, *tensor.shape):
-            tensor = self._adjust(tensor, places, changes)
-        if any(draw.allowed_mask is not None for draw in draws):
-            tensor = self._allow(tensor, _allowed_bits(rows, *tensor.shape))
+        tensor = logits.tensor
+        metadata_by_row = dict(zip(logits.indices.tolist(), metadata, strict=True))
+        vocab_size = min(vocab_size, tensor.shape[1])
+        for flat_indices, adjustments in _pack_adjustments(metadata_by_row, *tensor.shape):
+            tensor = self._apply_adjustments(tensor, flat_indices, adjustments)
+        if any(row.allowed_mask is not None for row in metadata):
+            tensor = self._apply_bitmask(tensor, _pack_bitmask(metadata_by_row, *tensor.shape))
 
         settings = np.zeros((5, len(tensor), 1), np.float32)
-        settings[2] = 1
-        settings[:, logits.indices, 0] = np.transpose(
-            [
-                (d.temperature, d.top_k * (d.top_k < size), d.top_p, d.min_p, d.uniform)
-                for d in draws
-            ]
-        )
-        needs = [min(d.top_k or size * (d.top_p < 1), size) for d in draws if d.temperature]
-        most = max(needs, default=None)
-        if most and self._programs.mode != "eager":
-            most = min(round_up(most, [*TOP_KS, size]), size)
-        if (size, most) not in self._draws:
-            self._draws[size, most] = self._programs.make(
-                partial(_draw, self._programs.device, size, most)
-            )
-        drawn = self._draws[size, most](tensor, settings).cpu().numpy()[logits.indices]
-        if (drawn < 0).any() and self._programs.warm and not self._overflowed:
-            self._overflowed = True
+        settings[2] = 1  # top_p; the rows that are not selected are greedy, with no filter
+        for index, row in metadata_by_row.items():
+            top_k = row.top_k if row.top_k < vocab_size else 0
+            settings[:, index, 0] = row.temperature, top_k, row.top_p, row.min_p, row.uniform
+        key = vocab_size, self._num_to_sort(metadata, vocab_size)
+        if key not in self._sample_functions:
+            function = partial(_sample_tokens, self._graph_runner.device, *key)
+            self._sample_functions[key] = self._graph_runner.wrap(function)
+        sampled = self._sample_functions[key](tensor, settings).cpu().numpy()[logits.indices]
+        if (sampled < 0).any() and self._graph_runner.warmed_up and not self._reported_overflow:
+            self._reported_overflow = True
             log.error("The logits are not finite, so answers are wrong. Try a wider --dtype")
-        tokens: list[int] = drawn.clip(min=0).tolist()
+        tokens: list[int] = sampled.clip(min=0).tolist()
         return tokens
 
-    def score(self, logits: DeviceRows, tokens: Sequence[int], num_top: int) -> list[TokenLogprobs]:
-        given = np.zeros((len(logits.tensor), 1), np.int64)
-        given[logits.indices, 0] = tokens
+    def _num_to_sort(self, metadata: Sequence[SamplingMetadata], vocab_size: int) -> int | None:
+        """Return how many of each row's best logits top-k and top-p need in sorted order.
+
+        It is rounded up to a bucket where shapes are fixed. It is 0 if no row uses either filter,
+        and None if every row is greedy.
+        """
+        needs = [
+            min(row.top_k or (vocab_size if row.top_p < 1 else 0), vocab_size)
+            for row in metadata
+            if row.temperature
+        ]
+        num_sorted = max(needs, default=None)
+        if num_sorted and self._graph_runner.mode != "eager":
+            return min(find_bucket(num_sorted, [*TOP_K_BUCKETS, vocab_size]), vocab_size)
+        return num_sorted
+
+    def compute_logprobs(
+        self, logits: DeviceRows, tokens: Sequence[int], num_top: int
+    ) -> list[TokenLogprobs]:
+        """Return the logprob of each row's token, with the row's `num_top` likeliest tokens."""
+        token_column = np.zeros((len(logits.tensor), 1), np.int64)
+        token_column[logits.indices, 0] = tokens
         logprobs, ids = (
-            own.cpu().numpy()[logits.indices, : num_top + 1].tolist()
-            for own in self._score(logits.tensor, given)
+            result.cpu().numpy()[logits.indices, : num_top + 1].tolist()
+            for result in self._compute_logprobs(logits.tensor, token_column)
         )
         return [
-            TokenLogprobs(own, rank, list(zip(rivals, theirs, strict=True)))
-            for (own, *theirs), (rank, *rivals) in zip(logprobs, ids, strict=True)
+            TokenLogprobs(logprob, rank, list(zip(top_ids, top_logprobs, strict=True)))
+            for (logprob, *top_logprobs), (rank, *top_ids) in zip(logprobs, ids, strict=True)
         ]
 
     def warm_up(self, logits: DeviceRows, vocab_size: int) -> None:
+        """Run every kind of sampling, and logprobs, once for logits of this shape."""
         row = logits[:1]
-        draws = [
+        kinds = [
             SamplingMetadata(temperature=0),
             SamplingMetadata(),
             SamplingMetadata(top_p=0.5),
-            *(SamplingMetadata(top_k=k) for k in TOP_KS),
-        ]
-        for draw in (
-            *draws,
+            *(SamplingMetadata(top_k=top_k) for top_k in TOP_K_BUCKETS),
             SamplingMetadata(logit_bias={0: 1}, allowed_mask=np.ones(vocab_size, np.bool_)),
-        ):
-            self.sample(row, [draw], vocab_size)
-        self.score(row, [0], 0)
+        ]
+        for metadata in kinds:
+            self.sample(row, [metadata], vocab_size)
+        self.compute_logprobs(row, [0], 0)
 
 
-def _adjustments(
-    rows: dict[int, SamplingMetadata], count: int, width: int
+def _pack_adjustments(
+    metadata_by_row: dict[int, SamplingMetadata], num_rows: int, width: int
 ) -> list[tuple[NDArray[Any], ...]]:
-    """Places in the flattened logits, with a penalty and a bias for each, in lots of one size."""
-    places, changes = [], []
-    for row, draw in rows.items():
-        if draw.logit_bias or draw.seen_tokens:
-            biased, repeated = (
-                np.fromiter(draw.logit_bias, np.int64),
-                np.fromiter(draw.seen_tokens, np.int64),
-            )
-            tokens = np.union1d(biased, repeated)
-            own = np.tile([[1.0], [0.0]], len(tokens))
-            own[0, tokens.searchsorted(repeated)] = np.clip(
-                draw.repetition_penalty, 1 / LARGEST, LARGEST
-            )
-            own[1, tokens.searchsorted(biased)] = list(draw.logit_bias.values())
-            places.append(row * width + tokens)
-            changes.append(own.astype(np.float32))
-    if not places:
+    """Pack repetition penalties and logit biases into arguments for `_apply_adjustments`.
+
+    Each item is for one call, and all have the same size: [n] indices into the flattened
+    [num_rows, width] logits, and the [2, n] penalty and bias for each.
+    """
+    index_parts, adjustment_parts = [], []
+    for row, metadata in metadata_by_row.items():
+        if metadata.logit_bias or metadata.seen_tokens:
+            biased_tokens = np.fromiter(metadata.logit_bias, np.int64)
+            seen_tokens = np.fromiter(metadata.seen_tokens, np.int64)
+            tokens = np.union1d(biased_tokens, seen_tokens)
+            penalties, biases = np.ones(len(tokens)), np.zeros(len(tokens))
+            penalty = np.clip(metadata.repetition_penalty, 1 / MAX_FINITE, MAX_FINITE)
+            penalties[tokens.searchsorted(seen_tokens)] = penalty
+            biases[tokens.searchsorted(biased_tokens)] = list(metadata.logit_bias.values())
+            index_parts.append(row * width + tokens)
+            adjustment_parts.append(np.stack([penalties, biases]).astype(np.float32))
+    if not index_parts:
         return []
-    lot, all_places, all_changes = count * ADJUSTMENTS, np.concatenate(places), np.hstack(changes)
-    # A lot is filled by repeating its last entry, which writes the same value again.
-    order = np.arange(-(-len(all_places) // lot) * lot).clip(max=len(all_places) - 1)
-    return [(all_places[own], np.take(all_changes, own, 1)) for own in order.reshape(-1, lot)]
+    flat_indices, adjustments = np.concatenate(index_parts), np.hstack(adjustment_parts)
+    call_size = num_rows * ADJUSTMENTS_PER_ROW
+    num_calls = -(-len(flat_indices) // call_size)
+    # The last call is padded by repeating its last entry, which writes the same value again.
+    calls = np.arange(num_calls * call_size).clip(max=len(flat_indices) - 1).reshape(-1, call_size)
+    return [(flat_indices[entries], np.take(adjustments, entries, 1)) for entries in calls]
 
 
-def _allowed_bits(rows: dict[int, SamplingMetadata], count: int, width: int) -> NDArray[np.uint8]:
-    bits = np.full((count, -(-width // 8)), 255, np.uint8)
-    for row, draw in rows.items():
-        if draw.allowed_mask is not None:
-            packed = np.packbits(draw.allowed_mask[:width], bitorder="little")
-            bits[row, : len(packed)] = packed
-    return bits
+def _pack_bitmask(
+    metadata_by_row: dict[int, SamplingMetadata], num_rows: int, width: int
+) -> NDArray[np.uint8]:
+    """Pack the rows' masks of allowed tokens at eight tokens a byte. No mask allows every token."""
+    bitmask = np.full((num_rows, -(-width // 8)), 255, np.uint8)
+    for row, metadata in metadata_by_row.items():
+        if metadata.allowed_mask is not None:
+            packed = np.packbits(metadata.allowed_mask[:width], bitorder="little")
+            bitmask[row, : len(packed)] = packed
+    return bitmask
 
 
-def _adjust(logits: Tensor, places: Tensor, changes: Tensor) -> Tensor:
-    seen, penalty, bias = logits.flatten().index_select(0, places), changes[0], changes[1]
-    changed = torch.where(seen > 0, seen / penalty, seen * penalty) + bias
-    return logits.flatten().index_copy(0, places, changed).view(logits.shape)
+def _apply_adjustments(logits: Tensor, flat_indices: Tensor, adjustments: Tensor) -> Tensor:
+    """Return a copy of the logits with a repetition penalty and a bias applied at each index."""
+    selected = logits.flatten().index_select(0, flat_indices)
+    penalty, bias = adjustments[0], adjustments[1]
+    adjusted = torch.where(selected > 0, selected / penalty, selected * penalty) + bias
+    return logits.flatten().index_copy(0, flat_indices, adjusted).view(logits.shape)
 
 
-def _allow(logits: Tensor, bits: Tensor) -> Tensor:
-    each = (bits.int()[..., None] >> torch.arange(8, device=bits.device, dtype=torch.int32)) & 1
-    return logits.masked_fill(each.flatten(1)[:, : logits.shape[1]] == 0, -math.inf)
+def _apply_bitmask(logits: Tensor, bitmask: Tensor) -> Tensor:
+    """Return a copy of the logits with minus infinity for every token whose bit is 0."""
+    shifts = torch.arange(8, device=bitmask.device, dtype=torch.int32)
+    bits = (bitmask.int()[..., None] >> shifts) & 1
+    return logits.masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -math.inf)
 
 
-def _draw(device: Device, size: int, most: int | None, logits: Tensor, settings: Tensor) -> Tensor:
-    """No row needs more than the `most` best in order. None means that all are greedy. A row with
-    no finite logit gets -1."""
-    logits = logits[:, :size].nan_to_num(-math.inf, LARGEST, -math.inf)
+def _sample_tokens(
+    device: Device, vocab_size: int, num_sorted: int | None, logits: Tensor, settings: Tensor
+) -> Tensor:
+    """Sample one token from each row, or give -1 for a row with no finite logit.
+
+    `settings` is [5, rows, 1]: temperature, top_k, top_p, min_p and the uniform random number.
+    `num_sorted` is as in `filtered_weights`, or None if every row is greedy.
+    """
+    logits = logits[:, :vocab_size].nan_to_num(-math.inf, MAX_FINITE, -math.inf)
     best = logits.max(-1)
     greedy = best.indices.masked_fill(best.values == -math.inf, -1)
-    if most is None:
+    if num_sorted is None:
         return greedy
     temperature, top_k, top_p, min_p, uniform = (settings[index] for index in range(5))
-    weights = weigh(device, logits, temperature, top_k, top_p, min_p, most)
+    weights = filtered_weights(device, logits, temperature, top_k, top_p, min_p, num_sorted)
     # Inverts the cumulative distribution in token order, as the CPU's kernels do.
-    sums = weights.cumsum(-1)
-    drawn = ((sums > uniform * sums[:, -1:]) & (weights > 0)).float().max(-1)
-    return torch.where((temperature[:, 0] > 0) & (drawn.values > 0), drawn.indices, greedy)
+    cumulative = weights.cumsum(-1)
+    sampled = ((cumulative > uniform * cumulative[:, -1:]) & (weights > 0)).float().max(-1)
+    return torch.where((temperature[:, 0] > 0) & (sampled.values > 0), sampled.indices, greedy)
 
 
-def weigh(
+def filtered_weights(
     device: Device,
     logits: Tensor,
     temperature: Tensor,
     top_k: Tensor,
     top_p: Tensor,
     min_p: Tensor,
-    most: int,
+    num_sorted: int,
 ) -> Tensor:
-    """The unnormalised probabilities that the filters leave. The settings are [rows, 1]."""
-    peak, temperature = logits.max(-1, keepdim=True).values, temperature.clamp(min=1e-5)
-    scaled = (logits - peak) / temperature
+    """Return each token's unnormalised probability, or 0 if top-k, top-p or min-p drops it.
+
+    The settings are [rows, 1]. No row may need more than its `num_sorted` best logits in order, and
+    0 means that no row uses top-k or top-p.
+    """
+    max_logit = logits.max(-1, keepdim=True).values
+    temperature = temperature.clamp(min=1e-5)
+    scaled = (logits - max_logit) / temperature
     weights = scaled.exp()
-    if most:
-        limited = top_k > 0
-        k = top_k.masked_fill(~limited, most).clamp(max=most).long()
-        if (
-            fused := device.top_k_top_p(scaled, k[:, 0], top_p[:, 0].clamp(min=1e-9), most)
-        ) is not None:
-            dropped = (fused == -math.inf) & (limited | (top_p < 1))
+    if num_sorted:
+        has_top_k = top_k > 0
+        k = top_k.masked_fill(~has_top_k, num_sorted).clamp(max=num_sorted).long()
+        fused = device.top_k_top_p(scaled, k[:, 0], top_p[:, 0].clamp(min=1e-9), num_sorted)
+        if fused is not None:
+            dropped = (fused == -math.inf) & (has_top_k | (top_p < 1))
         else:
-            ranked = logits.topk(most).values
-            floor = ranked.gather(1, k - 1).masked_fill(~limited, -math.inf)
-            weights = weights.masked_fill(logits < floor, 0)
-            ranked_weights = ((ranked - peak) / temperature).exp().masked_fill(ranked < floor, 0)
-            dropped = _beyond_top_p(logits, weights, ranked, ranked_weights, top_p) & (top_p < 1)
+            top_logits = logits.topk(num_sorted).values
+            kth_logit = top_logits.gather(1, k - 1).masked_fill(~has_top_k, -math.inf)
+            weights = weights.masked_fill(logits < kth_logit, 0)
+            top_weights = ((top_logits - max_logit) / temperature).exp()
+            top_weights = top_weights.masked_fill(top_logits < kth_logit, 0)
+            dropped = _outside_top_p(logits, weights, top_logits, top_weights, top_p) & (top_p < 1)
         weights = weights.masked_fill(dropped, 0)
     return weights.masked_fill(weights < min_p, 0)
 
 
-def _beyond_top_p(
-    logits: Tensor, weights: Tensor, ranked: Tensor, ranked_weights: Tensor, top_p: Tensor
+def _outside_top_p(
+    logits: Tensor, weights: Tensor, top_logits: Tensor, top_weights: Tensor, top_p: Tensor
 ) -> Tensor:
-    """A token stays while the mass ranked above it is short of p. Ties rank by their ids, and any
-    that `ranked` lacks tie with its last."""
-    goal = top_p * weights.sum(-1, keepdim=True)
-    reached = (ranked_weights.cumsum(-1) < goal).sum(-1, keepdim=True)
-    last = torch.minimum(reached, (ranked_weights > 0).sum(-1, keepdim=True) - 1).clamp(min=0)
-    edge = ranked.gather(1, last)
-    above = ranked_weights.masked_fill(ranked <= edge, 0).sum(-1, keepdim=True)
-    tied = logits == edge
-    before = tied.float().cumsum(-1) - 1
-    return (logits < edge) | (tied & (before > 0) & (above + before * weights >= goal))
+    """Return a mask of the tokens that top-p drops, given each row's best logits in sorted order.
+
+    A token stays while the mass ranked above it is short of p. Ties rank by their ids. Any token
+    that has weight but is not in `top_logits` ties with the last that is.
+    """
+    target_mass = top_p * weights.sum(-1, keepdim=True)
+    num_short = (top_weights.cumsum(-1) < target_mass).sum(-1, keepdim=True)
+    last_kept = torch.minimum(num_short, (top_weights > 0).sum(-1, keepdim=True) - 1).clamp(min=0)
+    cutoff = top_logits.gather(1, last_kept)
+    mass_above = top_weights.masked_fill(top_logits <= cutoff, 0).sum(-1, keepdim=True)
+    is_tied = logits == cutoff
+    ties_before = is_tied.float().cumsum(-1) - 1
+    is_surplus = (ties_before > 0) & (mass_above + ties_before * weights >= target_mass)
+    return (logits < cutoff) | (is_tied & is_surplus)
 
 
-def _score(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's logprob and its rank, followed by the likeliest tokens' logprobs and ids."""
-    logprobs = logits.nan_to_num(-math.inf, LARGEST, -math.inf).log_softmax(-1)
-    own, best = logprobs.gather(1, tokens), logprobs.topk(min(MAX_LOGPROBS, logits.shape[1]))
-    ranks = (logprobs > own).sum(-1, keepdim=True) + 1
-    return torch.cat([own, best.values], 1), torch.cat([ranks, best.indices], 1)
+def _compute_logprobs(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Compute the logprob and rank of each row's token, and its MAX_LOGPROBS likeliest tokens.
+
+    A row of the first result is [logprob, *top logprobs], and of the second [rank, *top ids].
+    """
+    logprobs = logits.nan_to_num(-math.inf, MAX_FINITE, -math.inf).log_softmax(-1)
+    token_logprobs = logprobs.gather(1, tokens)
+    top = logprobs.topk(min(MAX_LOGPROBS, logits.shape[1]))
+    ranks = (logprobs > token_logprobs).sum(-1, keepdim=True) + 1
+    return torch.cat([token_logprobs, top.values], 1), torch.cat([ranks, top.indices], 1)

@@ -1,4 +1,4 @@
-"""Intel Gaudi."""
+"""Supports Intel Gaudi accelerators."""
 
 import importlib
 import os
@@ -12,10 +12,14 @@ from treadle.backends.torch.weight import DeviceWeight, quantise
 
 
 class Gaudi(Device):
-    name, module = "hpu", "habana_frameworks.torch"
+    """An Intel Gaudi (HPU): with HPU graphs in lazy mode, and otherwise through torch.compile."""
+
+    name = "hpu"
+    module = "habana_frameworks.torch"
     install = "the Intel Gaudi software, with its own build of PyTorch"
     collectives = "hccl"
-    compiler, compiles_every_shape = "hpu_backend", True
+    compiler = "hpu_backend"
+    compiles_every_shape = True
 
     def __init__(self) -> None:
         os.environ.setdefault("PT_HPU_WEIGHT_SHARING", "0")  # read at the import
@@ -27,8 +31,10 @@ class Gaudi(Device):
             self.fp8_max = 240.0
 
     def select(self) -> None:
-        """The bridge takes a free card among the visible ones. set_device would name one, and its
-        releases differ on whether by index or by module."""
+        """Do nothing: Gaudi's PyTorch bridge takes a free device among the visible ones.
+
+        `set_device` would name one, but releases differ on whether by index or by module id.
+        """
 
     def collective_library(self) -> str:
         importlib.import_module(f"{self.module}.distributed.hccl")
@@ -71,18 +77,20 @@ class Gaudi(Device):
     ) -> Tensor | None:
         if gate_up.activations != down.activations or gate_up.activations == "none":
             return None
-        scaling: dict[str, Any] = {}
+        scale_arguments: dict[str, Any] = {}
         if gate_up.scales is not None and down.scales is not None:
-            static = None if gate_up.input_scales is None else gate_up.input_scales[0]
-            x, scales = quantise(x, static, self.fp8_max)
-            scaling = {
-                "d_scale_hidden_states": scales if static is None else static.view(()),
+            static_scale = None if gate_up.input_scales is None else gate_up.input_scales[0]
+            x, scales = quantise(x, static_scale, self.fp8_max)
+            scale_arguments = {
+                "d_scale_hidden_states": scales if static_scale is None else static_scale.view(()),
                 "d_scale_w12": list(gate_up.scales[..., 0]),
                 "d_scale_w3": list(down.scales[..., 0]),
             }
             if down.input_scales is not None:
-                scaling["d_scale_intermediate_hidden_states"] = list(down.input_scales.view(-1))
-        mixed: Tensor = torch.ops.hpu.mixture_of_experts(
+                scale_arguments["d_scale_intermediate_hidden_states"] = list(
+                    down.input_scales.view(-1)
+                )
+        out: Tensor = torch.ops.hpu.mixture_of_experts(
             hidden_states=x,
             expert_routing_table=chosen,
             router_weights=weights.to(down.dtype),
@@ -92,6 +100,6 @@ class Gaudi(Device):
             activation="silu",
             experts_min=0,
             experts_max=len(down.values) - 1,
-            **scaling,
+            **scale_arguments,
         )
-        return mixed
+        return out

@@ -1,0 +1,238 @@
+"""Turns a batch into the padded arrays that forward passes take. It all runs on the host.
+
+Decoding tokens go in one pass, where each attends to its own spans of the cache. Prompts go in
+another, where all attend to all of their pages under a mask, so that a prefix that they share is
+read once. What exceeds the largest bucket takes a further pass.
+"""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.backends.base import Batch, Chunk
+from treadle.backends.torch.buckets import PAGE_SIZE, SPAN_SIZE, Buckets, count_spans
+
+Ints = NDArray[np.int64]
+
+# Indices into ModelInput.row_table, whose fields share one array so that they take one upload.
+TOKEN_IDS = 0  # -1 where an image's embedding replaces the token
+POSITIONS = 1  # in the row's sequence
+SLOT_MAPPING = 2  # the cache slot that the row's key and value are written to
+OUTPUT_INDICES = 3  # the row of the output buffer that the row's hidden state is written to
+ROPE_POSITIONS = 4  # this and the rest: one for each of NUM_ROPE_AXES
+NUM_ROPE_AXES = 3
+
+# Indices into ModelInput.page_table.
+PAGE_IDS = 0  # the page's index in the cache
+PAGE_STARTS = 1  # the position in its sequence of the page's first slot
+PAGE_ROWS = 2  # in decoding, the row that attends to the page
+
+PADDING_PAGE_START = 1 << 40  # later than any token, so that causality masks a page of padding
+
+
+class ModelInput(NamedTuple):
+    """Holds the inputs of one forward pass, which is all prefill or all decoding.
+
+    A row of padding writes to a spare cache slot and a spare output row. A page of padding reads
+    page 0, and is masked. In decoding, `page_mask` and `image_embeddings` have no rows.
+    """
+
+    row_table: Ints  # [ROPE_POSITIONS + NUM_ROPE_AXES, rows]
+    page_table: Ints  # [3, pages]: the block tables of all requests, flattened and in pages
+    page_mask: NDArray[np.bool_]  # [rows, pages]: whether the page is in the row's sequence
+    image_embeddings: NDArray[np.float32]  # [rows, width], for the tokens that are -1
+    hidden_states: NDArray[np.float32]  # [rows, width], if the batch gives them
+
+
+class _BatchChunk(NamedTuple):
+    """Holds a chunk, with where its tokens are in the batch."""
+
+    offset: int  # the index of its first token in `Batch.tokens`
+    chunk: Chunk
+
+
+class ModelInputBuilder:
+    """Splits batches into forward passes that fit the buckets, and builds each one's input.
+
+    `padding_slot` is the spare cache slot. `image_width` and `hidden_states_width` are 0 for a
+    model that takes no such input.
+    """
+
+    def __init__(
+        self,
+        buckets: Buckets,
+        block_size: int,
+        padding_slot: int,
+        image_width: int = 0,
+        hidden_states_width: int = 0,
+    ) -> None:
+        self._buckets = buckets
+        self._block_size = block_size
+        self._padding_slot = padding_slot
+        self._spare_output = buckets.limits.max_tokens  # takes the hidden states nobody asked for
+        self._image_width = image_width
+        self._hidden_states_width = hidden_states_width
+
+    def build_padding(self, decoding: bool, num_rows: int, num_spans: int) -> ModelInput:
+        """Return an input of this shape that is all padding, to be filled in or to warm up with."""
+        num_pages = num_spans * SPAN_SIZE // PAGE_SIZE
+        num_prefill_rows = 0 if decoding else num_rows
+        row_table = np.zeros((ROPE_POSITIONS + NUM_ROPE_AXES, num_rows), np.int64)
+        row_table[SLOT_MAPPING] = self._padding_slot
+        row_table[OUTPUT_INDICES] = self._spare_output
+        page_table = np.zeros((3, num_pages), np.int64)
+        page_table[PAGE_STARTS] = PADDING_PAGE_START
+        return ModelInput(
+            row_table,
+            page_table,
+            page_mask=np.zeros((num_prefill_rows, num_pages), np.bool_),
+            image_embeddings=np.zeros((num_prefill_rows, self._image_width), np.float32),
+            hidden_states=np.zeros((num_rows, self._hidden_states_width), np.float32),
+        )
+
+    def build(self, batch: Batch) -> Iterator[ModelInput]:
+        """Yield the input of each forward pass that the batch needs, in the order to run them."""
+        num_tokens = len(batch.tokens)
+        token_ids = np.array(batch.tokens)
+        token_ids[batch.embedding_indices] = -1
+        output_indices = np.full(num_tokens, self._spare_output)
+        output_indices[batch.logits_indices] = np.arange(len(batch.logits_indices))
+        rope_positions = np.array(batch.rope_positions).reshape(num_tokens, -1).T
+        embeddings = np.concatenate(batch.embeddings) if batch.embeddings else None
+
+        decodes: list[_BatchChunk] = []
+        prefills: list[_BatchChunk] = []
+        offset = 0
+        for chunk in batch.chunks:
+            if chunk.size == 1 and token_ids[offset] >= 0:  # only prefill takes image embeddings
+                decodes.append(_BatchChunk(offset, chunk))
+            else:
+                prefills.append(_BatchChunk(offset, chunk))
+            offset += chunk.size
+
+        for decoding, chunks in ((True, decodes), (False, self._split_prefills(prefills))):
+            for group in self._group_into_passes(decoding, chunks):
+                indices, model_input = self._build_attention_input(decoding, group)
+                row_table = model_input.row_table[:, : len(indices)]
+                row_table[TOKEN_IDS] = token_ids[indices]
+                row_table[OUTPUT_INDICES] = output_indices[indices]
+                row_table[ROPE_POSITIONS:] = rope_positions[:, indices]
+                image_rows = np.flatnonzero(row_table[TOKEN_IDS] < 0)
+                if embeddings is not None and len(image_rows):
+                    embedding_rows = np.searchsorted(batch.embedding_indices, indices[image_rows])
+                    model_input.image_embeddings[image_rows] = embeddings[embedding_rows]
+                if batch.hidden_states:
+                    hidden_states = [batch.hidden_states[index] for index in indices]
+                    model_input.hidden_states[: len(indices)] = hidden_states
+                yield model_input
+
+    def _split_prefills(self, chunks: list[_BatchChunk]) -> list[_BatchChunk]:
+        """Cut prompts' chunks into pieces that fit one pass. A long context makes them short."""
+        pieces = []
+        for offset, (start, size, blocks) in chunks:
+            max_rows = self._buckets.max_rows(False, count_spans(start + size))
+            for done in range(0, size, max_rows):
+                piece = Chunk(start + done, min(max_rows, size - done), blocks)
+                pieces.append(_BatchChunk(offset + done, piece))
+        return pieces
+
+    def _group_into_passes(
+        self, decoding: bool, chunks: list[_BatchChunk]
+    ) -> Iterator[list[_BatchChunk]]:
+        """Yield runs of consecutive chunks, each as long as the largest bucket allows."""
+        max_spans = self._buckets.max_spans(decoding)
+        group: list[_BatchChunk] = []
+        num_rows = 0
+        context_len = 0  # the positions that the group reads
+        group_blocks: set[int] = set()  # prompts read a block that they share only once
+        for batch_chunk in chunks:
+            start, size, blocks = batch_chunk.chunk
+            end = start + size
+            if decoding:
+                shareable_blocks = []
+                chunk_context_len = count_spans(end) * SPAN_SIZE
+            else:
+                num_blocks = -(-end // self._block_size)
+                shareable_blocks = blocks[:num_blocks][:-1]
+                chunk_context_len = -(-end // PAGE_SIZE) * PAGE_SIZE
+            num_shared = len(group_blocks.intersection(shareable_blocks))
+            added_len = chunk_context_len - self._block_size * num_shared
+            num_spans = count_spans(context_len + added_len)
+            if group and (
+                num_spans > max_spans
+                or num_rows + size > self._buckets.max_rows(decoding, num_spans)
+            ):
+                yield group
+                group = []
+                num_rows = context_len = 0
+                added_len = chunk_context_len
+                group_blocks.clear()
+            group.append(batch_chunk)
+            num_rows += size
+            context_len += added_len
+            group_blocks.update(shareable_blocks)
+        if group:
+            yield group
+
+    def _build_attention_input(
+        self, decoding: bool, group: list[_BatchChunk]
+    ) -> tuple[Ints, ModelInput]:
+        """Return each row's index in the batch, and a pass's input with only attention's part set.
+
+        That part is the positions, the slot mapping, the page table and the page mask.
+        """
+        offsets, starts, sizes, table_lens = np.array(
+            [(offset, chunk.start, chunk.size, len(chunk.blocks)) for offset, chunk in group]
+        ).T
+        ends = starts + sizes
+        block_tables = np.fromiter(
+            chain.from_iterable(chunk.blocks for _, chunk in group), np.int64
+        )
+        table_starts = table_lens.cumsum() - table_lens
+
+        def find_slots(chunk_indices: Ints, positions: Ints) -> Ints:
+            """Return the cache slot of each position, in the sequence of the chunk beside it."""
+            block_indices, offsets_in_block = np.divmod(positions, self._block_size)
+            blocks = block_tables[table_starts[chunk_indices] + block_indices]
+            slots: Ints = blocks * self._block_size + offsets_in_block
+            return slots
+
+        row_chunks, rows_in_chunk = _enumerate_groups(sizes)
+        positions = starts[row_chunks] + rows_in_chunk
+
+        # A decoding request's context is padded to whole spans, by repeating its last page.
+        alignment = SPAN_SIZE if decoding else PAGE_SIZE
+        pages_per_chunk = -(-ends // alignment) * (alignment // PAGE_SIZE)
+        page_chunks, pages_in_chunk = _enumerate_groups(pages_per_chunk)
+        page_starts = pages_in_chunk * PAGE_SIZE
+        last_positions = ends[page_chunks] - 1
+        page_ids = find_slots(page_chunks, np.minimum(page_starts, last_positions)) // PAGE_SIZE
+        if not decoding:  # list each page once, and note which chunks have it
+            page_ids, kept, columns = np.unique(page_ids, return_index=True, return_inverse=True)
+            chunk_has_page = np.zeros((len(group), len(page_ids)), np.bool_)
+            chunk_has_page[page_chunks, columns] = True
+            page_chunks, page_starts = page_chunks[kept], page_starts[kept]
+
+        num_rows, num_pages = len(positions), len(page_ids)
+        shape = self._buckets.padded_shape(decoding, num_rows, count_spans(num_pages * PAGE_SIZE))
+        model_input = self.build_padding(decoding, *shape)
+        model_input.row_table[POSITIONS, :num_rows] = positions
+        model_input.row_table[SLOT_MAPPING, :num_rows] = find_slots(row_chunks, positions)
+        model_input.page_table[PAGE_IDS, :num_pages] = page_ids
+        model_input.page_table[PAGE_STARTS, :num_pages] = page_starts
+        model_input.page_table[PAGE_ROWS, :num_pages] = page_chunks  # a decoding chunk is one row
+        if not decoding:
+            model_input.page_mask[:num_rows, :num_pages] = chunk_has_page[row_chunks]
+        return offsets[row_chunks] + rows_in_chunk, model_input
+
+
+def _enumerate_groups(group_sizes: Ints) -> tuple[Ints, Ints]:
+    """Return, for every member of groups of these sizes, its group and its index in that group.
+
+    Sizes of [2, 1] give [0, 0, 1] and [0, 1, 0].
+    """
+    groups = np.repeat(np.arange(len(group_sizes)), group_sizes)
+    return groups, np.arange(len(groups)) - (group_sizes.cumsum() - group_sizes)[groups]
