@@ -1,4 +1,4 @@
-"""Sixteen clients at once on the PyTorch backend, against transformers' generate one by one.
+"""Times sixteen clients at once on the PyTorch backend, against transformers one by one.
 
     python benchmarks/against_transformers.py MODEL --device cuda [--dummy]
 
@@ -15,63 +15,66 @@ import transformers
 
 from treadle import LLM, SamplingParams
 
-CLIENTS = 16
+NUM_CLIENTS = 16
 
 
 def main() -> None:
+    """Print each side's median tokens a second, and its ratio to that of transformers."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dummy", action="store_true")
     parser.add_argument("--tokens", type=int, default=64, help="in each prompt and each answer")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--asked", type=int, default=CLIENTS, help="clients timed one by one")
-    own = parser.parse_args()
+    parser.add_argument("--asked", type=int, default=NUM_CLIENTS, help="clients timed one by one")
+    args = parser.parse_args()
 
-    options = {"backend": "torch", "device": own.device, "max_model_len": 2 * own.tokens}
-    options |= {"load_format": "dummy" if own.dummy else "auto", "max_num_seqs": CLIENTS}
-    options["num_gpu_blocks_override"] = CLIENTS * own.tokens
-    engines = {"treadle": LLM(own.model, **options)}
-    if own.device != "cpu":
-        engines["treadle, eager"] = LLM(own.model, **options, enforce_eager=True)
-    dtype, kind = engines["treadle"]._engine.runner.backend.dtype, transformers.AutoModelForCausalLM
-    if own.dummy:
-        with torch.device(own.device):
-            rival = kind.from_config(
-                transformers.AutoConfig.from_pretrained(own.model), dtype=dtype
+    options = {"backend": "torch", "device": args.device, "max_model_len": 2 * args.tokens}
+    options |= {"load_format": "dummy" if args.dummy else "auto", "max_num_seqs": NUM_CLIENTS}
+    options["num_gpu_blocks_override"] = NUM_CLIENTS * args.tokens
+    engines = {"treadle": LLM(args.model, **options)}
+    if args.device != "cpu":
+        engines["treadle, eager"] = LLM(args.model, **options, enforce_eager=True)
+    dtype = engines["treadle"]._engine.runner.backend.dtype
+    model_class = transformers.AutoModelForCausalLM
+    if args.dummy:
+        with torch.device(args.device):
+            hf_model = model_class.from_config(
+                transformers.AutoConfig.from_pretrained(args.model), dtype=dtype
             )
     else:
-        rival = kind.from_pretrained(own.model, dtype=dtype).to(own.device)
-    params = SamplingParams(temperature=0, max_tokens=own.tokens, ignore_eos=True)
-    lengths = {"max_new_tokens": own.tokens, "min_new_tokens": own.tokens}
+        hf_model = model_class.from_pretrained(args.model, dtype=dtype).to(args.device)
+    params = SamplingParams(temperature=0, max_tokens=args.tokens, ignore_eos=True)
+    lengths = {"max_new_tokens": args.tokens, "min_new_tokens": args.tokens}
 
-    def one_by_one(prompts: list[list[int]]) -> None:
+    def generate_one_by_one(prompts: list[list[int]]) -> None:
+        """Generate with transformers, for one prompt after another."""
         for prompt in prompts:
-            tokens = torch.tensor([prompt], device=own.device)
+            tokens = torch.tensor([prompt], device=args.device)
             mask = torch.ones_like(tokens)
-            rival.eval().generate(
+            hf_model.eval().generate(
                 tokens, attention_mask=mask, do_sample=False, pad_token_id=0, **lengths
             ).cpu()
 
-    runs = {"transformers, one by one": (one_by_one, own.asked)}
+    runs = {"transformers, one by one": (generate_one_by_one, args.asked)}
     for name, llm in engines.items():
-        for count in (1, CLIENTS):
-            runs[f"{name}, {count} at once"] = (
+        for num_prompts in (1, NUM_CLIENTS):
+            runs[f"{name}, {num_prompts} at once"] = (
                 lambda prompts, llm=llm: llm.generate(prompts, params),
-                count,
+                num_prompts,
             )
     speeds: dict[str, list[float]] = {name: [] for name in runs}
-    for round in range(-1, own.rounds):  # the first warms up
-        for name, (serve, count) in runs.items():
-            count = count if round >= 0 else 1
-            prompts = [random.choices(range(10, 250), k=own.tokens) for _ in range(count)]
+    for round_index in range(-1, args.rounds):  # the first warms up
+        for name, (serve, num_prompts) in runs.items():
+            num_prompts = num_prompts if round_index >= 0 else 1
+            prompts = [random.choices(range(10, 250), k=args.tokens) for _ in range(num_prompts)]
             start = time.perf_counter()
             serve(prompts)
-            speeds[name].append(count * own.tokens / (time.perf_counter() - start))
-    base = statistics.median(speeds["transformers, one by one"][1:])
-    for name, figures in speeds.items():
-        speed = statistics.median(figures[1:])
-        print(f"{name:32}{speed:9.1f} tokens/s{speed / base:8.1f} times")
+            speeds[name].append(num_prompts * args.tokens / (time.perf_counter() - start))
+    baseline = statistics.median(speeds["transformers, one by one"][1:])
+    for name, samples in speeds.items():
+        speed = statistics.median(samples[1:])
+        print(f"{name:32}{speed:9.1f} tokens/s{speed / baseline:8.1f} times")
 
 
 if __name__ == "__main__":

@@ -10,13 +10,13 @@ import torch
 from treadle.backends.base import SamplingMetadata
 from treadle.backends.cpu.backend import CpuBackend
 
-SHAPES = [(128, 7_168), (16, 151_936)]
-FILTERS = [(40, 0.9), (40, 1.0), (0, 0.9)]
+SHAPES = [(128, 7_168), (16, 151_936)]  # rows, vocabulary size
+FILTERS = [(40, 0.9), (40, 1.0), (0, 0.9)]  # top-k, top-p
 ROUNDS = 15
 
 
 def filter_by_sorting(logits: torch.Tensor, top_k: int, top_p: float) -> torch.Tensor:
-    """Only masks the logits. Treadle's time includes the draw too."""
+    """Mask the logits that top-k and top-p drop, by a full sort. Unlike Treadle, draw no token."""
     ordered, order = logits.sort(descending=True)
     if top_k:
         ordered.masked_fill_(ordered < ordered[:, top_k - 1 : top_k], -torch.inf)
@@ -26,7 +26,8 @@ def filter_by_sorting(logits: torch.Tensor, top_k: int, top_p: float) -> torch.T
     return torch.empty_like(logits).scatter_(-1, order, ordered)
 
 
-def seconds(call: Callable[[], object]) -> float:
+def time_call(call: Callable[[], object]) -> float:
+    """Return the seconds that a call takes, when it comes right after another like it."""
     time.sleep(0.05)  # until the other side's threads have stopped spinning
     call()  # in a server, the head has just woken the threads and written the logits
     start = time.perf_counter()
@@ -35,26 +36,30 @@ def seconds(call: Callable[[], object]) -> float:
 
 
 def main() -> None:
+    """Print both sides' median times for each shape and filter."""
     backend = CpuBackend()
     torch.set_num_threads(backend.threads)
     torch.manual_seed(0)
     print(backend.describe())
-    for rows, width in SHAPES:
-        logits = torch.randn(rows, width) * 3
+    for num_rows, vocab_size in SHAPES:
+        logits = torch.randn(num_rows, vocab_size) * 3
         for top_k, top_p in FILTERS:
-            draws = [
-                SamplingMetadata(top_k=top_k, top_p=top_p, uniform=u)
-                for u in torch.rand(rows).tolist()
+            metadata = [
+                SamplingMetadata(top_k=top_k, top_p=top_p, uniform=uniform)
+                for uniform in torch.rand(num_rows).tolist()
             ]
             calls = (
-                partial(backend.sample, logits.numpy(), draws, width),
+                partial(backend.sample, logits.numpy(), metadata, vocab_size),
                 partial(filter_by_sorting, logits, top_k, top_p),
             )
-            rounds = [[seconds(call) for call in calls] for _ in range(ROUNDS)]
-            ours, theirs = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))
+            rounds = [[time_call(call) for call in calls] for _ in range(ROUNDS)]
+            treadle_ms, sort_ms = (
+                statistics.median(times) * 1e3 for times in zip(*rounds, strict=True)
+            )
             print(
-                f"{rows:3} x {width:<7,} top-k {top_k:2} top-p {top_p}: "
-                f"Treadle {ours:5.2f} ms, sort {theirs:6.1f} ms, ratio {theirs / ours:.0f}"
+                f"{num_rows:3} x {vocab_size:<7,} top-k {top_k:2} top-p {top_p}: "
+                f"Treadle {treadle_ms:5.2f} ms, sort {sort_ms:6.1f} ms, "
+                f"ratio {sort_ms / treadle_ms:.0f}"
             )
 
 

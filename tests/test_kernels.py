@@ -1,4 +1,4 @@
-"""Each kernel against float64 arithmetic, on every instruction set that this CPU has."""
+"""Checks each kernel against float64 arithmetic, on every instruction set that this CPU has."""
 
 from itertools import pairwise
 
@@ -15,11 +15,12 @@ from treadle.backends.ops import Rope, Routing
 DTYPES = [ml_dtypes.bfloat16, np.float16, np.float32]
 
 
-def product(x, weights):
+def linear_float64(x, weights):
+    """Return x @ weights.T, computed in float64."""
     return x.astype(np.float64) @ weights.astype(np.float64).T
 
 
-def gate(gates, ups):
+def silu_and_mul(gates, ups):
     return gates / (1 + np.exp(-gates)) * ups
 
 
@@ -33,41 +34,50 @@ def softmax(scores):
 def test_linear_is_right_and_the_same_for_any_number_of_rows(
     op_runner, normal, dtype, outputs, inputs
 ):
-    parts = [(normal(count, inputs) / inputs**0.5).astype(dtype) for count in (outputs, 5, 18)]
+    parts = [
+        (normal(num_rows, inputs) / inputs**0.5).astype(dtype) for num_rows in (outputs, 5, 18)
+    ]
     x, bias = normal(230, inputs), normal(outputs + 23)
     matrix, vector = op_runner.matrix(parts), op_runner.vector(bias)
 
     def linear(rows):
         return op_runner.apply(lambda ops, x: ops.linear(x, matrix, vector), rows)
 
-    whole = linear(x)
-    assert_allclose(whole, product(x, np.concatenate(parts)) + bias, atol=2e-5)
-    for count in range(27):
-        assert_array_equal(linear(x[7 : 7 + count]), whole[7 : 7 + count])
+    all_at_once = linear(x)
+    assert_allclose(all_at_once, linear_float64(x, np.concatenate(parts)) + bias, atol=2e-5)
+    for num_rows in range(27):
+        assert_array_equal(linear(x[7 : 7 + num_rows]), all_at_once[7 : 7 + num_rows])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_gated_linear(op_runner, normal, dtype):
+def test_a_gated_linear_gives_silu_of_the_gate_times_up(op_runner, normal, dtype):
     gates, ups = ((normal(107, 50) / 2).astype(dtype) for _ in range(2))
     x, biases = normal(15, 50), normal(2, 107)
     matrix, bias = op_runner.matrix([gates, ups], gated=True), op_runner.vector(*biases)
-    expected = gate(product(x, gates) + biases[0], product(x, ups) + biases[1])
+    expected = silu_and_mul(
+        linear_float64(x, gates) + biases[0], linear_float64(x, ups) + biases[1]
+    )
     actual = op_runner.apply(lambda ops, x: ops.linear(x, matrix, bias), x)
     assert_allclose(actual, expected, rtol=1e-5, atol=3e-5)
 
 
-@pytest.mark.parametrize("zeros", [0.003, 0.5], ids=["patched", "too many to patch"])
-def test_bfloat16_loses_nothing_however_it_is_packed(op_runner, isa, normal, zeros):
+@pytest.mark.parametrize("share_of_zeros", [0.003, 0.5], ids=["patched", "too many to patch"])
+def test_bfloat16_loses_nothing_however_it_is_packed(op_runner, isa, normal, share_of_zeros):
     weights = normal(70, 192) * np.logspace(-20, 20, 70)[:, None]
     rare = np.random.default_rng(0).random(weights.shape)
-    weights[rare < zeros], weights[rare > 0.998], weights[5] = 0, weights[rare > 0.998] / 1e7, 0
+    tiny_weights = weights[rare > 0.998] / 1e7
+    weights[rare < share_of_zeros] = 0
+    weights[rare > 0.998] = tiny_weights
+    weights[5] = 0
     weights, x = weights.astype(ml_dtypes.bfloat16), normal(30, 192)
     assert_array_equal(op_runner.on_batch(lambda ops, x: x, weights)((0, range(70), [])), weights)
-    narrow, wide = (op_runner.matrix([own]) for own in (weights, weights.astype(np.float32)))
-    for count in () if isa == "amx" else (1, 3, 10, 30):  # tiles sum in an order of their own
+    bfloat16_matrix = op_runner.matrix([weights])
+    float32_matrix = op_runner.matrix([weights.astype(np.float32)])
+    row_counts = () if isa == "amx" else (1, 3, 10, 30)  # AMX tiles sum in another order
+    for num_rows in row_counts:
         packed, plain = (
-            op_runner.apply(lambda ops, x, own=own: ops.linear(x, own), x[:count])
-            for own in (narrow, wide)
+            op_runner.apply(lambda ops, x, matrix=matrix: ops.linear(x, matrix), x[:num_rows])
+            for matrix in (bfloat16_matrix, float32_matrix)
         )
         assert_array_equal(packed, plain)
 
@@ -97,103 +107,129 @@ def test_narrowing_rounds_to_nearest_even(isa, normal, dtype):
         assert_array_equal(step((0, range(64), [])), table.astype(dtype).astype(np.float32))
 
 
-@pytest.mark.parametrize("size", [7, 42])
-def test_norm(op_runner, normal, size):
-    x, gains = normal(300, 42), normal(size)
+@pytest.mark.parametrize("head_dim", [7, 42])
+def test_rms_norm_normalises_each_head_or_the_whole_row(op_runner, normal, head_dim):
+    x, gains = normal(300, 42), normal(head_dim)
     vector = op_runner.vector(gains)
-    groups = x.reshape(300, -1, size).astype(np.float64)
+    groups = x.reshape(300, -1, head_dim).astype(np.float64)
     expected = groups / np.sqrt((groups**2).mean(-1, keepdims=True) + 0.1) * gains
     actual = op_runner.apply(lambda ops, x: ops.rms_norm(x, vector, 0.1), x)
     assert_allclose(actual, expected.reshape(x.shape), atol=1e-5)
 
 
-def test_rope(op_runner, normal):
+def test_rope_rotates_accurately_at_large_positions(op_runner, normal):
     x, frequencies = normal(9, 3 * 22), 0.5 ** np.arange(11)
     rope = Rope(tuple(frequencies), 1.2)
     step = op_runner.on_batch(lambda ops, x: ops.rope(x, ops.rope_cos_sin(rope)), x)
     first, second = np.split(x.reshape(9, 3, 22), 2, axis=-1)
-    turned = (
+    rotated = (
         (first + 1j * second)
         * 1.2
         * np.exp(1j * np.arange(70_000, 70_009)[:, None, None] * frequencies)
     )
-    expected = np.concatenate([turned.real, turned.imag], -1).reshape(x.shape)
+    expected = np.concatenate([rotated.real, rotated.imag], -1).reshape(x.shape)
     assert_allclose(step((70_000, range(9), [])), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_experts(op_runner, normal, dtype):
+def test_experts_give_the_weighted_sum_for_any_number_of_rows(op_runner, normal, dtype):
     gates, ups = (normal(2, 7, 45, 30) / 5).astype(dtype)
     downs = (normal(7, 30, 45) / 7).astype(dtype)
     gate_up = op_runner.matrix(*zip(gates, ups, strict=True), gated=True)
     down = op_runner.matrix(*downs[:, None])
     x, logits = normal(500, 30), normal(500, 7).round()  # rounded, for ties
 
-    def mixture(ops, both):
-        x, logits = ops.split(both, [30, 7])
+    def mixture(ops, x_and_logits):
+        """Route by the last seven columns, and run the experts on the rest."""
+        x, logits = ops.split(x_and_logits, [30, 7])
         return ops.experts(x, ops.route(logits, Routing(3)), gate_up, down)
 
     chosen = np.argsort(-logits, kind="stable")[:, :3]
-    each = np.stack(
-        [product(gate(product(x, gates[e]), product(x, ups[e])), downs[e]) for e in range(7)], 1
+    expert_outputs = np.stack(
+        [
+            linear_float64(
+                silu_and_mul(linear_float64(x, gates[e]), linear_float64(x, ups[e])), downs[e]
+            )
+            for e in range(7)
+        ],
+        1,
     )
     weights = softmax(np.take_along_axis(logits, chosen, 1).astype(np.float64))
-    expected = (np.take_along_axis(each, chosen[..., None], 1) * weights[..., None]).sum(1)
-    both = np.hstack([x, logits])
-    whole = op_runner.apply(mixture, both)
-    assert_allclose(whole, expected, atol=2e-5)
-    assert_array_equal(op_runner.apply(mixture, both[11:12]), whole[11:12])
+    expected = (np.take_along_axis(expert_outputs, chosen[..., None], 1) * weights[..., None]).sum(
+        1
+    )
+    x_and_logits = np.hstack([x, logits])
+    all_at_once = op_runner.apply(mixture, x_and_logits)
+    assert_allclose(all_at_once, expected, atol=2e-5)
+    assert_array_equal(op_runner.apply(mixture, x_and_logits[11:12]), all_at_once[11:12])
 
 
-def attention_step(op_runner, rows, heads, kv_heads, size, window=None, block_size=16):
-    op_runner.backend.allocate_cache(CacheShape(2, kv_heads, size), 128, block_size)
-    widths = heads * size, kv_heads * size, kv_heads * size
+def compile_attention(
+    op_runner, rows, num_heads, num_kv_heads, head_dim, window=None, block_size=16
+):
+    """Return a function that runs attention on chunks of `rows`, as `OpRunner.on_batch` does.
+
+    Each row holds the queries, keys and values of one token.
+    """
+    op_runner.backend.allocate_cache(CacheShape(2, num_kv_heads, head_dim), 128, block_size)
+    widths = num_heads * head_dim, num_kv_heads * head_dim, num_kv_heads * head_dim
     return op_runner.on_batch(
-        lambda ops, x: ops.attention(*ops.split(x, widths), 1, size**-0.5, window), rows
+        lambda ops, x: ops.attention(*ops.split(x, widths), 1, head_dim**-0.5, window), rows
     )
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "window", "block_size"),
+    ("num_heads", "num_kv_heads", "head_dim", "window", "block_size"),
     [(9, 3, 64, None, 16), (2, 2, 22, None, 48), (14, 1, 80, 300, 32), (4, 2, 8, 5, 16)],
 )
-def test_attention(op_runner, normal, heads, kv_heads, size, window, block_size):
+def test_attention_is_right_and_the_same_however_it_is_chunked(
+    op_runner, normal, num_heads, num_kv_heads, head_dim, window, block_size
+):
     length = 700
-    x = normal(length, (heads + 2 * kv_heads) * size).astype(np.float16)  # as the cache rounds
-    step = attention_step(op_runner, x, heads, kv_heads, size, window, block_size)
+    x = normal(length, (num_heads + 2 * num_kv_heads) * head_dim).astype(
+        np.float16
+    )  # as the cache rounds
+    step = compile_attention(op_runner, x, num_heads, num_kv_heads, head_dim, window, block_size)
     blocks = np.random.default_rng(1).permutation(128).tolist()
 
     queries, keys, values = np.split(
-        x.reshape(length, -1, size).transpose(1, 0, 2).astype(np.float64), [heads, heads + kv_heads]
+        x.reshape(length, -1, head_dim).transpose(1, 0, 2).astype(np.float64),
+        [num_heads, num_heads + num_kv_heads],
     )
-    keys, values = (np.repeat(part, heads // kv_heads, 0) for part in (keys, values))
-    age = np.arange(length)[:, None] - np.arange(length)
-    seen = (age >= 0) & (age < (window or length))
-    scores = np.where(seen, queries @ keys.transpose(0, 2, 1) * size**-0.5, -np.inf)
+    keys, values = (np.repeat(part, num_heads // num_kv_heads, 0) for part in (keys, values))
+    distances = np.arange(length)[:, None] - np.arange(length)
+    is_visible = (distances >= 0) & (distances < (window or length))
+    scores = np.where(is_visible, queries @ keys.transpose(0, 2, 1) * head_dim**-0.5, -np.inf)
     expected = (softmax(scores) @ values).transpose(1, 0, 2).reshape(length, -1)
-    whole = step((0, range(length), blocks))
-    assert_allclose(whole, expected, atol=1e-5)
+    all_at_once = step((0, range(length), blocks))
+    assert_allclose(all_at_once, expected, atol=1e-5)
 
     blocks.reverse()
     cuts = [0, 1, 2, 19, 255, 256, 257, 511, 513, 514, 515, 690, 699, 700]
     for start, end in pairwise(cuts):
-        assert_array_equal(step((start, range(start, end), blocks)), whole[start:end])
+        assert_array_equal(step((start, range(start, end), blocks)), all_at_once[start:end])
 
 
 def test_sequences_that_share_a_prefix_attend_as_they_would_alone(op_runner, normal):
-    step = attention_step(op_runner, normal(1000, 5 * 32), 3, 1, 32)
+    step = compile_attention(op_runner, normal(1000, 5 * 32), 3, 1, 32)
     step((0, range(528), range(33)))
-    pieces = [
-        (16 * shared, range(600 + 30 * i, 600 + 30 * i + count), [*range(shared), 40 + i, 60 + i])
-        for i, (shared, count) in enumerate([(33, 1), (33, 1), (32, 20), (17, 1), (16, 3), (3, 1)])
+    chunks = [
+        (
+            16 * num_shared,
+            range(600 + 30 * i, 600 + 30 * i + num_rows),
+            [*range(num_shared), 40 + i, 60 + i],
+        )
+        for i, (num_shared, num_rows) in enumerate(
+            [(33, 1), (33, 1), (32, 20), (17, 1), (16, 3), (3, 1)]
+        )
     ]
-    assert_array_equal(step(*pieces), np.concatenate([step(piece) for piece in pieces]))
+    assert_array_equal(step(*chunks), np.concatenate([step(chunk) for chunk in chunks]))
 
 
 def test_what_a_block_held_before_does_not_matter(op_runner, normal):
     x = normal(40, 3 * 16)
     x[20:30], x[30:] = np.nan, np.inf
-    step = attention_step(op_runner, x, 1, 1, 16)
+    step = compile_attention(op_runner, x, 1, 1, 16)
     clean = step((0, range(5), [0]))
     step((0, range(22, 38), [0]))
     assert_array_equal(step((0, range(5), [0])), clean)
@@ -228,19 +264,24 @@ def test_a_bad_batch_raises_and_the_next_one_runs(op_runner, normal, batch):
     assert run(Batch([8], [0], [Chunk(0, 1, [3])], [0])).shape == (1, 4)
 
 
-def test_latent_attention(op_runner, normal):
-    heads, size, rank, length = 5, 46, 36, 600
-    x = normal(length, (heads + 1) * size).astype(np.float16)
-    shape = CacheShape(1, 1, size, rank)
+def test_latent_attention_is_right_and_the_same_however_it_is_chunked(op_runner, normal):
+    num_heads, head_dim, latent_dim, length = 5, 46, 36, 600
+    x = normal(length, (num_heads + 1) * head_dim).astype(np.float16)
+    shape = CacheShape(1, 1, head_dim, latent_dim)
     op_runner.backend.allocate_cache(shape, 64, 16)
     step = op_runner.on_batch(
-        lambda ops, x: ops.latent_attention(*ops.split(x, [heads * size, size]), 0, 0.2, rank), x
+        lambda ops, x: ops.latent_attention(
+            *ops.split(x, [num_heads * head_dim, head_dim]), 0, 0.2, latent_dim
+        ),
+        x,
     )
-    *queries, latents = x.reshape(length, -1, size).transpose(1, 0, 2).astype(np.float64)
+    *queries, latents = x.reshape(length, -1, head_dim).transpose(1, 0, 2).astype(np.float64)
     scores = np.where(np.tri(length), np.array(queries) @ latents.T * 0.2, -np.inf)
-    expected = (softmax(scores) @ latents[:, :rank]).transpose(1, 0, 2).reshape(length, -1)
-    whole = step((0, range(length), range(64)))
-    assert_allclose(whole, expected, atol=1e-5)
+    expected = (softmax(scores) @ latents[:, :latent_dim]).transpose(1, 0, 2).reshape(length, -1)
+    all_at_once = step((0, range(length), range(64)))
+    assert_allclose(all_at_once, expected, atol=1e-5)
     for start, end in pairwise([0, 1, 255, 258, 599, 600]):
-        assert_array_equal(step((start, range(start, end), range(63, -1, -1))), whole[start:end])
+        assert_array_equal(
+            step((start, range(start, end), range(63, -1, -1))), all_at_once[start:end]
+        )
     assert op_runner.backend.kv_bytes_per_token(CacheShape(1, 1, 576, 512)) == 2 * 576

@@ -1,4 +1,4 @@
-"""The sampler against the definition that sorts."""
+"""Checks the CPU kernels' sampler against a plain definition that sorts all the logits."""
 
 import numpy as np
 import pytest
@@ -14,7 +14,8 @@ from treadle.backends.cpu.backend import CpuBackend
 ROUNDING = 1e-6
 
 
-def by_sorting(logits, temperature, top_k, top_p, min_p=0.0):
+def probabilities_by_sorting(logits, temperature, top_k, top_p, min_p=0.0):
+    """Return each token's probability after the filters, computed in float64 by a full sort."""
     order = np.argsort(-logits, kind="stable")
     ranked = logits[order].astype(np.float64)
     weights = np.exp((ranked - ranked[0]) / temperature)
@@ -28,20 +29,22 @@ def by_sorting(logits, temperature, top_k, top_p, min_p=0.0):
     return probabilities
 
 
-def by_kernel(isa, logits, temperature, top_k, top_p, min_p=0.0):
-    draw = temperature, top_k, top_p, min_p, 0.0
-    return np.array(_kernels.Device(isa, 1, [], []).distribution(logits[None], draw))
+def probabilities_by_kernel(isa, logits, temperature, top_k, top_p, min_p=0.0):
+    """Return each token's probability after the filters, as the kernels for `isa` compute it."""
+    fields = temperature, top_k, top_p, min_p, 0.0
+    return np.array(_kernels.Device(isa, 1, [], []).distribution(logits[None], fields))
 
 
 @st.composite
 def rows_of_logits(draw):
+    """Generate one row of logits, which may be flat, sorted, full of ties or mostly masked."""
     generator = np.random.default_rng(draw(st.integers(0, 2**32)))
-    size = draw(st.sampled_from([1, 2, 15, 17, 300, 7168, 49155]))
-    logits = generator.standard_normal(size) * draw(st.sampled_from([0, 0.01, 1, 4]))
+    vocab_size = draw(st.sampled_from([1, 2, 15, 17, 300, 7168, 49155]))
+    logits = generator.standard_normal(vocab_size) * draw(st.sampled_from([0, 0.01, 1, 4]))
     if step := draw(st.sampled_from([0, 0, 1 / 16, 1])):  # many ties
         logits = (logits / step).round() * step
     if draw(st.booleans()):
-        logits[1:][generator.random(size - 1) < draw(st.sampled_from([0.5, 0.999]))] = -np.inf
+        logits[1:][generator.random(vocab_size - 1) < draw(st.sampled_from([0.5, 0.999]))] = -np.inf
     if draw(st.booleans()):
         logits.sort()
     return (logits + draw(st.sampled_from([0, -30, 100]))).astype(np.float32)
@@ -55,17 +58,22 @@ def rows_of_logits(draw):
     top_p=st.one_of(st.just(1.0), st.floats(0, 1), st.floats(0.8, 0.999)),
     min_p=st.sampled_from([0, 0, 0.05, 1]),
 )
-def test_the_kept_set_is_that_of_a_sort(isa, logits, temperature, top_k, top_p, min_p):
-    actual = by_kernel(isa, logits, temperature, top_k, top_p, min_p)
+def test_the_filters_keep_the_tokens_that_a_full_sort_keeps(
+    isa, logits, temperature, top_k, top_p, min_p
+):
+    actual = probabilities_by_kernel(isa, logits, temperature, top_k, top_p, min_p)
     slack = ROUNDING if top_p < 1 else 0
-    least, most = (
-        by_sorting(logits, temperature, top_k, top_p + d, min_p) > 0 for d in (-slack, slack)
+    must_keep, may_keep = (
+        probabilities_by_sorting(logits, temperature, top_k, top_p + shift, min_p) > 0
+        for shift in (-slack, slack)
     )
     kept = actual > 0
-    assert (least <= kept).all()
-    assert (kept <= most).all()
-    if (least == most).all():
-        assert_allclose(actual, by_sorting(logits, temperature, top_k, top_p, min_p), rtol=1e-4)
+    assert (must_keep <= kept).all()
+    assert (kept <= may_keep).all()
+    if (must_keep == may_keep).all():
+        assert_allclose(
+            actual, probabilities_by_sorting(logits, temperature, top_k, top_p, min_p), rtol=1e-4
+        )
 
 
 @pytest.mark.parametrize(
@@ -79,57 +87,62 @@ def test_the_kept_set_is_that_of_a_sort(isa, logits, temperature, top_k, top_p, 
         ([1, 5, 4], 0, 1e-9, [1]),
     ],
 )
-def test_borders(isa, logits, top_k, top_p, kept):
-    actual = by_kernel(isa, np.array(logits, np.float32), 1, top_k, top_p)
+def test_ties_and_exact_boundaries_keep_the_right_tokens(isa, logits, top_k, top_p, kept):
+    actual = probabilities_by_kernel(isa, np.array(logits, np.float32), 1, top_k, top_p)
     assert np.flatnonzero(actual).tolist() == list(kept)
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1), (0, 0.9), (40, 0.9)])
-def test_draws_follow_the_distribution(isa, normal, top_k, top_p):
-    logits, count = normal(1500) * 3, 4000
-    draws = [SamplingMetadata(top_k=top_k, top_p=top_p, uniform=i / count) for i in range(count)]
-    draws[-1].uniform = 1 - 2**-53
-    tokens = CpuBackend().sample(np.broadcast_to(logits, (count, 1500)), draws, 1500)
-    expected = by_sorting(logits, 1, top_k, top_p)
+def test_sampled_tokens_follow_the_distribution(isa, normal, top_k, top_p):
+    logits, num_samples = normal(1500) * 3, 4000
+    metadata = [
+        SamplingMetadata(top_k=top_k, top_p=top_p, uniform=i / num_samples)
+        for i in range(num_samples)
+    ]
+    metadata[-1].uniform = 1 - 2**-53
+    tokens = CpuBackend().sample(np.broadcast_to(logits, (num_samples, 1500)), metadata, 1500)
+    expected = probabilities_by_sorting(logits, 1, top_k, top_p)
     assert expected[tokens].all()
-    assert_allclose(np.bincount(tokens, minlength=1500), expected * count, atol=2)
+    assert_allclose(np.bincount(tokens, minlength=1500), expected * num_samples, atol=2)
 
 
-@pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf, 3e38])
+@pytest.mark.parametrize("extreme", [np.nan, np.inf, -np.inf, 3e38])
 @pytest.mark.parametrize("step", [1, 3])
-def test_any_logits_give_a_token(isa, normal, odd, step):
+def test_any_logits_give_a_token(isa, normal, extreme, step):
     logits = normal(1, 999)
-    logits[0, ::step] = odd
-    for draw in (
+    logits[0, ::step] = extreme
+    for metadata in (
         SamplingMetadata(temperature=0),
         SamplingMetadata(),
         SamplingMetadata(top_k=5, top_p=0.5),
         SamplingMetadata(top_p=0.5, min_p=0.1),
     ):
-        [token] = CpuBackend().sample(logits, [draw], 999)
+        [token] = CpuBackend().sample(logits, [metadata], 999)
         assert 0 <= token < 999
         assert step == 1 or logits[0, token] > -np.inf
 
 
-def test_penalties_and_bias_leave_the_logits_alone():
+def test_penalties_and_bias_apply_without_changing_the_logits():
     logits = np.array([[4, 3, -1, 9], [-1, -1.5, -4, 9], [4, 3, -1, 9]], np.float32)
-    draws = [
+    metadata = [
         SamplingMetadata(2, {0}, temperature=0),
         SamplingMetadata(2, {0}, temperature=0),
         SamplingMetadata(logit_bias={2: 6}, temperature=0),
     ]
     before = logits.copy()
-    assert CpuBackend().sample(logits, draws, vocab_size=3) == [1, 1, 2]
+    assert CpuBackend().sample(logits, metadata, vocab_size=3) == [1, 1, 2]
     assert_array_equal(logits, before)
 
 
-def test_scores(isa, normal):
+def test_logprobs_and_ranks_match_a_log_softmax(isa, normal):
     logits = (normal(3, 5003) * 4).round(1)
     expected = logits - np.log(np.exp(logits.astype(np.float64)).sum(-1, keepdims=True))
-    for row, score in zip(
+    for row, actual in zip(
         expected, CpuBackend().compute_logprobs(logits, [7, 7, 7], 20), strict=True
     ):
-        assert score.logprob == pytest.approx(row[7], abs=1e-5)
-        assert score.rank == 1 + (row > row[7]).sum()
+        assert actual.logprob == pytest.approx(row[7], abs=1e-5)
+        assert actual.rank == 1 + (row > row[7]).sum()
         best = np.argsort(-row, kind="stable")[:20]
-        assert score.top_logprobs == [(id, pytest.approx(row[id], abs=1e-5)) for id in best]
+        assert actual.top_logprobs == [
+            (token, pytest.approx(row[token], abs=1e-5)) for token in best
+        ]

@@ -1,4 +1,4 @@
-"""The PyTorch backend on PyTorch's CPU device, against transformers and the CPU kernels."""
+"""Checks the PyTorch backend on PyTorch's CPU device, against transformers and the kernels."""
 
 import copy
 import math
@@ -13,15 +13,15 @@ from reference import logprob_gaps
 from safetensors.torch import load_file, save_file
 from serving import serve
 from test_families import CASES, LARGE_FAMILIES, TOKENS
-from test_sampling import by_sorting, rows_of_logits
+from test_sampling import probabilities_by_sorting, rows_of_logits
 from tiny_models import save_tiny
 
 from treadle import LLM, LoadError, SamplingParams, StructuredOutputsParams
 from treadle.backends.base import Batch, BatchLimits, Chunk
 from treadle.backends.torch import buckets
 from treadle.backends.torch.devices.cpu import Cpu
-from treadle.backends.torch.passes import Layout
-from treadle.backends.torch.sampling import weigh
+from treadle.backends.torch.model_input import SLOT_MAPPING, TOKEN_IDS, ModelInputBuilder
+from treadle.backends.torch.sampling import filtered_weights
 from treadle.engine.options import EngineOptions
 from treadle.selftest.checks import run_checks
 
@@ -39,24 +39,30 @@ def test_every_family_matches_transformers(tmp_path, nan_padding, model_type, se
         whole = output.prompt_token_ids + answer.token_ids
         [again] = llm.generate(whole, SamplingParams(max_tokens=0, prompt_logprobs=0))
         read = [
-            own[token].logprob
-            for own, token in zip(again.prompt_logprobs[-4:], whole[-4:], strict=True)
+            entries[token].logprob
+            for entries, token in zip(again.prompt_logprobs[-4:], whole[-4:], strict=True)
         ]
         assert answer.cumulative_logprob == pytest.approx(sum(read), abs=1e-3)
-    assert logprob_gaps(llm, folder, TOKENS).mean < 0.0002
+    gaps = logprob_gaps(llm, folder, TOKENS)
+    assert gaps.mean < 0.0002
+    assert gaps.max < 0.00015
+    assert gaps.greedy_margin < 0.00015
 
 
-def test_a_real_checkpoint():
+def test_a_real_checkpoint_matches_transformers():
     llm = LLM(SMOLLM, **TORCH)
     [output] = llm.generate(PASSAGE, SamplingParams(temperature=0, max_tokens=5))
-    assert (
-        logprob_gaps(llm, SMOLLM, output.prompt_token_ids + output.outputs[0].token_ids).mean
-        < 0.0002
-    )
+    gaps = logprob_gaps(llm, SMOLLM, output.prompt_token_ids + output.outputs[0].token_ids)
+    assert gaps.mean < 0.0002
+    assert gaps.max < 0.00006
+    assert gaps.greedy_margin < 0.00006
 
 
-def mixed_traffic(llm):
-    """Shared prefixes, every kind of sampling, and more than the cache holds."""
+def run_mixed_traffic(llm):
+    """Return the answers' tokens for a fixed, varied set of requests.
+
+    They have shared prefixes and every kind of sampling, and need more than a small cache holds.
+    """
     base = SamplingParams(max_tokens=12, seed=1, logprobs=2, ignore_eos=True)
     kinds = [
         replace(base, temperature=0),
@@ -75,17 +81,19 @@ def mixed_traffic(llm):
         TOKENS[3:130],
     ]
     outputs = llm.generate(prompts, kinds) + llm.generate(prompts[1], base)
-    return [own.token_ids for output in outputs for own in output.outputs]
+    return [answer.token_ids for output in outputs for answer in output.outputs]
 
 
 @pytest.mark.parametrize("options", [TORCH, PADDED], ids=["eager", "padded"])
 @pytest.mark.parametrize("block_size", [16, 48])
 def test_mixed_traffic_gets_the_cpu_kernels_answers(tiny, monkeypatch, options, block_size):
-    monkeypatch.setattr(buckets, "PAIRS", 64 * 256)  # so that steps take several passes
-    monkeypatch.setattr(buckets, "DECODE_CONTEXT", 512)
+    monkeypatch.setattr(
+        buckets, "MAX_PREFILL_SCORES", 64 * 256
+    )  # so that steps take several passes
+    monkeypatch.setattr(buckets, "MAX_DECODE_CONTEXT", 512)
     small = {"block_size": block_size, "num_gpu_blocks_override": 26 * 16 // block_size}
     llm = LLM(tiny, **options | small)
-    assert mixed_traffic(llm) == mixed_traffic(LLM(tiny))
+    assert run_mixed_traffic(llm) == run_mixed_traffic(LLM(tiny))
     assert llm._engine.stats().num_preemptions
 
 
@@ -106,46 +114,53 @@ def test_a_request_that_overflows_spoils_no_other(tiny):
     min_p=st.sampled_from([0, 0, 0.05, 1]),
     spare=st.sampled_from([0, 9]),
 )
-def test_the_kept_set_is_that_of_a_sort(logits, temperature, top_k, top_p, min_p, spare):
-    top_k *= top_k < len(logits)
-    most = min((top_k or len(logits)) + spare, len(logits))
-    own = torch.tensor([temperature, top_k, top_p, min_p], dtype=torch.float32).view(4, 1, 1)
-    kept = weigh(Cpu(), torch.from_numpy(logits)[None], *own, most)[0].numpy() > 0
+def test_the_filters_keep_the_tokens_that_a_full_sort_keeps(
+    logits, temperature, top_k, top_p, min_p, spare
+):
+    if top_k >= len(logits):
+        top_k = 0
+    num_sorted = min((top_k or len(logits)) + spare, len(logits))
+    filters = torch.tensor([temperature, top_k, top_p, min_p], dtype=torch.float32).view(4, 1, 1)
+    kept = (
+        filtered_weights(Cpu(), torch.from_numpy(logits)[None], *filters, num_sorted)[0].numpy() > 0
+    )
     slack = 1e-6 if top_p < 1 else 0  # as for the CPU kernels: there, rounding decides
-    fewest, most = (
-        by_sorting(logits, temperature, top_k, top_p + shift, min_p) > 0
+    must_keep, may_keep = (
+        probabilities_by_sorting(logits, temperature, top_k, top_p + shift, min_p) > 0
         for shift in (-slack, slack)
     )
-    assert (fewest <= kept).all()
-    assert (kept <= most).all()
+    assert (must_keep <= kept).all()
+    assert (kept <= may_keep).all()
 
 
 @settings(max_examples=150)
 @given(st.data())
 def test_every_pass_is_in_a_bucket_and_every_token_in_one_pass(data):
-    tokens, requests, length = (
-        data.draw(st.sampled_from(own))
-        for own in ([1, 20, 500, 3000], [1, 3, 128], [9, 900, 70_000])
-    )
-    shapes = buckets.Buckets(BatchLimits(tokens, requests, length, 1), padded=True)
-    block_size, chunks, left = data.draw(st.sampled_from([16, 48, 256])), [], tokens
-    wanted = data.draw(st.integers(1, requests))
-    while left and len(chunks) < wanted:
-        size = data.draw(st.just(1) | st.integers(1, min(left, length)))
-        start = data.draw(st.integers(0, length - size))
-        shared = data.draw(st.integers(0, start // block_size))
-        own = range(
-            10**4 * (len(chunks) + 1) + shared,
-            10**4 * (len(chunks) + 1) - (-(start + size) // block_size),
-        )
-        chunks.append(Chunk(start, size, [*range(shared), *own]))
-        left -= size
-    count = tokens - left
-    batch, seen = Batch(list(range(1, count + 1)), [0] * count, chunks, []), []
-    for laid in Layout(shapes, block_size, -1).passes(batch):
-        shape = laid.rows.shape[1], laid.pages.shape[1] * buckets.PAGE // buckets.SPAN
-        assert shape in shapes.shapes(decoding=not len(laid.sees))
-        seen += laid.rows[0][laid.rows[2] >= 0].tolist()
+    max_tokens = data.draw(st.sampled_from([1, 20, 500, 3000]))
+    max_requests = data.draw(st.sampled_from([1, 3, 128]))
+    max_model_len = data.draw(st.sampled_from([9, 900, 70_000]))
+    shapes = buckets.Buckets(BatchLimits(max_tokens, max_requests, max_model_len, 1), padded=True)
+    block_size = data.draw(st.sampled_from([16, 48, 256]))
+    num_requests = data.draw(st.integers(1, max_requests))
+    chunks = []
+    num_tokens = 0
+    while num_tokens < max_tokens and len(chunks) < num_requests:
+        size = data.draw(st.just(1) | st.integers(1, min(max_tokens - num_tokens, max_model_len)))
+        start = data.draw(st.integers(0, max_model_len - size))
+        num_shared = data.draw(st.integers(0, start // block_size))
+        num_blocks = math.ceil((start + size) / block_size)
+        first_id = 10**4 * (len(chunks) + 1)
+        private_blocks = range(first_id + num_shared, first_id + num_blocks)
+        chunks.append(Chunk(start, size, [*range(num_shared), *private_blocks]))
+        num_tokens += size
+    batch = Batch(list(range(1, num_tokens + 1)), [0] * num_tokens, chunks, [])
+    seen = []
+    for model_input in ModelInputBuilder(shapes, block_size, padding_slot=-1).build(batch):
+        row_table = model_input.row_table
+        num_spans = model_input.page_table.shape[1] * buckets.PAGE_SIZE // buckets.SPAN_SIZE
+        decoding = len(model_input.page_mask) == 0
+        assert (row_table.shape[1], num_spans) in shapes.all_shapes(decoding)
+        seen += row_table[TOKEN_IDS][row_table[SLOT_MAPPING] >= 0].tolist()
     assert sorted(seen) == batch.tokens
 
 
@@ -154,10 +169,12 @@ def test_the_server_reports_padding_and_late_compilations(tiny):
         server.complete([1] * 20, max_tokens=3, extra_body={"ignore_eos": True})
         metrics = server.metrics()
     assert (metrics["treadle:rows_total"], metrics["treadle:padding_rows_total"]) == (34, 12)
-    assert metrics["treadle:compilations_after_warmup_total"] == 4  # two passes, head and draw
+    assert (
+        metrics["treadle:compilations_after_warmup_total"] == 4
+    )  # two passes, the head and sampling
 
 
-def test_the_selftest_passes():
+def test_the_selftest_passes_on_the_cpu_device():
     result = run("selftest", "--device", "cpu", "--graph-mode", "padded", "--dtype", "float32")
     assert result.returncode == 0, result.stdout + result.stderr
     assert "All 39 checks passed" in result.stdout
@@ -167,24 +184,25 @@ def test_the_selftest_finds_a_faulty_device(monkeypatch):
     monkeypatch.setattr(Cpu, "float_product", lambda self, left, right: 0.9 * (left @ right))
     monkeypatch.setattr(Cpu, "top_k_top_p", lambda *_: 1 / 0)
     options = EngineOptions(**TORCH)
-    verdicts = [
-        own
+    results = [
+        result
         for name in ("attention, window", "llama", "sample")
-        for own in run_checks(options, name)
+        for result in run_checks(options, name)
     ]
-    assert [own.passed for own in verdicts] == [False] * 3
-    assert "ZeroDivisionError" in verdicts[-1].failure
+    assert [result.passed for result in results] == [False] * 3
+    assert "ZeroDivisionError" in results[-1].failure
 
 
 def test_large_keys_keep_their_precision_in_decoding():
-    """Qwen2's biases give queries and keys a few large channels."""
+    # Qwen2's biases give queries and keys a few large channels.
     keys = torch.tensor([[[260, 1], [260, 2]]], dtype=torch.float16)
     assert Cpu().float_product(keys[:, :1], keys.mT).tolist() == [[[67601, 67602]]]
 
 
 def test_an_overflow_of_float16_is_reported(tiny_copy, caplog):
-    tensors = load_file(path := tiny_copy / "model.safetensors")
-    save_file({k: v * 1000 if "mlp" in k else v for k, v in tensors.items()}, path)
+    path = tiny_copy / "model.safetensors"
+    tensors = load_file(path)
+    save_file({name: x * 1000 if "mlp" in name else x for name, x in tensors.items()}, path)
     LLM(tiny_copy, **TORCH | {"dtype": "float16"}).generate("Hi")
     assert caplog.text.count("Try a wider --dtype") == 1
 

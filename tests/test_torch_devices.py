@@ -1,4 +1,4 @@
-"""Choosing a device. Stand-ins for vendors' modules show the order of our calls, and no more."""
+"""Checks how a device is chosen. Mocks of vendors' modules show our calls to them, and no more."""
 
 import subprocess
 import sys
@@ -14,16 +14,18 @@ from treadle import LLM, LoadError
 from treadle.backends.torch import devices
 from treadle.backends.torch.devices import open_device
 from treadle.backends.torch.devices.cpu import Cpu
-from treadle.backends.torch.programs import Programs
-from treadle.backends.torch.sampling import weigh
+from treadle.backends.torch.graph_runner import GraphRunner
+from treadle.backends.torch.sampling import filtered_weights
 from treadle.backends.torch.weight import FP8, DeviceWeight
 from treadle.engine.options import EngineOptions
 from treadle.selftest import cases, checks
 
-no_cards = pytest.mark.skipif(torch.accelerator.is_available(), reason="there is an accelerator")
+needs_no_accelerator = pytest.mark.skipif(
+    torch.accelerator.is_available(), reason="there is an accelerator"
+)
 
 
-@no_cards
+@needs_no_accelerator
 @pytest.mark.parametrize(
     ("name", "advice"),
     [
@@ -40,7 +42,7 @@ def test_an_absent_device_is_refused_with_advice(tiny, monkeypatch, name, advice
         LLM(tiny, device=name)
 
 
-@no_cards
+@needs_no_accelerator
 def test_auto_says_that_it_takes_the_cpu_kernels(tiny, caplog):
     assert answer(tiny, device="auto") == answer(tiny)
     assert "no accelerator" in caplog.text
@@ -71,7 +73,8 @@ def test_another_package_adds_a_device(tiny, tmp_path, monkeypatch, caplog):
         "    card = lambda self: 'Loom 1'\n"
         "    memory = lambda self: (1 << 30, 1 << 30)\n"
     )
-    (info := tmp_path / "loom-1.dist-info").mkdir()
+    info = tmp_path / "loom-1.dist-info"
+    info.mkdir()
     (info / "METADATA").write_text("Name: loom\nVersion: 1\n")
     (info / "entry_points.txt").write_text(
         "[treadle.devices]\nloom = loom:Loom\ntorn = loom:Torn\n"
@@ -84,32 +87,34 @@ def test_another_package_adds_a_device(tiny, tmp_path, monkeypatch, caplog):
         open_device("torn")
 
 
-def stand_in(monkeypatch, name, module, card):
+def mock_vendor(monkeypatch, name, module, product_name):
+    """Install a mock as a vendor's `module` and as `torch.NAME`, and return it."""
     vendor = Mock()
     api = getattr(vendor, name)
-    api.get_device_name.return_value = card
+    api.get_device_name.return_value = product_name
     monkeypatch.setitem(sys.modules, module, vendor)
     monkeypatch.setattr(torch, name, api, raising=False)
     monkeypatch.setenv("PT_HPU_WEIGHT_SHARING", "0")
     return vendor
 
 
-def calls_of_two_steps(device, vendor):
+def vendor_calls_in_two_steps(device, vendor):
+    """Run a recordable function twice, and return the names of the calls that the mock got."""
     vendor.reset_mock()
-    program = Programs(device, device.graph_mode).make(vendor.forward, recorded=True)
+    forward = GraphRunner(device, device.graph_mode).wrap(vendor.forward, recordable=True)
     for _ in range(2):
-        program(torch.ones(1))
+        forward(torch.ones(1))
     return [name for name, *_ in vendor.mock_calls]
 
 
-def test_gaudi(monkeypatch):
-    vendor = stand_in(monkeypatch, "hpu", "habana_frameworks.torch", "GAUDI2")
+def test_gaudi_chooses_its_graph_mode_and_calls_its_fused_experts(monkeypatch):
+    vendor = mock_vendor(monkeypatch, "hpu", "habana_frameworks.torch", "GAUDI2")
     vendor.utils.internal.is_lazy.return_value = False
     assert (open_device("hpu").graph_mode, open_device("hpu").fp8_max) == ("compile", 240)
     vendor.utils.internal.is_lazy.return_value = True
     vendor.hpu.wrap_in_hpu_graph.side_effect = lambda module, **_: module
     device = open_device("auto")
-    assert calls_of_two_steps(device, vendor) == [
+    assert vendor_calls_in_two_steps(device, vendor) == [
         "hpu.wrap_in_hpu_graph",
         *["forward", "core.mark_step"] * 2,
     ]
@@ -124,18 +129,18 @@ def test_gaudi(monkeypatch):
         torch.ones(3, 1, 1),
     )
     device.mixture(torch.full((2, 4), 999.0), torch.ones(2, 1), torch.zeros(2, 1), matrix, matrix)
-    given = vendor.ops.mixture_of_experts.call_args.kwargs
-    assert given["hidden_states"].float().max() == 240
+    arguments = vendor.ops.mixture_of_experts.call_args.kwargs
+    assert arguments["hidden_states"].float().max() == 240
     assert (
-        len(given["w3"])
-        == len(given["d_scale_intermediate_hidden_states"])
-        == given["experts_max"] + 1
+        len(arguments["w3"])
+        == len(arguments["d_scale_intermediate_hidden_states"])
+        == arguments["experts_max"] + 1
         == 3
     )
 
 
-def test_ascend(monkeypatch):
-    vendor = stand_in(monkeypatch, "npu", "torch_npu", "Ascend910B3")
+def test_ascend_captures_then_replays_and_calls_its_fused_filter(monkeypatch):
+    vendor = mock_vendor(monkeypatch, "npu", "torch_npu", "Ascend910B3")
 
     @contextmanager
     def capturing(graph, pool):
@@ -145,19 +150,21 @@ def test_ascend(monkeypatch):
 
     vendor.npu.graph = capturing
     device = open_device("npu")
-    assert calls_of_two_steps(device, vendor) == [
+    assert vendor_calls_in_two_steps(device, vendor) == [
         *("npu.NPUGraph", "forward", "npu.graph_pool_handle", "begin", "forward", "end"),
         "npu.NPUGraph().replay",
     ]
     vendor.npu_top_k_top_p.return_value = torch.tensor([[0, -np.inf, 0]])
     settings = torch.tensor([1, 2, 0.5, 0]).view(4, 1, 1)
-    assert weigh(device, torch.zeros(1, 3), *settings, 3).tolist() == [[1, 0, 1]]
-    assert [own.item() for own in vendor.npu_top_k_top_p.call_args.args[1:]] == [0.5, 2]
+    assert filtered_weights(device, torch.zeros(1, 3), *settings, 3).tolist() == [[1, 0, 1]]
+    assert [argument.item() for argument in vendor.npu_top_k_top_p.call_args.args[1:]] == [0.5, 2]
 
 
 @pytest.mark.parametrize(("factor", "passes"), [(1, True), (1.04, False)])
 def test_the_selftest_notices_fp8_products_that_are_a_little_off(monkeypatch, factor, passes):
-    class Card(Cpu):
+    class FakeGpu(Cpu):
+        """The CPU posing as a GPU, with FP8 products that are `factor` times the true ones."""
+
         name = "cuda"
 
         def __init__(self):
@@ -168,7 +175,9 @@ def test_the_selftest_notices_fp8_products_that_are_a_little_off(monkeypatch, fa
             exact = (codes.float() @ matrix.values[0].float().T) * scales * matrix.scales[0].T
             return (factor * exact).to(matrix.dtype)
 
-    monkeypatch.setattr(devices, "Cuda", Card)
+    monkeypatch.setattr(devices, "Cuda", FakeGpu)
     options = EngineOptions(backend="torch", device="cuda", dtype="bfloat16")
-    quantising = [case for case in cases.operations() if case.quantises]
-    assert {checks._compare_fp8(case, options).passed for case in quantising} == {passes}
+    quantising = [case for case in cases.operation_cases() if case.quantises]
+    assert {checks.compare_fp8_with_torch_cpu(case, options).passed for case in quantising} == {
+        passes
+    }

@@ -1,1 +1,1 @@
-"""Checks a device against the CPU kernels: `treadle selftest`."""
+"""Checks a PyTorch device against the CPU kernels, for `treadle selftest`."""

@@ -1,4 +1,4 @@
-"""What the selftest runs: each operation alone, and a small random model of each family."""
+"""Defines the selftest's cases: each operation alone, and a small random model of each family."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,9 +13,11 @@ from treadle.layers.scope import Scope
 from treadle.layers.vision import VisionTower
 from treadle.models import FAMILIES, build_model
 
-WIDTH, VOCAB = 256, 512
-SMALL = {
-    "vocab_size": VOCAB,
+WIDTH = 256
+VOCAB_SIZE = 512
+# One config for all families, so a size appears under each of the names that they give it.
+SMALL_CONFIG = {
+    "vocab_size": VOCAB_SIZE,
     "hidden_size": WIDTH,
     "intermediate_size": 384,
     "num_hidden_layers": 2,
@@ -33,17 +35,20 @@ SMALL = {
     "n_group": 4,
     "first_k_dense_replace": 1,
 }
-TOWER = {"depth": 2, "hidden_size": 64, "num_heads": 2, "intermediate_size": 96}
-VISION = {
+VISION_TOWER_CONFIG = {"depth": 2, "hidden_size": 64, "num_heads": 2, "intermediate_size": 96}
+VISION_CONFIG = {
     "rope_scaling": {"mrope_section": [8, 12, 12]},
     "image_token_id": 1,
-    "vision_config": TOWER | {"fullatt_block_indexes": [1]},
+    "vision_config": VISION_TOWER_CONFIG | {"fullatt_block_indexes": [1]},
 }
-FP8_WAYS = [("none", "routed"), ("dynamic", "masked"), ("dynamic", "routed"), ("static", "routed")]
+# The combinations of --fp8-activations and --experts that are checked.
+FP8_MODES = [("none", "routed"), ("dynamic", "masked"), ("dynamic", "routed"), ("static", "routed")]
 
 
 @dataclass(frozen=True)
 class Case:
+    """Holds one computation to compare between backends, with all that is needed to load it."""
+
     name: str
     weights: list[Weight]
     trunk: Callable[[Ops[Any]], Any]
@@ -51,48 +56,52 @@ class Case:
     rope: Rope
     width: int = WIDTH  # of the trunk's output
     vision: VisionTower | None = None
-    options: dict[str, str] = field(default_factory=dict)  # of EngineOptions
-    deep: bool = False  # rounding adds up, and tips some tokens' choice of experts
+    options: dict[str, str] = field(default_factory=dict)  # overrides of EngineOptions
+    is_whole_model: bool = False  # so rounding adds up, and changes some choices of experts
 
     @property
-    def fp8(self) -> bool:
+    def has_fp8_weights(self) -> bool:
         return "fp8_activations" in self.options
 
     @property
     def quantises(self) -> bool:
+        """Return whether activations are quantised to FP8, and not only the weights."""
         return self.options.get("fp8_activations", "none") != "none"
 
 
-def families() -> Iterator[Case]:
+def family_cases() -> Iterator[Case]:
+    """Yield a small model of each family, and then DeepSeek-V3 in each FP8 mode."""
+
     def case(name: str, family: str, **options: str) -> Case:
-        own = VISION if family == "qwen2_5_vl" else {}
-        model = build_model(Config(SMALL | own | {"model_type": family}))
+        """Build a case that runs the whole trunk of a small model of this family."""
+        vision_config = VISION_CONFIG if family == "qwen2_5_vl" else {}
+        model = build_model(Config(SMALL_CONFIG | vision_config | {"model_type": family}))
         parts = model.weights, model.trunk, model.cache_shape, model.rope
-        return Case(name, *parts, vision=model.vision, options=options, deep=True)
+        return Case(name, *parts, vision=model.vision, options=options, is_whole_model=True)
 
     for family in FAMILIES:
         yield case(family, family)
-    for activations, experts in FP8_WAYS:
+    for activations, experts in FP8_MODES:
         name = f"deepseek_v3, FP8 {activations}, {experts}"
         yield case(name, "deepseek_v3", fp8_activations=activations, experts=experts)
 
 
-def operations() -> Iterator[Case]:
-    """Those that only a vision tower uses are checked with its family."""
+def operation_cases() -> Iterator[Case]:
+    """Yield a case for each operation, but for those that only a vision tower uses."""
     root = Scope()
     layer = root / "model.layers.0"
-    table = root.matrix({"table": VOCAB}, WIDTH, Split.REPLICATED, precision=Precision.EXACT)
+    table = root.matrix({"table": VOCAB_SIZE}, WIDTH, Split.REPLICATED, precision=Precision.EXACT)
     plain = layer.matrix({"o_proj": WIDTH}, WIDTH, Split.ROW)
     gated = layer.matrix({"gate_proj": WIDTH, "up_proj": WIDTH}, WIDTH, Split.COLUMN, gated=True)
     stacks = tuple(layer.stack({f"head{index}": 64}, 64) for index in range(4))
     by_head = root.declare(Matrix(stacks, Split.EXPERT, precision=Precision.HIGH))
     bias = root.vector({"o_proj": WIDTH}, "bias", Split.REPLICATED)
     gains = root.vector({"norm": 64}, "weight", Split.REPLICATED)
-    steering = root.vector({"router": 8}, "bias", Split.REPLICATED)
-    matrices = declare_experts(Config(SMALL), layer, 8)
+    score_bias = root.vector({"router": 8}, "bias", Split.REPLICATED)
+    matrices = declare_experts(Config(SMALL_CONFIG), layer, 8)
     mixture = MixtureOfExperts(*matrices, Routing(2))
     grouped = MixtureOfExperts(
-        *matrices, Routing(2, True, num_groups=4, top_k_groups=2, group_score_top_k=2), steering
+        *matrices, Routing(2, True, num_groups=4, top_k_groups=2, group_score_top_k=2), score_bias
     )
     rope = Rope(tuple(0.8**index for index in range(32)), 1.1)
 
@@ -103,23 +112,31 @@ def operations() -> Iterator[Case]:
         cache: CacheShape = CacheShape(1, 1, 64),  # noqa: B008
         **options: str,
     ) -> Case:
+        """Build a case that applies `operation(ops, x)` to random rows, giving `width` columns."""
+
         def trunk(ops: Ops[Any]) -> Any:
+            """Embed the tokens, scale the rows to unit variance, and apply the operation."""
             return ops.select_rows(operation(ops, ops.scale(ops.embed(table), WIDTH**0.5)))
 
         return Case(name, root.weights, trunk, cache, rope, width, options=options)
 
     def attention(window: int | None) -> Callable[[Ops[Any], Any], Any]:
+        """Return an operation that runs attention with this sliding window."""
+
         def attend(ops: Ops[Any], x: Any) -> Any:
+            """Split x into two query heads, a key and a value, and attend."""
             queries, keys, values = ops.split(x, [128, 64, 64])
             return ops.attention(queries, keys, values, 0, 0.2, window)
 
         return attend
 
     def latent_attention(ops: Ops[Any], x: Any) -> Any:
+        """Split x into three query heads and a latent, and attend."""
         queries, latents = ops.split(x, [192, 64])
         return ops.latent_attention(queries, latents, 0, 0.2, 48)
 
     def concat(ops: Ops[Any], x: Any) -> Any:
+        """Split x in two, and concatenate the parts again as four heads."""
         left, right = ops.split(x, [192, 64])
         return ops.concat(left, right, 4)
 
@@ -141,6 +158,6 @@ def operations() -> Iterator[Case]:
     for activations in ("none", "dynamic", "static"):
         name = f"linear, FP8 {activations}"
         yield case(name, lambda ops, x: ops.linear(x, plain), fp8_activations=activations)
-    for activations, experts in FP8_WAYS:
+    for activations, experts in FP8_MODES:
         name = f"experts, FP8 {activations}, {experts}"
         yield case(name, mixture, fp8_activations=activations, experts=experts)

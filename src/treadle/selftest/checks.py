@@ -14,90 +14,112 @@ from treadle.backends.cpu.backend import CpuBackend
 from treadle.engine.loading.backend import choose_backend
 from treadle.engine.options import EngineOptions
 from treadle.selftest import cases
-from treadle.selftest.cases import VOCAB, WIDTH, Case
+from treadle.selftest.cases import VOCAB_SIZE, WIDTH, Case
 from treadle.selftest.tensors import RandomTensors
 
-# Of a row's length, for one operation. A whole model may be four times as far off.
+# The error allowed in one operation, relative to a row's norm.
+# A whole model may be four times as far off.
 TOLERANCES = {"float32": 1e-3, "float16": 3e-3, "bfloat16": 1.5e-2}
 FP8_TOLERANCE = 0.1  # activations keep three bits
 LIMITS = BatchLimits(
-    max_tokens=256, max_requests=4, max_model_len=384, hidden_size=WIDTH, vocab_size=VOCAB
+    max_tokens=256, max_requests=4, max_model_len=384, hidden_size=WIDTH, vocab_size=VOCAB_SIZE
 )
-# Each request's start and size: a chunked prompt, two beside a decoding token, then only those.
+# Each step's (start, size) for each request: three steps with prompts, and eight that only decode.
 STEPS = [[(0, 150)], [(150, 1), (0, 140), (0, 9)], [(151, 99), (140, 1), (9, 1)]]
 STEPS += [[(250 + step, 1), (141 + step, 1), (10 + step, 1)] for step in range(8)]
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CheckResult:
+    """Holds the outcome of one check, which is one line of the report."""
+
     name: str
-    error: float = np.nan
+    error: float = np.nan  # NaN, which fails, if the check raised
     tolerance: float = 0
     milliseconds: float = np.nan  # of a decoding step
-    failure: str = ""
+    failure: str = ""  # the exception, if the check raised
 
     @property
     def passed(self) -> bool:
         return self.error <= self.tolerance
 
 
-def run_checks(options: EngineOptions, only: str = "") -> Iterator[Verdict]:
-    """Those whose names hold `only`. One that raises has failed, and the rest still run."""
-    operations = list(cases.operations())
-    checks: dict[str, Callable[[], Verdict]] = {
-        case.name: partial(_compare, case, options) for case in (*operations, *cases.families())
+def run_checks(options: EngineOptions, only: str = "") -> Iterator[CheckResult]:
+    """Run the checks whose names contain `only` on the device in `options`, and yield each result.
+
+    A check that raises has failed, and the rest still run.
+    """
+    operations = list(cases.operation_cases())
+    checks: dict[str, Callable[[], CheckResult]] = {
+        case.name: partial(_compare_with_kernels, case, options)
+        for case in (*operations, *cases.family_cases())
     }
     if choose_backend(options).device.name != "cpu":  # type: ignore[attr-defined]
         for case in operations:
             if case.quantises:
-                checks[f"{case.name}, closely"] = partial(_compare_fp8, case, options)
+                checks[f"{case.name}, closely"] = partial(compare_fp8_with_torch_cpu, case, options)
     checks["sample, score"] = partial(_compare_sampling, operations[0], options)
     for name, check in checks.items():
         if only in name:
             try:
                 yield replace(check(), name=name)
             except Exception as error:
-                yield Verdict(name, failure=" ".join(repr(error).split())[:500])
+                yield CheckResult(name, failure=" ".join(repr(error).split())[:500])
 
 
-def _compare(case: Case, options: EngineOptions) -> Verdict:
+def _compare_with_kernels(case: Case, options: EngineOptions) -> CheckResult:
+    """Run a case on the device and on the CPU kernels, with a tolerance that suits the dtype."""
     backend: Any = choose_backend(replace(options, **case.options))  # type: ignore[arg-type]
-    tolerance = TOLERANCES[_dtype(backend)] * (4 if case.deep else 1)
+    tolerance = TOLERANCES[_dtype_name(backend)] * (4 if case.is_whole_model else 1)
     if case.quantises:
-        tolerance = FP8_TOLERANCE * (2 if case.deep else 1)
-    return _verdict(case, backend, CpuBackend(), tolerance)
+        tolerance = FP8_TOLERANCE * (2 if case.is_whole_model else 1)
+    return _compare_backends(case, backend, CpuBackend(), tolerance)
 
 
-def _compare_fp8(case: Case, options: EngineOptions) -> Verdict:
-    """The kernels keep activations in floats, so a closer check needs PyTorch's CPU device, which
-    rounds them as the card does. Between two products, rounding tips a few codes."""
+def compare_fp8_with_torch_cpu(case: Case, options: EngineOptions) -> CheckResult:
+    """Run a case with FP8 activations on the device and on PyTorch's CPU, with a tight tolerance.
+
+    The CPU kernels keep activations in floats, but PyTorch's CPU device rounds them as the
+    accelerator does. Experts get more room: between two products, rounding changes a few codes.
+    """
     options = replace(options, **case.options)  # type: ignore[arg-type]
     backend: Any = choose_backend(options)
-    twin: Any = choose_backend(
-        replace(options, device="cpu", dtype=_dtype(backend), graph_mode="auto")
+    reference: Any = choose_backend(
+        replace(options, device="cpu", dtype=_dtype_name(backend), graph_mode="auto")
     )
-    twin.device.fp8_max = backend.device.fp8_max
-    return _verdict(case, backend, twin, 0.06 if "experts" in case.options else 0.015)
+    reference.device.fp8_max = backend.device.fp8_max
+    return _compare_backends(case, backend, reference, 0.06 if "experts" in case.options else 0.015)
 
 
-def _dtype(backend: Any) -> str:
+def _dtype_name(backend: Any) -> str:
+    """Return the name of the dtype that a PyTorch backend computes in, such as "bfloat16"."""
     return str(backend.dtype).removeprefix("torch.")
 
 
-def _verdict(case: Case, backend: Backend, reference: Backend, tolerance: float) -> Verdict:
-    (expected, _), (actual, seconds) = _run(reference, case), _run(backend, case)
-    # Step by step, so that the prompts' many rows cannot hide a fault in decoding.
-    groups = zip(actual, expected, strict=True)
-    errors = [np.linalg.norm(a - b, axis=1) / np.linalg.norm(b, axis=1) for a, b in groups]
-    error = np.max([(np.median if case.deep else np.max)(own) for own in errors])
-    return Verdict("", float(error), tolerance, seconds * 1e3)
+def _compare_backends(
+    case: Case, backend: Backend, reference: Backend, tolerance: float
+) -> CheckResult:
+    """Run a case on two backends, and return the relative error of the rows, in an unnamed result.
+
+    It is the worst row's error for one operation, and the median row's for a whole model.
+    """
+    expected, _ = _run_case(reference, case)
+    actual, seconds = _run_case(backend, case)
+    # Group by group, so that the prompts' many rows cannot hide a fault in decoding.
+    group_errors = []
+    for actual_rows, expected_rows in zip(actual, expected, strict=True):
+        differences = np.linalg.norm(actual_rows - expected_rows, axis=1)
+        row_errors = differences / np.linalg.norm(expected_rows, axis=1)
+        group_errors.append(np.median(row_errors) if case.is_whole_model else np.max(row_errors))
+    return CheckResult("", float(np.max(group_errors)), tolerance, seconds * 1e3)
 
 
-def _load(backend: Backend, case: Case) -> Callable[[Batch], Any]:
-    source = RandomTensors(case.fp8)
+def load_case(backend: Backend, case: Case) -> Callable[[Batch], Any]:
+    """Give a backend the case's random weights and a KV cache, and return its compiled trunk."""
+    source = RandomTensors(case.has_fp8_weights)
     for weight in case.weights:
         backend.load(weight, source)
-    backend.allocate_cache(case.cache, 72, 16)
+    backend.allocate_cache(case.cache, num_blocks=72, block_size=16)
     limits, ropes = replace(LIMITS, hidden_size=case.width), [case.rope]
     if case.vision:
         limits = replace(limits, max_patches=256, patches_per_token=4)
@@ -106,24 +128,34 @@ def _load(backend: Backend, case: Case) -> Callable[[Batch], Any]:
     return backend.compile_trunk(case.trunk)
 
 
-def _batch(case: Case, step: list[tuple[int, int]]) -> Batch:
-    chunks = [Chunk(*own, list(range(71 - index, 0, -3))) for index, own in enumerate(step)]
+def make_batch(case: Case, step: list[tuple[int, int]]) -> Batch:
+    """Return a repeatable batch of random tokens, with a request for each (start, size)."""
+    chunks = [
+        Chunk(start, size, blocks=list(range(71 - index, 0, -3)))  # interleaved, and descending
+        for index, (start, size) in enumerate(step)
+    ]
     positions = np.concatenate([np.arange(start, start + size) for start, size in step])
-    tokens = np.random.default_rng(len(positions) + step[0][0]).integers(VOCAB, size=len(positions))
+    tokens = np.random.default_rng(len(positions) + step[0][0]).integers(
+        VOCAB_SIZE, size=len(positions)
+    )
     if case.rope.axes:
         positions = np.stack([positions, positions // 2, positions % 7], 1).ravel()
     return Batch(tokens.tolist(), positions.tolist(), chunks, list(range(len(tokens))))
 
 
-def _run(backend: Backend, case: Case) -> tuple[list[NDArray[np.float32]], float]:
-    """The rows of each step with a prompt, of the rest, and of any image; and a step's time."""
-    trunk, batches = _load(backend, case), [_batch(case, step) for step in STEPS]
+def _run_case(backend: Backend, case: Case) -> tuple[list[NDArray[np.float32]], float]:
+    """Run a case through STEPS, and return its rows in groups and a decoding step's median time.
+
+    There is a group for each step with a prompt, one for all the rest, and one for any image.
+    """
+    trunk = load_case(backend, case)
+    batches = [make_batch(case, step) for step in STEPS]
     image = []
     if tower := case.vision:
         pixels = np.random.default_rng(0).standard_normal((168, 196, 3), np.float32)
-        image = [
-            backend.compile_encoder(tower, tower.embedding.inputs)(tower.patchify(pixels)[0]).copy()
-        ]
+        encode = backend.compile_encoder(tower, tower.embedding.inputs)
+        patches, _ = tower.patchify(pixels)
+        image = [encode(patches).copy()]
         batches[0] = replace(batches[0], embedding_indices=list(range(5, 47)), embeddings=image)
     rows, times = [], []
     for batch in batches:
@@ -133,31 +165,50 @@ def _run(backend: Backend, case: Case) -> tuple[list[NDArray[np.float32]], float
     return [*rows[:3], np.concatenate(rows[3:]), *image], float(np.median(times[3:]))
 
 
-def _compare_sampling(case: Case, options: EngineOptions) -> Verdict:
-    """The error is the share of draws and scores that differ. Rounding may tip a rare one."""
+def _compare_sampling(case: Case, options: EngineOptions) -> CheckResult:
+    """Sample and compute logprobs on the device and on the CPU kernels, with varied settings.
+
+    The error is the share of tokens and logprobs that differ. Rounding may change a rare one.
+    """
     random = np.random.default_rng(0)
 
-    def draw(index: int) -> SamplingMetadata:
-        bias, allowed = {int(random.integers(WIDTH)): 3.0}, random.random(WIDTH) < 0.5
-        adjusted = (1.3, range(0, WIDTH, 3), bias, allowed) if index % 5 == 0 else ()
-        filters = {"top_k": [0, 1, 5, 70][index % 4], "top_p": [1, 0.9, 0.3][index % 3]}
-        filters["min_p"] = 0.2 * (index % 11 < 3)
-        settings: dict[str, Any] = {"temperature": index % 7 / 4, "uniform": random.random()}
-        return SamplingMetadata(*adjusted, **settings, **filters)  # type: ignore[arg-type,misc]
-
-    draws, results, seconds = [draw(index) for index in range(128)], [], 0.0
-    for backend in (CpuBackend(), choose_backend(options)):
-        hidden = _load(backend, case)(_batch(case, STEPS[0]))
-        logits = backend.compile_head(lambda ops, x: ops.scale(x, 3), WIDTH)(hidden[:128])
-        limited = [i for i, own in enumerate(draws) if own.top_k]  # so a fused filter can take them
-        tokens = backend.sample(logits, draws, WIDTH)
-        tokens += backend.sample(logits[limited], [draws[i] for i in limited], WIDTH)
-        start = time.perf_counter()
-        backend.sample(logits, draws, WIDTH)
-        seconds = time.perf_counter() - start
-        scores = backend.compute_logprobs(logits, range(128), 1)
-        results.append(
-            [*tokens, *(n for own in scores for n in (own.logprob, own.top_logprobs[0][1]))]
+    def make_metadata(index: int) -> SamplingMetadata:
+        """Return one row's settings. Their periods differ, so the rows cover many combinations."""
+        logit_bias = {int(random.integers(WIDTH)): 3.0}
+        allowed_mask = random.random(WIDTH) < 0.5
+        metadata = SamplingMetadata(
+            temperature=index % 7 / 4,
+            top_k=[0, 1, 5, 70][index % 4],
+            top_p=[1, 0.9, 0.3][index % 3],
+            min_p=0.2 if index % 11 < 3 else 0.0,
+            uniform=random.random(),
         )
+        if index % 5:
+            return metadata
+        return replace(
+            metadata,
+            repetition_penalty=1.3,
+            seen_tokens=range(0, WIDTH, 3),
+            logit_bias=logit_bias,
+            allowed_mask=allowed_mask,
+        )
+
+    metadata = [make_metadata(index) for index in range(128)]
+    # These rows are sampled again alone, so that a fused filter can take them.
+    top_k_rows = [index for index, row in enumerate(metadata) if row.top_k]
+    results = []
+    seconds = 0.0
+    for backend in (CpuBackend(), choose_backend(options)):
+        hidden = load_case(backend, case)(make_batch(case, STEPS[0]))
+        logits = backend.compile_head(lambda ops, x: ops.scale(x, 3), WIDTH)(hidden[:128])
+        tokens = backend.sample(logits, metadata, WIDTH)
+        tokens += backend.sample(logits[top_k_rows], [metadata[row] for row in top_k_rows], WIDTH)
+        start = time.perf_counter()
+        backend.sample(logits, metadata, WIDTH)
+        seconds = time.perf_counter() - start
+        numbers: list[float] = [*tokens]
+        for entry in backend.compute_logprobs(logits, range(128), 1):
+            numbers += [entry.logprob, entry.top_logprobs[0][1]]
+        results.append(numbers)
     differing = ~np.isclose(results[0], results[1], rtol=0, atol=1e-3)
-    return Verdict("", float(differing.mean()), 0.01, seconds * 1e3)
+    return CheckResult("", float(differing.mean()), 0.01, seconds * 1e3)
