@@ -1,3 +1,4 @@
+// The Python extension module `_kernels`. backends/cpu/_kernels.pyi documents what it exports.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/function.h>
@@ -8,7 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "runtime/program.h"
-#include "runtime/team.h"
+#include "runtime/shm_communicator.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -19,31 +20,37 @@ namespace {
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 using FloatRows = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
 using ByteRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using DenseRows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using ContiguousFloatRows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+// Python passes a SequenceChunk and a SamplingMetadata as tuples of their fields.
 using ChunkFields = std::tuple<int, int, std::vector<int>>;
-using DrawFields = std::tuple<float, int, double, float, double>;
+using SamplingFields = std::tuple<float, int, double, float, double>;
 
-Logits as_logits(const FloatRows& array) {
+// Returns a view of logits, or of any other rows of floats. Each row must be contiguous.
+LogitsView as_logits(const FloatRows& array) {
   require(array.shape(1) > 0 && array.shape(1) < 1 << 28, "rows of an impossible width");
   require(array.size() == 0 || array.shape(1) == 1 || array.stride(1) == 1,
           "rows must be contiguous");
   return {array.data(), int(array.shape(0)), int(array.shape(1)), size_t(array.stride(0))};
 }
 
-Draw as_draw(const DrawFields& fields) {
-  return std::apply([](auto... field) { return Draw{field...}; }, fields);
+SamplingMetadata as_sampling_metadata(const SamplingFields& fields) {
+  return std::apply([](auto... field) { return SamplingMetadata{field...}; }, fields);
 }
 
-auto as_tuple(const Work& work) {
-  return std::tuple(work.bytes, work.float_operations, work.integer_operations);
+auto as_tuple(const WorkCounters& counters) {
+  return std::tuple(counters.bytes, counters.float_ops, counters.integer_ops);
 }
 
-Matrix describe(Format format, int experts, int outputs, int inputs, bool gated) {
-  require(experts > 0 && outputs > 0 && inputs > 0, "an empty matrix");
-  require(std::max(outputs, inputs) < 1 << 24 && experts < 1 << 12, "too large a matrix");
-  return {format, experts, outputs, inputs, gated, nullptr};
+// Checks a matrix's dimensions, and returns a PackedMatrix that has no memory yet.
+PackedMatrix make_matrix(Format format, int num_experts, int out_features, int in_features,
+                         bool gated) {
+  require(num_experts > 0 && out_features > 0 && in_features > 0, "an empty matrix");
+  require(std::max(out_features, in_features) < 1 << 24 && num_experts < 1 << 12,
+          "too large a matrix");
+  return {format, num_experts, out_features, in_features, gated, nullptr};
 }
 
+// Exports the types that hold weights, activations and the KV cache.
 void bind_storage(nb::module_& module) {
   nb::enum_<Format>(module, "Format")
       .value("float32", Format::kFloat32)
@@ -55,14 +62,17 @@ void bind_storage(nb::module_& module) {
       .value("int8", Format::kInt8)
       .value("int6", Format::kInt6)
       .value("int4", Format::kInt4);
-  nb::class_<Matrix>(module, "Matrix")
-      .def("start_at", [](Matrix& matrix, int first) { matrix.first = first; })
-      .def("watch_inputs",
-           [](Matrix& matrix) { matrix.input_peaks = std::make_shared<Floats>(matrix.experts); })
-      .def("input_peaks", [](const Matrix& matrix) {
-        return matrix.input_peaks ? *matrix.input_peaks : Floats{};
+  nb::class_<PackedMatrix>(module, "PackedMatrix")
+      .def("set_shard_offset",
+           [](PackedMatrix& matrix, int offset) { matrix.shard_offset = offset; })
+      .def("track_input_absmax",
+           [](PackedMatrix& matrix) {
+             matrix.input_absmax = std::make_shared<Floats>(matrix.num_experts);
+           })
+      .def("input_absmax", [](const PackedMatrix& matrix) {
+        return matrix.input_absmax ? *matrix.input_absmax : Floats{};
       });
-  module.attr("PACK_ROWS") = kPackRows;
+  module.attr("PACK_ROW_ALIGNMENT") = kPackRowAlignment;
 
   nb::class_<Buffer>(module, "Buffer").def(nb::init<>());
   nb::class_<Tensor>(module, "Tensor")
@@ -70,11 +80,11 @@ void bind_storage(nb::module_& module) {
       .def("columns", &Tensor::columns)
       .def("write",
            [](const Tensor& tensor, const FloatRows& array) {
-             Logits rows = as_logits(array);
-             require(rows.width == tensor.width(), "the array does not fit the tensor");
-             tensor.resize(rows.rows);
-             for (int row = 0; row < rows.rows; ++row)
-               std::copy_n(rows[row], rows.width, tensor[row]);
+             LogitsView source = as_logits(array);
+             require(source.vocab_size == tensor.width(), "the array does not fit the tensor");
+             tensor.resize(source.num_rows);
+             for (int row = 0; row < source.num_rows; ++row)
+               std::copy_n(source[row], source.vocab_size, tensor[row]);
            })
       .def("view", [](const Tensor& tensor) {
         nb::capsule owner(new Memory(tensor.memory()),
@@ -84,149 +94,165 @@ void bind_storage(nb::module_& module) {
             {tensor.stride(), 1});
       });
 
-  nb::enum_<Cells>(module, "Cells")
-      .value("float16", Cells::kFloat16)
-      .value("int16", Cells::kInt16)
-      .value("int8", Cells::kInt8);
+  nb::enum_<KvDtype>(module, "KvDtype")
+      .value("float16", KvDtype::kFloat16)
+      .value("int16", KvDtype::kInt16)
+      .value("int8", KvDtype::kInt8);
   nb::class_<KvCache>(module, "KvCache")
-      .def(nb::init<int, int, int, int, Cells, int, int>())
+      .def(nb::init<int, int, int, int, KvDtype, int, int>())
       .def(
           "view",
           [](const KvCache& cache) {
             return nb::ndarray<nb::numpy, uint8_t, nb::ndim<5>>(
-                cache.data(), {cache.slabs(), size_t(cache.layers), size_t(cache.heads),
-                               KvCache::kSlabPages, KvCache::kPageSlots * cache.slot_bytes()});
+                cache.data(),
+                {cache.num_slabs(), size_t(cache.num_layers), size_t(cache.num_kv_heads),
+                 KvCache::kSlabPages, KvCache::kPageSlots * cache.slot_bytes()});
           },
           nb::rv_policy::reference_internal)
-      .def_static("slot_bytes", nb::overload_cast<int, int, Cells>(&KvCache::slot_bytes));
+      .def_static("slot_bytes", nb::overload_cast<int, int, KvDtype>(&KvCache::slot_bytes));
   module.attr("PAGE_SLOTS") = KvCache::kPageSlots;
 }
 
+// Exports Device, with the kernels that run at once instead of being recorded.
 void bind_device(nb::module_& module) {
   module.def("instruction_sets", instruction_sets);
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int, const std::vector<std::vector<int>>&,
                     std::vector<int>>())
       .def("matrix_bytes",
-           [](Device& device, Format format, int experts, int outputs, int inputs, bool gated) {
-             return device.kernels.matrix_bytes(describe(format, experts, outputs, inputs, gated));
+           [](Device& device, Format format, int num_experts, int out_features, int in_features,
+              bool gated) {
+             return device.kernels.matrix_bytes(
+                 make_matrix(format, num_experts, out_features, in_features, gated));
            })
-      .def("matrix",
-           [](Device& device, Format format, int experts, int outputs, int inputs, bool gated) {
-             return device.allocate(describe(format, experts, outputs, inputs, gated));
+      .def("allocate_matrix",
+           [](Device& device, Format format, int num_experts, int out_features, int in_features,
+              bool gated) {
+             return device.allocate_matrix(
+                 make_matrix(format, num_experts, out_features, in_features, gated));
            })
       .def(
-          "measure_limits",
+          "measure_roofline",
           [](Device& device, size_t bytes) {
             std::lock_guard lock(device.mutex);
-            return as_tuple(device.kernels.measure_limits(device.pool, bytes));
+            return as_tuple(device.kernels.measure_roofline(device.pool, bytes));
           },
           WithoutGil())
       .def(
           "pack",
-          [](Device& device, const Matrix& matrix, const ByteRows& rows, Format format, int expert,
-             int first, bool up, const DenseRows& scales) {
-            size_t item = format == Format::kFloat32 ? 4 : format == Format::kFloat8 ? 1 : 2;
-            require(
-                scales.size() == (item == 1) * rows.shape(0) * ceil_div(matrix.inputs, kScaleGroup),
-                "the scales do not fit the rows");
-            require(rows.shape(1) == matrix.inputs * item, "the rows do not fit the matrix");
+          [](Device& device, const PackedMatrix& matrix, const ByteRows& rows, Format format,
+             int expert, int first_row, bool is_up_proj, const ContiguousFloatRows& scales) {
+            size_t item_bytes = format == Format::kFloat32 ? 4 : format == Format::kFloat8 ? 1 : 2;
+            require(scales.size() == (item_bytes == 1) * rows.shape(0) *
+                                         ceil_div(matrix.in_features, kScaleGroupSize),
+                    "the scales do not fit the rows");
+            require(rows.shape(1) == matrix.in_features * item_bytes,
+                    "the rows do not fit the matrix");
             std::lock_guard lock(device.mutex);
             device.kernels.pack(device.pool, matrix,
-                                {rows.data(), format, expert, first, int(rows.shape(0)), up,
-                                 item == 1 ? scales.data() : nullptr});
+                                {rows.data(), format, expert, first_row, int(rows.shape(0)),
+                                 is_up_proj, item_bytes == 1 ? scales.data() : nullptr});
           },
           WithoutGil())
       .def(
           "sample",
-          [](Device& device, const FloatRows& logits, const std::vector<DrawFields>& fields) {
-            std::vector<Draw> draws;
-            for (const DrawFields& row : fields) draws.push_back(as_draw(row));
+          [](Device& device, const FloatRows& logits, const std::vector<SamplingFields>& fields) {
+            std::vector<SamplingMetadata> sampling;
+            for (const SamplingFields& row : fields) sampling.push_back(as_sampling_metadata(row));
             std::lock_guard lock(device.mutex);
-            return device.kernels.sample(device.pool, as_logits(logits), draws);
+            return device.kernels.sample(device.pool, as_logits(logits), sampling);
           },
           WithoutGil())
-      .def("distribution",
-           [](Device& device, const FloatRows& logits, const DrawFields& fields) {
-             return device.kernels.distribution(as_logits(logits), as_draw(fields));
+      .def("sampling_probs",
+           [](Device& device, const FloatRows& logits, const SamplingFields& fields) {
+             return device.kernels.sampling_probs(as_logits(logits), as_sampling_metadata(fields));
            })
       .def(
-          "score",
-          [](Device& device, const FloatRows& logits, const std::vector<int>& tokens, int best) {
+          "compute_logprobs",
+          [](Device& device, const FloatRows& logits, const std::vector<int>& tokens, int num_top) {
             std::lock_guard lock(device.mutex);
-            std::vector<std::tuple<float, int, decltype(Score::best)>> scores;
-            for (Score& row : device.kernels.score(device.pool, as_logits(logits), tokens, best))
-              scores.emplace_back(row.logprob, row.rank, std::move(row.best));
-            return scores;
+            std::vector<std::tuple<float, int, decltype(TokenLogprobs::top_logprobs)>> results;
+            for (TokenLogprobs& row :
+                 device.kernels.compute_logprobs(device.pool, as_logits(logits), tokens, num_top))
+              results.emplace_back(row.logprob, row.rank, std::move(row.top_logprobs));
+            return results;
           },
           WithoutGil());
 }
 
-// A method of Program that records a call of `kernel`.
+// Returns a function that records a call of `kernel`, to be bound as a method of Program.
 template <class... Arguments>
-auto recorder(void (*Kernels::*kernel)(const Step&, Arguments...)) {
+auto make_recorder(void (*Kernels::*kernel)(const OpContext&, Arguments...)) {
   return
       [kernel](Program& program, Arguments... arguments) { program.record(kernel, arguments...); };
 }
 
+// Exports Program, with a method that records each operation, and the types of their arguments.
 void bind_program(nb::module_& module) {
-  nb::class_<Routing>(module, "Routing").def(nb::init<bool, bool, float, float, int, int, int>());
-  nb::class_<Team>(module, "Team")
+  nb::class_<RoutingConfig>(module, "RoutingConfig")
+      .def(nb::init<bool, bool, float, float, int, int, int>());
+  nb::class_<ShmCommunicator>(module, "ShmCommunicator")
       .def(nb::init<int, int, int>())
-      .def_static("bytes", &Team::bytes)
-      .def("disband", &Team::disband);
+      .def_static("shared_bytes", &ShmCommunicator::shared_bytes)
+      .def("abort", &ShmCommunicator::abort);
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Device>, bool>())
       .def("take_costs",
            [](Program& program) {
              std::vector<std::tuple<double, double, double, double>> costs;
-             for (auto [seconds, work] : program.take_costs())
-               costs.push_back(std::tuple_cat(std::tuple(seconds), as_tuple(work)));
+             for (auto [seconds, counters] : program.take_costs())
+               costs.push_back(std::tuple_cat(std::tuple(seconds), as_tuple(counters)));
              return costs;
            })
       .def("sum_ranks",
-           [](Program& program, Tensor out, Tensor in, std::shared_ptr<Team> team) {
-             program.record_call([=](const Step& step) { team->sum(step, out, in); });
+           [](Program& program, Tensor out, Tensor in,
+              std::shared_ptr<ShmCommunicator> communicator) {
+             program.record_call(
+                 [=](const OpContext& ctx) { communicator->all_reduce(ctx, out, in); });
            })
       .def("gather_ranks",
            [](Program& program, Tensor out, Tensor in, std::vector<int> widths,
-              std::shared_ptr<Team> team) {
-             program.record_call([=](const Step& step) { team->gather(step, out, in, widths); });
+              std::shared_ptr<ShmCommunicator> communicator) {
+             program.record_call(
+                 [=](const OpContext& ctx) { communicator->gather(ctx, out, in, widths); });
            })
-      .def("call_back",
-           [](Program& program, std::function<void()> call) {
-             program.record_call([=](const Step&) { call(); });
+      .def("record_callback",
+           [](Program& program, std::function<void()> callback) {
+             program.record_call([=](const OpContext&) { callback(); });
            })
-      .def("embed", recorder(&Kernels::embed))
-      .def("linear", recorder(&Kernels::linear))
-      .def("linear_per_head", recorder(&Kernels::linear_per_head))
-      .def("norm", recorder(&Kernels::norm))
-      .def("rotation", recorder(&Kernels::rotation))
-      .def("rope", recorder(&Kernels::rope))
-      .def("attention", recorder(&Kernels::attention))
-      .def("latent_attention", recorder(&Kernels::latent_attention))
-      .def("patch_attention", recorder(&Kernels::patch_attention))
-      .def("route", recorder(&Kernels::route))
-      .def("experts", recorder(&Kernels::experts))
-      .def("concat", recorder(&Kernels::concat))
-      .def("join_rows", recorder(&Kernels::join_rows))
-      .def("gelu", recorder(&Kernels::gelu))
-      .def("select", recorder(&Kernels::select))
-      .def("scale", recorder(&Kernels::scale))
-      .def("add", recorder(&Kernels::add))
+      .def("embed", make_recorder(&Kernels::embed))
+      .def("linear", make_recorder(&Kernels::linear))
+      .def("linear_per_head", make_recorder(&Kernels::linear_per_head))
+      .def("norm", make_recorder(&Kernels::norm))
+      .def("rotation", make_recorder(&Kernels::rotation))
+      .def("rope", make_recorder(&Kernels::rope))
+      .def("attention", make_recorder(&Kernels::attention))
+      .def("latent_attention", make_recorder(&Kernels::latent_attention))
+      .def("patch_attention", make_recorder(&Kernels::patch_attention))
+      .def("route", make_recorder(&Kernels::route))
+      .def("experts", make_recorder(&Kernels::experts))
+      .def("concat", make_recorder(&Kernels::concat))
+      .def("join_rows", make_recorder(&Kernels::join_rows))
+      .def("gelu", make_recorder(&Kernels::gelu))
+      .def("select", make_recorder(&Kernels::select))
+      .def("scale", make_recorder(&Kernels::scale))
+      .def("add", make_recorder(&Kernels::add))
       .def(
           "run",
           [](Program& program, std::vector<int> tokens, std::vector<int> rope_positions,
-             std::vector<ChunkFields> chunks, std::vector<int> selected, std::vector<int> replaced,
-             const DenseRows& embeddings, const KvCache* cache) {
-            Batch batch{std::move(tokens), std::move(rope_positions), {}, std::move(selected)};
-            batch.embeddings = {std::move(replaced), {embeddings.data(), embeddings.size()}};
-            for (auto& [start, count, blocks] : chunks)
-              batch.chunks.push_back({start, count, std::move(blocks)});
+             std::vector<ChunkFields> chunks, std::vector<int> logits_indices,
+             std::vector<int> embedding_indices, const ContiguousFloatRows& embeddings,
+             const KvCache* cache) {
+            Batch batch{
+                std::move(tokens), std::move(rope_positions), {}, std::move(logits_indices)};
+            batch.embeddings = {std::move(embedding_indices),
+                                {embeddings.data(), embeddings.size()}};
+            for (auto& [start_pos, num_tokens, block_table] : chunks)
+              batch.chunks.push_back({start_pos, num_tokens, std::move(block_table)});
             program.run(batch, cache);
           },
-          "tokens"_a, "rope_positions"_a, "chunks"_a, "selected"_a, "replaced"_a, "embeddings"_a,
-          "cache"_a.none(), WithoutGil());
+          "tokens"_a, "rope_positions"_a, "chunks"_a, "logits_indices"_a, "embedding_indices"_a,
+          "embeddings"_a, "cache"_a.none(), WithoutGil());
 }
 
 }  // namespace

@@ -1,46 +1,50 @@
-// bfloat16 weights on AMX, which multiplies only bfloat16 by bfloat16. An activation goes in as two
-// of those, which keep 16 of its bits. Tiles sum in an order of their own, so even one row uses
-// them.
+// The bfloat16 weight format on AMX, which multiplies only bfloat16 by bfloat16. Each activation is
+// split into a high and a low bfloat16, which together keep 16 of its bits. Tiles add in a
+// different order from vectors, so even a single row uses them, to keep results independent of the
+// batch.
 #pragma once
 
 #include "formats/floats.h"
 
 namespace treadle::TREADLE_ISA {
 
-struct AmxBfloat16 : FloatFormat<Bfloat16Pair, 32> {
-  static constexpr int kRows = 2 * kAmxRows;
+struct AmxBfloat16Format : FloatFormat<Bfloat16Pair, 32> {
+  static constexpr int kMaxRows = 2 * kAmxRows;
 
-  struct Input {
-    uint16_t high[kDepth], low[kDepth];
+  struct ActivationBlock {
+    uint16_t high[kBlockK], low[kBlockK];
   };
 
-  static TREADLE_INLINE void prepare(Input& input, const float* values, int count) {
-    using Narrow = uint16_t __attribute__((vector_size(2 * kLanes)));
-    for (int k = 0; k < kDepth; k += kLanes) {
-      Vec x = load_some(values + k, count - k);
-      Words high = Bfloat16Pair::rounded(x), low = Bfloat16Pair::rounded(x - Vec(high << 16));
-      store(input.high + k, __builtin_convertvector(high, Narrow));
-      store(input.low + k, __builtin_convertvector(low, Narrow));
+  static TREADLE_INLINE void pack_activations(ActivationBlock& activations, const float* values,
+                                              int count) {
+    using HalfWidthU16 = uint16_t __attribute__((vector_size(2 * kLanes)));
+    for (int k = 0; k < kBlockK; k += kLanes) {
+      VecF32 x = load_partial(values + k, count - k);
+      VecU32 high = Bfloat16Pair::round_to_bf16(x),
+             low = Bfloat16Pair::round_to_bf16(x - VecF32(high << 16));
+      store(activations.high + k, __builtin_convertvector(high, HalfWidthU16));
+      store(activations.low + k, __builtin_convertvector(low, HalfWidthU16));
     }
   }
 
   template <int Rows>
-  static TREADLE_INLINE void multiply(StripSums* totals, const Input* inputs, Stream<Block> blocks,
-                                      int depth, Prefetcher ahead) {
-    using Tiles = SumTiles<(Rows > kAmxRows)>;
-    StripSums sums[kRows];  // whole tiles; the rows past `Rows` compute rubbish
-    std::memcpy(sums, totals, Rows * sizeof(StripSums));
+  static TREADLE_INLINE void multiply(StripAcc* acc, const ActivationBlock* activations,
+                                      BlockStream<WeightBlock> blocks, int num_blocks,
+                                      Prefetcher prefetcher) {
+    using Tiles = AccumulatorTiles<(Rows > kAmxRows)>;
+    StripAcc sums[kMaxRows];  // whole tiles; rows past `Rows` hold garbage and are dropped
+    std::memcpy(sums, acc, Rows * sizeof(StripAcc));
     Tiles::load(sums);
-    for (int k = 0; k < depth; ++k, inputs += Rows) {
-      const Block* block = &blocks[k];
-      ahead.next_block();
-      ahead.fetch<kFetches>();
+    for (int k = 0; k < num_blocks; ++k, activations += Rows) {
+      const WeightBlock* block = &blocks[k];
+      prefetcher.next_block();
+      prefetcher.prefetch<kPrefetchesPerBlock>();
       load_weight_tiles(block);
-      Tiles::multiply_add(inputs->high, sizeof(Input));
-      Tiles::multiply_add(inputs->low, sizeof(Input));
+      Tiles::multiply_add(activations->high, sizeof(ActivationBlock));
+      Tiles::multiply_add(activations->low, sizeof(ActivationBlock));
     }
     Tiles::store(sums);
-    std::memcpy(totals, sums, Rows * sizeof(StripSums));
+    std::memcpy(acc, sums, Rows * sizeof(StripAcc));
   }
 };
 

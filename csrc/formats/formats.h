@@ -1,12 +1,60 @@
-// A format says how weights are stored and multiplied. It has
+// Maps each `Format` to the type that implements it, and says how to add a weight format.
 //
-//   Block             kDepth inputs of a strip: kTilePanels panels of kLanes outputs each
-//   encode, decode    between one panel of a block and its kDepth columns, one lane an output
-//   Input             the form in which it wants kDepth activations of one row
-//   multiply          adds blocks times the Inputs of up to kRows rows to their sums, and asks its
-//                     prefetcher for kFetches lines a block
-//   prepare           makes an Input; or, if that is costly, `quantise` makes kLanes of them
-//   Expanded, expand  if decoding is costly, a format that many rows multiply faster
+// A format is a struct of types, constants and static functions that says how one block of weights
+// is stored and multiplied. Packing, embedding lookup, threading, bias and experts are written
+// once, in kernels/packing.h and kernels/matmul.h, as templates over that struct. They use these
+// terms:
+//
+//   panel   kLanes consecutive outputs (rows of the weight matrix), one in each lane of a vector
+//   column  one input's weights for a panel, as a VecF32
+//   strip   kTilePanels panels, which are multiplied together
+//   block   kBlockK consecutive columns of a strip
+//   tile    the accumulators of a few rows of activations for one strip
+//
+// To add a format:
+//
+// 1. Write the struct in a new header in this folder. FloatFormat in floats.h is the simplest
+//    example, and Int16Format in int16.h the simplest that quantises. It must have these members:
+//
+//    kBlockK              The number of columns in a block, a multiple of 16.
+//    kMaxRows             The most rows that one call of `multiply` takes.
+//    kPrefetchesPerBlock  The number of cache lines that `multiply` prefetches for each block.
+//    WeightBlock          A plain struct that stores one block, with any scales. It must fit in
+//                         kSliceBytes (kernels/matmul.h). Padding panels stay as zero bytes.
+//    ActivationBlock      A plain struct that stores kBlockK activations of one row.
+//
+//    void encode(WeightBlock& block, int panel, VecF32* columns)
+//        Stores kBlockK columns as one panel of the block. It may overwrite `columns`.
+//    void decode(const WeightBlock& block, int panel, VecF32* columns)
+//        Reads one panel's columns back, for embedding lookup.
+//    void pack_activations(ActivationBlock& activations, const float* values, int count)
+//        Fills `activations` from `values`, with zeros past `count`. Every thread does this for
+//        itself. If that is too costly, leave it out, make kBlockK equal to kGroupSize, and define
+//        ActivationBlock::quantise(ActivationBlock* out, int count, VecF32* group) instead. That
+//        runs once for all threads, and makes `count` blocks, one from each lane of `group`.
+//    template <int Rows>
+//    void multiply(StripAcc* acc, const ActivationBlock* activations,
+//                  BlockStream<WeightBlock> blocks, int num_blocks, Prefetcher prefetcher)
+//        Adds the product of activations[num_blocks][Rows] and the blocks to acc[Rows]. For each
+//        block it calls prefetcher.next_block(), then prefetches kPrefetchesPerBlock lines. A row's
+//        result must not depend on Rows, nor on how the blocks are divided among calls.
+//
+//    If decoding is costly, also define ExpandedFormat, a format with the same ActivationBlock and
+//    bit-identical results, and expand(ExpandedFormat::WeightBlock&, const WeightBlock&). More than
+//    kMaxRows rows then share blocks that are expanded once.
+//
+//    Two kinds of format need only a small codec in place of all this. For rotated integers of up
+//    to 8 bits, write one in integer_codecs.h and pass it to IntegerFormat or SubByteFormat
+//    (integers.h). For weights that decode to floats, pass one to CompressedFormat (compressed.h).
+//
+// 2. Add an enumerator at the end of `Format` in runtime/matrix.h.
+// 3. Include the header below, and add a case to `dispatch_format`.
+// 4. Export the enumerator in `bind_storage` in bindings.cpp, and list it in
+//    src/treadle/backends/cpu/_kernels.pyi.
+// 5. Make the loader choose it. The weight store in src/treadle/backends/cpu/ looks up the value of
+//    --quantization in `Format` by name, so add the name to that option's choices.
+// 6. Add it to the list of formats in tests/native/compare.cpp, which compares instruction sets,
+//    and test its accuracy from Python.
 #pragma once
 
 #include "formats/float8.h"
@@ -22,29 +70,30 @@
 namespace treadle::TREADLE_ISA {
 
 #ifdef TREADLE_AMX
-using Bfloat16 = AmxBfloat16;
+using Bfloat16Format = AmxBfloat16Format;
 #else
-using Bfloat16 = FloatFormat<Bfloat16Pair>;
-struct TileScope {};
+using Bfloat16Format = FloatFormat<Bfloat16Pair>;
+struct AmxTileScope {};  // without AMX there is nothing to configure
 #endif
 
-// Unpacking pays only with AVX-512's registers, and AMX's tiles read straight from memory.
-using PackedBfloat16 =
-    std::conditional_t<kLanes == 16 && std::is_same_v<Bfloat16, FloatFormat<Bfloat16Pair>>,
-                       CodedFormat<PackedBfloat16Codes, Bfloat16Pair>, Bfloat16>;
+// Packed bfloat16 falls back to plain bfloat16 except on AVX-512 without AMX. Unpacking pays only
+// with AVX-512's registers, and AMX's tiles read straight from memory.
+using PackedBfloat16Format =
+    std::conditional_t<kLanes == 16 && std::is_same_v<Bfloat16Format, FloatFormat<Bfloat16Pair>>,
+                       CompressedFormat<PackedBfloat16Codec, Bfloat16Pair>, Bfloat16Format>;
 
-// Calls body(F{}) with the type that implements `format`.
-inline auto with_format(Format format, auto body) {
+// Calls body(F{}), where F is the type that implements `format`, and returns its result.
+inline auto dispatch_format(Format format, auto body) {
   switch (format) {
     case Format::kFloat32: return body(FloatFormat<Float32Pair>{});
     case Format::kFloat16: return body(FloatFormat<Float16Pair>{});
-    case Format::kBfloat16: return body(Bfloat16{});
-    case Format::kFloat8: return body(Float8{});
-    case Format::kPackedBfloat16: return body(PackedBfloat16{});
-    case Format::kInt16: return body(Int16{});
-    case Format::kInt8: return body(IntegerFormat<Int8Codes>{});
-    case Format::kInt6: return body(NarrowFormat<Int6Codes>{});
-    case Format::kInt4: return body(NarrowFormat<Int4Codes>{});
+    case Format::kBfloat16: return body(Bfloat16Format{});
+    case Format::kFloat8: return body(Float8Format{});
+    case Format::kPackedBfloat16: return body(PackedBfloat16Format{});
+    case Format::kInt16: return body(Int16Format{});
+    case Format::kInt8: return body(IntegerFormat<Int8Codec>{});
+    case Format::kInt6: return body(SubByteFormat<Int6Codec>{});
+    case Format::kInt4: return body(SubByteFormat<Int4Codec>{});
   }
   throw std::invalid_argument("unknown weight format");
 }

@@ -1,164 +1,200 @@
-// Paged attention: writes the batch into the cache, then shares out the reading.
+// Paged attention. It writes the batch's keys and values to the KV cache, then divides the queries
+// and the spans of their context among the threads. kernels/attention_span.h does the arithmetic.
 #pragma once
 
 #include "kernels/attention_span.h"
 
 namespace treadle::TREADLE_ISA {
 
-// Queries that go through the context together, so that a span is fetched once for them all.
-inline constexpr int kBundleQueries = 48;
+// This many queries go through the context together, so that a span is fetched once for them all.
+inline constexpr int kQueryBlockSize = 48;
 
-struct Bundle {
-  int head;  // of the cache
+// A block of queries that use the same KV head, with the range of spans that they attend to.
+struct QueryBlock {
+  int kv_head;
   std::span<const Query> queries;
   int first_span, end_span;
 };
 
-template <class Cell>
-class Attention {
+// Computes one layer's attention over a cache that stores elements of type KvT. An object serves
+// one call of `run`, and the batch's keys and values must already be in the cache.
+template <class KvT>
+class PagedAttention {
  public:
-  Attention(const Step& step, int layer, float scale, bool causal = true)
-      : pool_(step.pool),
-        batch_(step.batch),
-        cache_(*step.cache),
+  PagedAttention(const OpContext& ctx, int layer, float scale, bool causal = true)
+      : pool_(ctx.pool),
+        batch_(ctx.batch),
+        cache_(*ctx.cache),
         layer_(layer),
         scale_(scale),
         causal_(causal) {}
 
-  void read(const Tensor& out, const Tensor& queries, int window, const Tensor& partials) {
+  // Writes the attention of `queries`, [tokens][heads * head_dim], to `out`, [tokens][heads *
+  // value_dim]. A `window` of 0 means no sliding window. `partials` is scratch.
+  void run(const Tensor& out, const Tensor& queries, int window, const Tensor& partials) {
     plan(out, queries, window);
-    // With too few bundles to keep the threads busy, their spans become the tasks.
-    bool long_context = std::ranges::any_of(
-        bundles_, [](const Bundle& bundle) { return bundle.end_span - bundle.first_span > 1; });
-    if (long_context && int(bundles_.size()) < 4 * (pool_.size() - 1)) read_by_span(partials);
-    else read_by_bundle();
+    // With too few query blocks to keep the threads busy, their spans become the tasks.
+    bool long_context = std::ranges::any_of(query_blocks_, [](const QueryBlock& block) {
+      return block.end_span - block.first_span > 1;
+    });
+    if (long_context && int(query_blocks_.size()) < 4 * (pool_.size() - 1)) run_split_kv(partials);
+    else run_by_query_block();
   }
 
  private:
-  // Whether two sequences hold the whole of a span in the same blocks: a cached prefix.
-  bool share_span(const Chunk& a, const Chunk& b, int span) const {
+  // Returns whether two chunks can read a span from the same pages: either they are one chunk, or
+  // the whole span lies in a cached prefix that they share.
+  bool shares_span(const SequenceChunk& a, const SequenceChunk& b, int span) const {
     if (&a == &b) return true;
-    int start = span * kSpan, end = start + kSpan;
-    if (a.start < end || b.start < end) return false;
-    int first = start / cache_.block_size, last = ceil_div(end, cache_.block_size);
-    return std::equal(a.blocks.begin() + first, a.blocks.begin() + last, b.blocks.begin() + first);
+    int start = span * kSpanSlots, end = start + kSpanSlots;
+    if (a.start_pos < end || b.start_pos < end) return false;
+    int first_block = start / cache_.block_size, end_block = ceil_div(end, cache_.block_size);
+    return std::equal(a.block_table.begin() + first_block, a.block_table.begin() + end_block,
+                      b.block_table.begin() + first_block);
   }
 
+  // Makes a Query for each head of each token, and groups them into blocks. Neighbouring sequences
+  // that share their first span may share a block.
   void plan(const Tensor& out, const Tensor& queries, int window) {
-    int size = cache_.head_dim, group = queries.width() / size / cache_.heads;
-    queries_.reserve(size_t(queries.rows()) * cache_.heads * group);  // bundles point into it
-    for (int head = 0; head < cache_.heads; ++head) {
-      size_t unbundled = queries_.size();
-      for (int row = 0; const Chunk& chunk : batch_.chunks) {
-        for (int end = chunk.start + 1; end <= chunk.start + chunk.count; ++end, ++row) {
+    int head_dim = cache_.head_dim,
+        queries_per_kv_head = queries.width() / head_dim / cache_.num_kv_heads;
+    // Blocks point into `queries_`, so it must not reallocate.
+    queries_.reserve(size_t(queries.rows()) * cache_.num_kv_heads * queries_per_kv_head);
+    for (int kv_head = 0; kv_head < cache_.num_kv_heads; ++kv_head) {
+      size_t first_unassigned = queries_.size();
+      for (int row = 0; const SequenceChunk& chunk : batch_.chunks) {
+        for (int end = chunk.start_pos + 1; end <= chunk.start_pos + chunk.num_tokens;
+             ++end, ++row) {
           int begin = window > 0 ? std::max(end - window, 0) : 0;
-          for (int own = head * group; own < (head + 1) * group; ++own) {
-            queries_.push_back({queries[row] + own * size, out[row] + own * cache_.value_dim,
-                                &chunk, begin, causal_ ? end : chunk.start + chunk.count});
+          for (int query_head = kv_head * queries_per_kv_head;
+               query_head < (kv_head + 1) * queries_per_kv_head; ++query_head) {
+            queries_.push_back({queries[row] + query_head * head_dim,
+                                out[row] + query_head * cache_.value_dim, &chunk, begin,
+                                causal_ ? end : chunk.start_pos + chunk.num_tokens});
           }
         }
-        if (&chunk != &batch_.chunks.back() && share_span(chunk, (&chunk)[1], 0)) continue;
-        bundle(head, std::span(queries_).subspan(std::exchange(unbundled, queries_.size())));
+        if (&chunk != &batch_.chunks.back() && shares_span(chunk, (&chunk)[1], 0)) continue;
+        add_query_blocks(
+            kv_head, std::span(queries_).subspan(std::exchange(first_unassigned, queries_.size())));
       }
     }
   }
 
-  void bundle(int head, std::span<const Query> queries) {
-    for (size_t first = 0; first < queries.size(); first += kBundleQueries) {
-      auto members =
-          queries.subspan(first, std::min<size_t>(kBundleQueries, queries.size() - first));
-      int begin = std::ranges::min(members, {}, &Query::begin).begin;
-      int end = std::ranges::max(members, {}, &Query::end).end;
-      bundles_.push_back({head, members, begin / kSpan, ceil_div(end, kSpan)});
+  // Splits queries of one KV head into blocks of up to kQueryBlockSize, and appends those.
+  void add_query_blocks(int kv_head, std::span<const Query> queries) {
+    for (size_t first = 0; first < queries.size(); first += kQueryBlockSize) {
+      auto block_queries =
+          queries.subspan(first, std::min<size_t>(kQueryBlockSize, queries.size() - first));
+      int begin = std::ranges::min(block_queries, {}, &Query::begin).begin;
+      int end = std::ranges::max(block_queries, {}, &Query::end).end;
+      query_blocks_.push_back(
+          {kv_head, block_queries, begin / kSpanSlots, ceil_div(end, kSpanSlots)});
     }
   }
 
-  // Floats of working memory for `attend`: a tile's queries, then a latent span's values.
-  int queries_room() const { return kTileRows * KvCache::value_stride(cache_.head_dim); }
-  int room() const { return queries_room() + kSpan * KvCache::value_stride(cache_.latent_dim) / 2; }
+  // The scratch of `attend_span` holds a tile's queries, then a latent span's values. These return
+  // the size of the first part and of the whole, in floats.
+  int query_scratch_floats() const { return kTileRows * KvCache::value_stride(cache_.head_dim); }
+  int scratch_floats() const {
+    return query_scratch_floats() + kSpanSlots * KvCache::value_stride(cache_.latent_dim) / 2;
+  }
 
-  SpanPages<Cell> find_pages(int head, const Chunk& chunk, int span, float* unpacked) const {
-    SpanPages<Cell> found{cache_, span * kSpan, {}, {}};
-    int last = chunk.start + chunk.count - 1, stride = KvCache::value_stride(cache_.latent_dim);
-    for (int i = 0; i < int(std::size(found.pages)); ++i) {
-      int position = found.start + i * kPageSlots;
-      if (position > last && i > 0) {
-        found.pages[i] = found.pages[i - 1];
+  // Looks up a span's pages in the chunk's block table. For a latent cache, it also transposes the
+  // span's values into `latent_values`.
+  SpanPages<KvT> find_pages(int kv_head, const SequenceChunk& chunk, int span,
+                            float* latent_values) const {
+    SpanPages<KvT> result{cache_, span * kSpanSlots, {}, {}};
+    int last_position = chunk.start_pos + chunk.num_tokens - 1,
+        stride = KvCache::value_stride(cache_.latent_dim);
+    for (int i = 0; i < int(std::size(result.pages)); ++i) {
+      int position = result.start + i * kPageSlots;
+      if (position > last_position && i > 0) {
+        result.pages[i] = result.pages[i - 1];
         continue;
       }
-      found.pages[i] =
-          reinterpret_cast<const Cell*>(cache_.page(layer_, head, chunk, std::min(position, last)));
-      if (i >= int(std::size(found.values))) continue;
-      found.values[i] = found.pages[i] + cache_.values_offset();
-      if constexpr (!kScaled<Cell>) {
+      result.pages[i] = reinterpret_cast<const KvT*>(
+          cache_.page(layer_, kv_head, chunk, std::min(position, last_position)));
+      if (i >= int(std::size(result.values))) continue;
+      result.values[i] = result.pages[i] + cache_.values_offset();
+      if constexpr (!kIsQuantisedKv<KvT>) {
         if (!cache_.latent_dim) continue;
-        Cell* values = reinterpret_cast<Cell*>(unpacked) + i * kPageSlots * stride;
-        unpack_values(values, found.pages[i], stride);
-        found.values[i] = values;
+        KvT* values = reinterpret_cast<KvT*>(latent_values) + i * kPageSlots * stride;
+        transpose_latent_values(values, result.pages[i], stride);
+        result.values[i] = values;
       }
     }
-    return found;
+    return result;
   }
 
-  void attend(const Partials& out, const Bundle& bundle, int span, float* room) const {
-    Vec* packed = reinterpret_cast<Vec*>(room);
-    auto queries = bundle.queries;
+  // Writes the partial results of a block's queries over one span to `out`. Queries that share the
+  // span's pages are computed together, a tile at a time.
+  void attend_span(const PartialResults& out, const QueryBlock& block, int span,
+                   float* scratch) const {
+    VecF32* packed_queries = reinterpret_cast<VecF32*>(scratch);
+    auto queries = block.queries;
     for (int first = 0, stop; first < int(queries.size()); first = stop) {
-      const Chunk& chunk = *queries[first].chunk;
+      const SequenceChunk& chunk = *queries[first].chunk;
       for (stop = first + 1; stop < int(queries.size()); ++stop)
-        if (!share_span(*queries[stop - 1].chunk, *queries[stop].chunk, span)) break;
-      SpanPages<Cell> pages = find_pages(bundle.head, chunk, span, room + queries_room());
-      for_even_runs(stop - first, kTileRows, [&](int row, int count) {
-        with_constant<kTileRows>(count, [&](auto rows) {
-          attend_tile<rows()>(out.from(first + row), &queries[first + row], pages, scale_, packed);
+        if (!shares_span(*queries[stop - 1].chunk, *queries[stop].chunk, span)) break;
+      SpanPages<KvT> pages =
+          find_pages(block.kv_head, chunk, span, scratch + query_scratch_floats());
+      split_evenly(stop - first, kTileRows, [&](int row, int num_rows) {
+        dispatch_constant<kTileRows>(num_rows, [&](auto rows) {
+          attend_tile<rows()>(out.offset_by(first + row), &queries[first + row], pages, scale_,
+                              packed_queries);
         });
       });
     }
   }
 
-  void read_by_bundle() const {
-    pool_.for_each(int(bundles_.size()), [&](int task, Scratch& scratch) {
-      const Bundle& bundle = bundles_[task];
-      int rows = int(bundle.queries.size()), size = cache_.value_dim;
-      Partials merged(scratch.get<float>(2 * rows * Partials::stride(size) + room()), size);
-      Partials latest = merged.from(rows);
-      attend(merged, bundle, bundle.first_span, latest.values(rows));
-      for (int span = bundle.first_span + 1; span < bundle.end_span; ++span) {
-        attend(latest, bundle, span, latest.values(rows));
-        merged.merge(latest, rows);
+  // Runs one task for each query block, which goes through its spans and merges them in order.
+  void run_by_query_block() const {
+    pool_.for_each(int(query_blocks_.size()), [&](int task, Scratch& scratch) {
+      const QueryBlock& block = query_blocks_[task];
+      int num_rows = int(block.queries.size()), value_dim = cache_.value_dim;
+      PartialResults merged(
+          scratch.get<float>(2 * num_rows * PartialResults::stride(value_dim) + scratch_floats()),
+          value_dim);
+      PartialResults current = merged.offset_by(num_rows);
+      attend_span(merged, block, block.first_span, current.values(num_rows));
+      for (int span = block.first_span + 1; span < block.end_span; ++span) {
+        attend_span(current, block, span, current.values(num_rows));
+        merged.merge(current, num_rows);
       }
-      merged.finish(bundle.queries);
+      merged.write_output(block.queries);
     });
   }
 
-  void read_by_span(const Tensor& storage) const {
-    struct Piece {
-      const Bundle* bundle;
+  // Runs one task for each span of each query block, as flash decoding does, then merges each
+  // block's spans in order. `storage` holds all the partial results.
+  void run_split_kv(const Tensor& storage) const {
+    struct SpanTask {
+      const QueryBlock* block;
       int span, row;
     };
-    std::vector<Piece> pieces;
+    std::vector<SpanTask> span_tasks;
     std::vector<int> first_rows;
-    int rows = 0;
-    for (const Bundle& bundle : bundles_) {
-      first_rows.push_back(rows);
-      for (int span = bundle.first_span; span < bundle.end_span; ++span) {
-        pieces.push_back({&bundle, span, rows});
-        rows += int(bundle.queries.size());
+    int num_rows = 0;
+    for (const QueryBlock& block : query_blocks_) {
+      first_rows.push_back(num_rows);
+      for (int span = block.first_span; span < block.end_span; ++span) {
+        span_tasks.push_back({&block, span, num_rows});
+        num_rows += int(block.queries.size());
       }
     }
-    storage.resize(rows);
-    Partials all(storage[0], cache_.value_dim);
-    pool_.for_each(int(pieces.size()), [&](int task, Scratch& scratch) {
-      auto [bundle, span, row] = pieces[task];
-      attend(all.from(row), *bundle, span, scratch.get<float>(room()));
+    storage.resize(num_rows);
+    PartialResults partials(storage[0], cache_.value_dim);
+    pool_.for_each(int(span_tasks.size()), [&](int task, Scratch& scratch) {
+      auto [block, span, row] = span_tasks[task];
+      attend_span(partials.offset_by(row), *block, span, scratch.get<float>(scratch_floats()));
     });
-    pool_.for_each(int(bundles_.size()), [&](int task, Scratch&) {
-      const Bundle& bundle = bundles_[task];
-      int count = int(bundle.queries.size());
-      Partials merged = all.from(first_rows[task]);
-      for (int later = 1; later < bundle.end_span - bundle.first_span; ++later)
-        merged.merge(merged.from(later * count), count);
-      merged.finish(bundle.queries);
+    pool_.for_each(int(query_blocks_.size()), [&](int task, Scratch&) {
+      const QueryBlock& block = query_blocks_[task];
+      int num_queries = int(block.queries.size());
+      PartialResults merged = partials.offset_by(first_rows[task]);
+      for (int i = 1; i < block.end_span - block.first_span; ++i)
+        merged.merge(merged.offset_by(i * num_queries), num_queries);
+      merged.write_output(block.queries);
     });
   }
 
@@ -169,75 +205,92 @@ class Attention {
   float scale_;
   bool causal_;
   std::vector<Query> queries_;
-  std::vector<Bundle> bundles_;
+  std::vector<QueryBlock> query_blocks_;
 };
 
-inline void count_attention(const Step& step, int window, int query_heads) {
-  const KvCache& cache = *step.cache;
-  auto seen = [&](double positions) {
+// Adds an attention call's cache reads and arithmetic to the profiler's counters.
+inline void count_attention_work(const OpContext& ctx, int window, int num_query_heads) {
+  const KvCache& cache = *ctx.cache;
+  auto num_visible = [&](double positions) {
     return window ? std::min<double>(positions, window) : positions;
   };
-  for (const Chunk& chunk : step.batch.chunks) {
-    step.work.bytes += seen(chunk.start + chunk.count) * cache.heads * cache.slot_bytes();
-    step.work.float_operations += 2 * seen(chunk.start + (chunk.count + 1) / 2.) * chunk.count *
-                                  query_heads * (cache.head_dim + cache.value_dim);
+  for (const SequenceChunk& chunk : ctx.batch.chunks) {
+    ctx.counters.bytes +=
+        num_visible(chunk.start_pos + chunk.num_tokens) * cache.num_kv_heads * cache.slot_bytes();
+    ctx.counters.float_ops += 2 * num_visible(chunk.start_pos + (chunk.num_tokens + 1) / 2.) *
+                              chunk.num_tokens * num_query_heads *
+                              (cache.head_dim + cache.value_dim);
   }
 }
 
-inline void cache_and_attend(const Step& step, const Tensor& out, const Tensor& queries,
+// Writes `keys` and `values`, each [tokens][kv_heads * head_dim], to one layer of the cache, then
+// attends with `queries`. Only a float16 cache honours `causal` = false.
+inline void cache_and_attend(const OpContext& ctx, const Tensor& out, const Tensor& queries,
                              const Tensor& keys, const Tensor& values, int layer, float scale,
                              int window, bool causal) {
-  require(step.cache && layer >= 0 && layer < step.cache->layers, "attention: no such cache layer");
-  const KvCache& cache = *step.cache;
-  int size = cache.head_dim, width = cache.heads * size, rows = int(step.batch.tokens.size());
-  require(keys.width() == width && values.width() == width && queries.width() % width == 0 &&
-              out.width() == queries.width() / size * cache.value_dim,
+  require(ctx.cache && layer >= 0 && layer < ctx.cache->num_layers,
+          "attention: no such cache layer");
+  const KvCache& cache = *ctx.cache;
+  int head_dim = cache.head_dim, kv_width = cache.num_kv_heads * head_dim,
+      num_tokens = int(ctx.batch.tokens.size());
+  require(keys.width() == kv_width && values.width() == kv_width &&
+              queries.width() % kv_width == 0 &&
+              out.width() == queries.width() / head_dim * cache.value_dim,
           "attention: wrong width");
-  require(queries.rows() == rows && keys.rows() == rows && values.rows() == rows,
+  require(queries.rows() == num_tokens && keys.rows() == num_tokens && values.rows() == num_tokens,
           "attention: the rows differ");
-  out.resize(rows);
-  Tensor partials(Partials::stride(cache.value_dim), step.temporaries[0]);
-  if (cache.cells == Cells::kInt8) {
-    Tensor rotated(width, step.temporaries[1]), rotated_queries(out.width(), step.temporaries[1]);
-    rotate_heads(step, rotated, keys, size);
-    write_cache<int8_t>(step, layer, rotated, values);
-    rotate_heads(step, rotated_queries, queries, size);
-    Attention<int8_t>(step, layer, scale).read(out, rotated_queries, window, partials);
-  } else if (cache.cells == Cells::kInt16) {
-    write_cache<int16_t>(step, layer, keys, values);
-    Attention<int16_t>(step, layer, scale).read(out, queries, window, partials);
+  out.resize(num_tokens);
+  Tensor partials(PartialResults::stride(cache.value_dim), ctx.temporaries[0]);
+  if (cache.dtype == KvDtype::kInt8) {
+    Tensor rotated_keys(kv_width, ctx.temporaries[1]),
+        rotated_queries(out.width(), ctx.temporaries[1]);
+    rotate_heads(ctx, rotated_keys, keys, head_dim);
+    write_cache<int8_t>(ctx, layer, rotated_keys, values);
+    rotate_heads(ctx, rotated_queries, queries, head_dim);
+    PagedAttention<int8_t>(ctx, layer, scale).run(out, rotated_queries, window, partials);
+  } else if (cache.dtype == KvDtype::kInt16) {
+    write_cache<int16_t>(ctx, layer, keys, values);
+    PagedAttention<int16_t>(ctx, layer, scale).run(out, queries, window, partials);
   } else {
-    write_cache<uint16_t>(step, layer, keys, values);
-    Attention<uint16_t>(step, layer, scale, causal).read(out, queries, window, partials);
+    write_cache<uint16_t>(ctx, layer, keys, values);
+    PagedAttention<uint16_t>(ctx, layer, scale, causal).run(out, queries, window, partials);
   }
-  count_attention(step, window, queries.width() / size);
+  count_attention_work(ctx, window, queries.width() / head_dim);
 }
 
-inline void attention(const Step& step, const Tensor& out, const Tensor& queries,
+// Caches the keys and values, then computes causal attention over the last `window` positions, or
+// over all of them if `window` is 0.
+inline void attention(const OpContext& ctx, const Tensor& out, const Tensor& queries,
                       const Tensor& keys, const Tensor& values, int layer, float scale,
                       int window) {
-  cache_and_attend(step, out, queries, keys, values, layer, scale, window, true);
+  cache_and_attend(ctx, out, queries, keys, values, layer, scale, window, true);
 }
 
-inline void latent_attention(const Step& step, const Tensor& out, const Tensor& queries,
+// Computes causal multi-head latent attention (MLA). Each token caches one latent, which is the key
+// for every head, and whose first `latent_dim` elements are the value.
+inline void latent_attention(const OpContext& ctx, const Tensor& out, const Tensor& queries,
                              const Tensor& latents, int layer, float scale) {
-  cache_and_attend(step, out, queries, latents, latents, layer, scale, 0, true);
+  cache_and_attend(ctx, out, queries, latents, latents, layer, scale, 0, true);
 }
 
-// An image's windows, or the whole of it, become the sequences of a cache that lasts one call.
-inline void patch_attention(const Step& step, const Tensor& out, const Tensor& queries,
-                            const Tensor& keys, const Tensor& values, int heads, float scale,
+// Computes a vision encoder's bidirectional attention, within each of the batch's chunks if
+// `windowed` and otherwise over all rows. Each window, or the whole image, becomes a sequence in a
+// temporary KV cache.
+inline void patch_attention(const OpContext& ctx, const Tensor& out, const Tensor& queries,
+                            const Tensor& keys, const Tensor& values, int num_heads, float scale,
                             bool windowed) {
-  require(heads > 0, "patch_attention: no heads");
+  require(num_heads > 0, "patch_attention: no heads");
   Batch batch;
   batch.tokens.resize(queries.rows());
-  batch.chunks = windowed ? step.batch.chunks : std::vector<Chunk>{{0, queries.rows(), {}}};
-  int blocks = 0;
-  for (Chunk& chunk : batch.chunks)
-    while (int(chunk.blocks.size()) * kPageSlots < chunk.count) chunk.blocks.push_back(blocks++);
-  KvCache cache(1, heads, keys.width() / heads, 0, Cells::kFloat16, blocks, kPageSlots);
-  cache.check(batch);
-  cache_and_attend({step.pool, batch, &cache, step.temporaries, step.scratch, step.work}, out,
+  batch.chunks = windowed ? ctx.batch.chunks : std::vector<SequenceChunk>{{0, queries.rows(), {}}};
+  int num_blocks = 0;
+  for (SequenceChunk& chunk : batch.chunks)
+    while (int(chunk.block_table.size()) * kPageSlots < chunk.num_tokens)
+      chunk.block_table.push_back(num_blocks++);
+  KvCache cache(1, num_heads, keys.width() / num_heads, 0, KvDtype::kFloat16, num_blocks,
+                kPageSlots);
+  cache.validate(batch);
+  cache_and_attend({ctx.pool, batch, &cache, ctx.temporaries, ctx.scratch, ctx.counters}, out,
                    queries, keys, values, 0, scale, 0, false);
 }
 

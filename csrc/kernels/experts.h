@@ -1,4 +1,4 @@
-// Mixture of experts, along the routes that routing.h chooses.
+// The mixture-of-experts MLP, which follows the routes that kernels/routing.h chooses.
 #pragma once
 
 #include "kernels/matmul.h"
@@ -6,48 +6,50 @@
 
 namespace treadle::TREADLE_ISA {
 
-// Sorts the (token, expert) pairs by expert, so that each expert is read once for all its tokens.
-inline void experts(const Step& step, const Tensor& out, const Tensor& in, const Tensor& routes,
-                    const Matrix& gate_up, const Matrix& down) {
-  int k = routes.width() / 2, pairs = in.rows() * k;
+// Writes each token's weighted sum of its chosen experts' gated MLPs to `out`. The (token, expert)
+// pairs are sorted by expert, so that each expert is read once for all its tokens. Experts that
+// another rank holds add nothing.
+inline void experts(const OpContext& ctx, const Tensor& out, const Tensor& in, const Tensor& routes,
+                    const PackedMatrix& gate_up, const PackedMatrix& down) {
+  int k = routes.width() / 2, num_pairs = in.rows() * k;
   require(routes.rows() == in.rows(), "experts: the rows differ");
-  require(gate_up.experts == down.experts, "experts: the matrices differ in number");
-  constexpr int kElsewhere = -1;
+  require(gate_up.num_experts == down.num_experts, "experts: the matrices differ in number");
+  constexpr int kOnOtherRank = -1;
   auto expert_of = [&](int pair) {
-    float expert = routes[pair / k][k + pair % k] - float(down.first.value_or(0));
-    if (expert >= 0 && expert < float(down.experts)) return int(expert);
-    require(down.first.has_value(), "no such expert");
-    return kElsewhere;
+    float expert = routes[pair / k][k + pair % k] - float(down.shard_offset.value_or(0));
+    if (expert >= 0 && expert < float(down.num_experts)) return int(expert);
+    require(down.shard_offset.has_value(), "no such expert");
+    return kOnOtherRank;
   };
 
-  std::vector<Segment> groups(down.experts);
-  for (int pair = 0; pair < pairs; ++pair)
-    if (int expert = expert_of(pair); expert != kElsewhere) ++groups[expert].count;
-  int kept = 0;
-  for (int expert = 0; expert < down.experts; ++expert)
-    kept += std::exchange(groups[expert], {expert, kept, 0}).count;
-  std::vector<int> sources(kept), places(pairs, kElsewhere);
-  for (int pair = 0; pair < pairs; ++pair) {
-    if (expert_of(pair) == kElsewhere) continue;
+  std::vector<Segment> groups(down.num_experts);
+  for (int pair = 0; pair < num_pairs; ++pair)
+    if (int expert = expert_of(pair); expert != kOnOtherRank) ++groups[expert].num_rows;
+  int num_local_pairs = 0;
+  for (int expert = 0; expert < down.num_experts; ++expert)
+    num_local_pairs += std::exchange(groups[expert], {expert, num_local_pairs, 0}).num_rows;
+  std::vector<int> input_rows(num_local_pairs), sorted_rows(num_pairs, kOnOtherRank);
+  for (int pair = 0; pair < num_pairs; ++pair) {
+    if (expert_of(pair) == kOnOtherRank) continue;
     Segment& group = groups[expert_of(pair)];
-    places[pair] = group.first + group.count++;
-    sources[places[pair]] = pair / k;
+    sorted_rows[pair] = group.first_row + group.num_rows++;
+    input_rows[sorted_rows[pair]] = pair / k;
   }
 
-  Tensor hidden(gate_up.outputs, step.temporaries[0]), results(out.width(), step.temporaries[1]);
-  hidden.resize(kept);
-  results.resize(kept);
-  multiply(step, {hidden, in, gate_up, nullptr, sources.data()}, groups);
-  multiply(step, {results, hidden, down}, groups);
+  Tensor hidden(gate_up.out_features, ctx.temporaries[0]), results(out.width(), ctx.temporaries[1]);
+  hidden.resize(num_local_pairs);
+  results.resize(num_local_pairs);
+  grouped_matmul(ctx, {hidden, in, gate_up, nullptr, input_rows.data()}, groups);
+  grouped_matmul(ctx, {results, hidden, down}, groups);
 
-  fill_rows(step, out, in.rows(), [&](int row) {
+  parallel_rows(ctx, out, in.rows(), [&](int row) {
     std::fill_n(out[row], out.width(), 0.f);
     for (int choice = 0; choice < k; ++choice) {
-      if (places[row * k + choice] == kElsewhere) continue;
-      auto weigh = [weight = broadcast(routes[row][choice])](Vec sum, Vec x) {
+      if (sorted_rows[row * k + choice] == kOnOtherRank) continue;
+      auto add_weighted = [weight = broadcast(routes[row][choice])](VecF32 sum, VecF32 x) {
         return fma(x, weight, sum);
       };
-      map(out[row], out.width(), weigh, out[row], results[places[row * k + choice]]);
+      map(out[row], out.width(), add_weighted, out[row], results[sorted_rows[row * k + choice]]);
     }
   });
 }

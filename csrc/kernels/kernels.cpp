@@ -1,13 +1,14 @@
-// Compiled once for each instruction set, into the namespace that TREADLE_ISA names.
+// Fills in the table of kernels. This file is compiled once for each instruction set, into the
+// namespace that TREADLE_ISA names.
 #include "kernels/attention.h"
 #include "kernels/experts.h"
-#include "kernels/limits.h"
+#include "kernels/roofline.h"
 #include "kernels/routing.h"
 #include "kernels/sampling.h"
 
 namespace treadle::TREADLE_ISA {
 
-// constinit: no code of this file may run before the CPU has been checked.
+// The table is constinit because no code in this file may run before the CPU has been checked.
 extern constinit const Kernels kernels = {
     .matrix_bytes = matrix_bytes,
     .pack = pack,
@@ -29,9 +30,9 @@ extern constinit const Kernels kernels = {
     .scale = scale,
     .add = add,
     .sample = sample,
-    .distribution = distribution,
-    .score = score,
-    .measure_limits = measure_limits,
+    .sampling_probs = sampling_probs,
+    .compute_logprobs = compute_logprobs,
+    .measure_roofline = measure_roofline,
 };
 
 }  // namespace treadle::TREADLE_ISA

@@ -1,7 +1,10 @@
-// The one matrix product, for every format, dense layers and experts.
+// The matrix multiplication that serves every weight format, for both dense layers and experts.
+// formats/formats.h defines panels, strips, blocks and tiles. In addition, a segment is a range of
+// rows that use the same expert, and a slice is a range of a strip's blocks.
 //
 // Each output is a single chain of multiply-adds over its inputs in order. Tiles, slices and
-// threads only decide where and when a link of that chain runs, so they cannot change a bit.
+// threads only decide where and when each step of that chain runs, so they cannot change a bit of
+// it.
 #pragma once
 
 #include "kernels/packing.h"
@@ -9,220 +12,251 @@
 
 namespace treadle::TREADLE_ISA {
 
-// A segment's prepared inputs stay in L2 while all the weights stream past them.
-inline constexpr int kSegmentBytes = 384 << 10, kMostSegmentRows = 192, kLeastSegmentRows = 48;
+// A segment's packed activations stay in L2 while all the weights stream past them.
+inline constexpr int kSegmentBytes = 384 << 10, kMaxSegmentRows = 192, kMinSegmentRows = 48;
 // A slice of a strip stays in L1 while all of a segment's tiles read it.
 inline constexpr int kSliceBytes = 16 << 10;
-// How far to fetch ahead when a single tile reads the weights: measured on Zen 4, and on Zen 3.
-inline constexpr int kStreamAheadBytes = kLanes == 16 ? 16 << 10 : 4 << 10;
+// This is how far ahead to prefetch when a single tile reads the weights. The larger value was
+// measured on Zen 4, and the smaller on Zen 3.
+inline constexpr int kPrefetchDistanceBytes = kLanes == 16 ? 16 << 10 : 4 << 10;
 
-// Consecutive output rows that use the same expert.
+// A range of consecutive output rows that use the same expert.
 struct Segment {
-  int expert, first, count;
+  int expert, first_row, num_rows;
 };
 
-struct Product {
+// Holds the arguments of out = in * transpose(matrix) + bias. With a gated matrix, the output is
+// silu(gate) * up.
+struct MatmulArgs {
   const Tensor& out;
   const Tensor& in;
-  const Matrix& matrix;
-  const float* bias = nullptr;   // for a gated matrix, the gates' and then the ups'
-  const int* sources = nullptr;  // the input row of each output row, if they differ
+  const PackedMatrix& matrix;
+  const float* bias = nullptr;      // for a gated matrix, the gate's biases and then the up's
+  const int* input_rows = nullptr;  // the input row of each output row, if they differ
 };
 
-// The format that multiplies more rows than one tile of F holds.
+// Returns the format that multiplies F's weights when there are more than F::kMaxRows rows.
 template <class F>
-auto for_many_rows() {
-  if constexpr (requires { typename F::Expanded; }) return typename F::Expanded{};
+auto select_large_batch_format() {
+  if constexpr (requires { typename F::ExpandedFormat; }) return typename F::ExpandedFormat{};
   else return F{};
 }
 template <class F>
-using ManyRows = decltype(for_many_rows<F>());
+using LargeBatchFormat = decltype(select_large_batch_format<F>());
 
 template <class F>
-inline constexpr bool kQuantised = requires { &F::Input::quantise; };
+inline constexpr bool kQuantisesActivations = requires { &F::ActivationBlock::quantise; };
 
-// A product's activations, in the form that F multiplies.
+// Converts a matmul's input rows to the ActivationBlocks that format F multiplies.
 template <class F>
-class Activations {
+class ActivationPacker {
  public:
-  using Input = typename F::Input;
+  using ActivationBlock = typename F::ActivationBlock;
 
-  // Quantising is done once for all threads and experts. Anything else is no dearer than a copy.
-  Activations(const Step& step, const Product& product, int depth)
-      : product_(product), depth_(depth) {
-    if constexpr (kQuantised<F>) quantise(step);
+  // Quantises the input, if F needs that, once for all threads and experts. Any other conversion
+  // costs no more than a copy, and is left to `pack_segment`.
+  ActivationPacker(const OpContext& ctx, const MatmulArgs& args, int num_blocks)
+      : args_(args), num_blocks_(num_blocks) {
+    if constexpr (kQuantisesActivations<F>) quantise(ctx);
   }
 
-  // Lays a segment out as [tile][depth][row], so that a tile reads it from one pointer.
-  void gather(Input* inputs, Segment segment) const {
-    for_even_runs(segment.count, ManyRows<F>::kRows, [&](int first, int rows) {
-      for (int r = 0; r < rows; ++r) {
-        int row = segment.first + first + r;
-        if (product_.sources) row = product_.sources[row];
-        for (int k = 0, column = 0; k < depth_; ++k, column += F::kDepth) {
-          Input& input = inputs[first * depth_ + k * rows + r];
-          if constexpr (kQuantised<F>) input = quantised_[size_t(row) * depth_ + k];
-          else F::prepare(input, product_.in[row] + column, product_.in.width() - column);
+  // Writes a segment's activations as [tile][block][row], so that a tile reads them sequentially.
+  void pack_segment(ActivationBlock* activations, Segment segment) const {
+    split_evenly(segment.num_rows, LargeBatchFormat<F>::kMaxRows, [&](int first, int tile_rows) {
+      for (int r = 0; r < tile_rows; ++r) {
+        int row = segment.first_row + first + r;
+        if (args_.input_rows) row = args_.input_rows[row];
+        for (int k = 0, column = 0; k < num_blocks_; ++k, column += F::kBlockK) {
+          ActivationBlock& packed = activations[first * num_blocks_ + k * tile_rows + r];
+          if constexpr (kQuantisesActivations<F>)
+            packed = quantised_[size_t(row) * num_blocks_ + k];
+          else F::pack_activations(packed, args_.in[row] + column, args_.in.width() - column);
         }
       }
     });
   }
 
  private:
-  void quantise(const Step& step) {
-    const Tensor& in = product_.in;
-    quantised_ = step.scratch.get<Input>(size_t(in.rows()) * depth_);
-    for_groups(step, in.rows(), depth_, [&](size_t first, int count) {
+  // Quantises the whole input, in parallel, into the context's scratch as [row][block].
+  void quantise(const OpContext& ctx) {
+    const Tensor& in = args_.in;
+    quantised_ = ctx.scratch.get<ActivationBlock>(size_t(in.rows()) * num_blocks_);
+    parallel_groups(ctx, in.rows(), num_blocks_, [&](size_t first, int count) {
       const float* values[kLanes];
-      int sizes[kLanes], row = int(first / depth_), k = int(first % depth_);
+      int sizes[kLanes], row = int(first / num_blocks_), k = int(first % num_blocks_);
       for (int lane = 0; lane < kLanes; ++lane) {
-        values[lane] = in[row] + k * kGroup, sizes[lane] = in.width() - k * kGroup;
-        if (lane + 1 < count && ++k == depth_) k = 0, ++row;
+        values[lane] = in[row] + k * kGroupSize, sizes[lane] = in.width() - k * kGroupSize;
+        if (lane + 1 < count && ++k == num_blocks_) k = 0, ++row;
       }
-      Vec group[kGroup];
-      read_columns(group, kGroup,
-                   [&](int lane, int i) { return load_some(values[lane] + i, sizes[lane] - i); });
-      Input::quantise(quantised_ + first, count, group);
+      VecF32 group[kGroupSize];
+      load_transposed(group, kGroupSize, [&](int lane, int i) {
+        return load_partial(values[lane] + i, sizes[lane] - i);
+      });
+      ActivationBlock::quantise(quantised_ + first, count, group);
     });
   }
 
-  const Product& product_;
-  int depth_;
-  Input* quantised_ = nullptr;
+  const MatmulArgs& args_;
+  int num_blocks_;
+  ActivationBlock* quantised_ = nullptr;
 };
 
-// Flattened, or sums that a lambda captures stay in memory.
+// Calls F::multiply for one tile. It is flattened, since otherwise accumulators that a lambda
+// captures stay in memory.
 template <class F, int Rows>
-__attribute__((noinline, flatten)) void multiply_tile(StripSums* totals,
-                                                      const typename F::Input* inputs,
-                                                      const Stream<typename F::Block>& blocks,
-                                                      int depth, const Prefetcher& ahead) {
-  F::template multiply<Rows>(totals, inputs, blocks, depth, ahead);
+__attribute__((noinline, flatten)) void multiply_tile(
+    StripAcc* acc, const typename F::ActivationBlock* activations,
+    const BlockStream<typename F::WeightBlock>& blocks, int num_blocks,
+    const Prefetcher& prefetcher) {
+  F::template multiply<Rows>(acc, activations, blocks, num_blocks, prefetcher);
 }
 
+// Writes the product of a segment's packed activations and one strip to acc[num_rows]. Rows that
+// fit in one tile stream straight through the strip. More rows go through it a slice at a time,
+// after expanding the slice if the format has an ExpandedFormat.
 template <class F>
-void multiply_strip(StripSums* totals, const typename F::Input* inputs, int rows,
-                    Stream<typename F::Block> strip, int depth) {
-  if (rows <= F::kRows) {
-    Prefetcher ahead(strip.from(kStreamAheadBytes / sizeof strip[0]), F::kFetches);
-    return with_constant<F::kRows>(rows, [&](auto size) {
-      std::memset(totals, 0, size() * sizeof(StripSums));
-      multiply_tile<F, size()>(totals, inputs, strip, depth, ahead);
+void multiply_strip(StripAcc* acc, const typename F::ActivationBlock* activations, int num_rows,
+                    BlockStream<typename F::WeightBlock> strip, int num_blocks) {
+  if (num_rows <= F::kMaxRows) {
+    Prefetcher prefetcher(strip.offset_by(kPrefetchDistanceBytes / sizeof strip[0]),
+                          F::kPrefetchesPerBlock);
+    return dispatch_constant<F::kMaxRows>(num_rows, [&](auto tile_rows) {
+      std::memset(acc, 0, tile_rows() * sizeof(StripAcc));
+      multiply_tile<F, tile_rows()>(acc, activations, strip, num_blocks, prefetcher);
     });
   }
-  std::memset(totals, 0, rows * sizeof(StripSums));
-  using Wide = ManyRows<F>;
-  constexpr int kSliceBlocks = kSliceBytes / sizeof(typename Wide::Block);
-  for_even_runs(depth, kSliceBlocks, [&](int k, int blocks) {
-    typename Wide::Block expanded[round_up(kSliceBlocks, kPlanes)];
-    Stream<typename Wide::Block> slice{expanded, std::size(expanded) / kPlanes};
-    if constexpr (std::is_same_v<Wide, F>) slice = strip.from(k);
+  std::memset(acc, 0, num_rows * sizeof(StripAcc));
+  using SliceFormat = LargeBatchFormat<F>;
+  constexpr int kSliceBlocks = kSliceBytes / sizeof(typename SliceFormat::WeightBlock);
+  split_evenly(num_blocks, kSliceBlocks, [&](int k, int slice_blocks) {
+    typename SliceFormat::WeightBlock expanded[round_up(kSliceBlocks, kNumPlanes)];
+    BlockStream<typename SliceFormat::WeightBlock> slice{expanded,
+                                                         std::size(expanded) / kNumPlanes};
+    if constexpr (std::is_same_v<SliceFormat, F>) slice = strip.offset_by(k);
     else
-      for (int i = 0; i < blocks; ++i) F::expand(slice[i], strip[k + i]);
-    int tile = 0, tiles = ceil_div(rows, Wide::kRows);
-    for_even_runs(rows, Wide::kRows, [&](int first, int count) {
-      Prefetcher ahead(strip.from(k + blocks), Wide::kFetches, tile++, tiles);
-      with_constant<Wide::kRows>(count, [&](auto size) {
-        multiply_tile<Wide, size()>(totals + first, inputs + first * depth + k * count, slice,
-                                    blocks, ahead);
+      for (int i = 0; i < slice_blocks; ++i) F::expand(slice[i], strip[k + i]);
+    int tile = 0, num_tiles = ceil_div(num_rows, SliceFormat::kMaxRows);
+    split_evenly(num_rows, SliceFormat::kMaxRows, [&](int first, int count) {
+      Prefetcher prefetcher(strip.offset_by(k + slice_blocks), SliceFormat::kPrefetchesPerBlock,
+                            tile++, num_tiles);
+      dispatch_constant<SliceFormat::kMaxRows>(count, [&](auto tile_rows) {
+        multiply_tile<SliceFormat, tile_rows()>(acc + first,
+                                                activations + first * num_blocks + k * count, slice,
+                                                slice_blocks, prefetcher);
       });
     });
   });
 }
 
-// Adds the bias, applies the gate, and writes `panels` panels from `column` on.
-inline void store_strip(const Product& product, Segment segment, const StripSums* totals,
-                        int column, int panels) {
-  int outputs = product.matrix.outputs;
-  for (int p = 0; p < panels && column < outputs; ++p, column += kLanes) {
-    auto bias = [&](int half) {
-      if (!product.bias) return Vec{};
-      return load_some(product.bias + half * outputs + column, outputs - column);
+// Adds the bias, applies the SiLU gate if the matrix is gated, and writes `num_panels` panels of
+// the segment's output rows, from `column` on.
+inline void store_strip(const MatmulArgs& args, Segment segment, const StripAcc* acc, int column,
+                        int num_panels) {
+  int out_features = args.matrix.out_features;
+  for (int p = 0; p < num_panels && column < out_features; ++p, column += kLanes) {
+    auto load_bias = [&](int half) {
+      if (!args.bias) return VecF32{};
+      return load_partial(args.bias + half * out_features + column, out_features - column);
     };
-    Vec first_bias = bias(0), up_bias = product.matrix.gated ? bias(1) : Vec{};
-    for (int r = 0; r < segment.count; ++r) {
-      Vec value = totals[r][p] + first_bias;
-      if (product.matrix.gated) value = silu(value) * (totals[r][panels + p] + up_bias);
-      store_some(product.out[segment.first + r] + column, outputs - column, value);
+    VecF32 gate_or_plain_bias = load_bias(0), up_bias = args.matrix.gated ? load_bias(1) : VecF32{};
+    for (int r = 0; r < segment.num_rows; ++r) {
+      VecF32 value = acc[r][p] + gate_or_plain_bias;
+      if (args.matrix.gated) value = silu(value) * (acc[r][num_panels + p] + up_bias);
+      store_partial(args.out[segment.first_row + r] + column, out_features - column, value);
     }
   }
 }
 
-inline void record_input_peaks(const Product& product, std::span<const Segment> groups) {
+// Updates each expert's largest input magnitude, which calibration reads.
+inline void record_input_absmax(const MatmulArgs& args, std::span<const Segment> groups) {
   for (Segment group : groups) {
-    float& peak = (*product.matrix.input_peaks)[group.expert];
-    for (int row = group.first; row < group.first + group.count; ++row) {
-      const float* values = product.in[product.sources ? product.sources[row] : row];
-      for (int i = 0; i < product.in.width(); ++i) peak = std::max(peak, std::abs(values[i]));
+    float& absmax = (*args.matrix.input_absmax)[group.expert];
+    for (int row = group.first_row; row < group.first_row + group.num_rows; ++row) {
+      const float* values = args.in[args.input_rows ? args.input_rows[row] : row];
+      for (int i = 0; i < args.in.width(); ++i) absmax = std::max(absmax, std::abs(values[i]));
     }
   }
 }
 
-// A task is one strip of one segment. Each thread gathers the inputs it needs for itself: that is
-// little work beside the product, needs no barrier, and leaves them in the thread's own cache.
-inline void multiply(const Step& step, const Product& product, std::span<const Segment> groups) {
-  require(product.in.width() == product.matrix.inputs, "the input does not fit the matrix");
-  require(product.out.width() == product.matrix.outputs, "the output does not fit the matrix");
-  if (product.matrix.input_peaks) record_input_peaks(product, groups);
-  with_format(product.matrix.format, [&]<class F>(F) {
-    using Input = typename F::Input;
-    Layout<F> layout(product.matrix);
-    int fitting = kSegmentBytes / int(layout.depth * sizeof(Input));
-    constexpr int kRows = ManyRows<F>::kRows;
-    int most = std::clamp(fitting, kLeastSegmentRows, kMostSegmentRows) / kRows * kRows;
+// Multiplies each group of rows by its expert's matrix. The caller must have sized `args.out`.
+// Groups are split into segments, and a task is one strip of one segment. Each thread packs the
+// activations that it needs for itself: that is little work beside the multiplication, needs no
+// barrier, and leaves them in the thread's cache.
+inline void grouped_matmul(const OpContext& ctx, const MatmulArgs& args,
+                           std::span<const Segment> groups) {
+  require(args.in.width() == args.matrix.in_features, "the input does not fit the matrix");
+  require(args.out.width() == args.matrix.out_features, "the output does not fit the matrix");
+  if (args.matrix.input_absmax) record_input_absmax(args, groups);
+  dispatch_format(args.matrix.format, [&]<class F>(F) {
+    using ActivationBlock = typename F::ActivationBlock;
+    PackedLayout<F> layout(args.matrix);
+    int rows_in_l2 = kSegmentBytes / int(layout.blocks_per_strip * sizeof(ActivationBlock));
+    constexpr int kMaxRows = LargeBatchFormat<F>::kMaxRows;
+    int max_segment_rows =
+        std::clamp(rows_in_l2, kMinSegmentRows, kMaxSegmentRows) / kMaxRows * kMaxRows;
     std::vector<Segment> segments;
     for (Segment group : groups) {
-      for_even_runs(group.count, most, [&](int first, int count) {
-        segments.push_back({group.expert, group.first + first, count});
+      split_evenly(group.num_rows, max_segment_rows, [&](int first, int count) {
+        segments.push_back({group.expert, group.first_row + first, count});
       });
-      if (group.count) step.work.bytes += sizeof(typename F::Block) * layout.depth * layout.strips;
-      (kQuantised<F> ? step.work.integer_operations : step.work.float_operations) +=
-          2. * group.count * product.matrix.inputs * product.matrix.outputs *
-          (1 + product.matrix.gated);
+      if (group.num_rows)
+        ctx.counters.bytes +=
+            sizeof(typename F::WeightBlock) * layout.blocks_per_strip * layout.num_strips;
+      (kQuantisesActivations<F> ? ctx.counters.integer_ops : ctx.counters.float_ops) +=
+          2. * group.num_rows * args.matrix.in_features * args.matrix.out_features *
+          (1 + args.matrix.gated);
     }
-    Activations<F> activations(step, product, layout.depth);
-    step.pool.run(int(segments.size()) * layout.strips, [&](ThreadPool::Worker& worker) {
-      [[maybe_unused]] TileScope tiles;  // which read a whole tile's rows, however few are wanted
-      Input* inputs = worker.scratch.get<Input>(size_t(most) * layout.depth + kRows);
-      StripSums totals[kMostSegmentRows];
-      for (int task, prepared = -1; worker.next(task);) {
-        int index = task / layout.strips, strip = task % layout.strips;
-        Segment segment = segments[index];
-        if (std::exchange(prepared, index) != index) activations.gather(inputs, segment);
-        multiply_strip<F>(totals, inputs, segment.count, layout.strip(segment.expert, strip),
-                          layout.depth);
-        store_strip(product, segment, totals, strip * layout.output_panels * kLanes,
-                    layout.output_panels);
+    ActivationPacker<F> packer(ctx, args, layout.blocks_per_strip);
+    ctx.pool.run(int(segments.size()) * layout.num_strips, [&](ThreadPool::Worker& worker) {
+      [[maybe_unused]] AmxTileScope tile_scope;
+      // AMX reads a whole tile's rows, however few are wanted, so leave room for them at the end.
+      ActivationBlock* activations = worker.scratch.get<ActivationBlock>(
+          size_t(max_segment_rows) * layout.blocks_per_strip + kMaxRows);
+      StripAcc acc[kMaxSegmentRows];
+      for (int task, packed_segment = -1; worker.next(task);) {
+        int segment_index = task / layout.num_strips, strip = task % layout.num_strips;
+        Segment segment = segments[segment_index];
+        if (std::exchange(packed_segment, segment_index) != segment_index)
+          packer.pack_segment(activations, segment);
+        multiply_strip<F>(acc, activations, segment.num_rows, layout.strip(segment.expert, strip),
+                          layout.blocks_per_strip);
+        store_strip(args, segment, acc, strip * layout.output_panels_per_strip * kLanes,
+                    layout.output_panels_per_strip);
       }
     });
   });
 }
 
-inline void linear(const Step& step, const Tensor& out, const Tensor& in, const Matrix& matrix,
-                   const Floats& bias) {
-  require(bias.empty() || bias.size() == size_t(matrix.outputs) * (1 + matrix.gated),
+// Computes a dense layer, out = in * transpose(matrix) + bias. `bias` may be empty. With a gated
+// matrix, the output is silu(gate) * up.
+inline void linear(const OpContext& ctx, const Tensor& out, const Tensor& in,
+                   const PackedMatrix& matrix, const Floats& bias) {
+  require(bias.empty() || bias.size() == size_t(matrix.out_features) * (1 + matrix.gated),
           "the bias does not fit the matrix");
   out.resize(in.rows());
-  Segment all{0, 0, in.rows()};
-  multiply(step, {out, in, matrix, bias.empty() ? nullptr : bias.data()}, {&all, 1});
+  Segment all_rows{0, 0, in.rows()};
+  grouped_matmul(ctx, {out, in, matrix, bias.empty() ? nullptr : bias.data()}, {&all_rows, 1});
 }
 
-// Each head's columns go through a matrix of their own, as if the heads were experts.
-inline void linear_per_head(const Step& step, const Tensor& out, const Tensor& in,
-                            const Matrix& matrix) {
-  int heads = matrix.experts, rows = in.rows(), inputs = matrix.inputs, outputs = matrix.outputs;
-  require(in.width() == heads * inputs && out.width() == heads * outputs,
+// Multiplies each head's columns by that head's matrix, treating the heads as experts. `in` is
+// [rows][heads * in_features], and `out` is [rows][heads * out_features].
+inline void linear_per_head(const OpContext& ctx, const Tensor& out, const Tensor& in,
+                            const PackedMatrix& matrix) {
+  int num_heads = matrix.num_experts, num_rows = in.rows(), in_features = matrix.in_features,
+      out_features = matrix.out_features;
+  require(in.width() == num_heads * in_features && out.width() == num_heads * out_features,
           "linear_per_head: wrong width");
-  Tensor by_head(inputs, step.temporaries[0]), results(outputs, step.temporaries[1]);
-  fill_rows(step, by_head, heads * rows,
-            [&](int i) { std::copy_n(in[i % rows] + i / rows * inputs, inputs, by_head[i]); });
+  Tensor by_head(in_features, ctx.temporaries[0]), results(out_features, ctx.temporaries[1]);
+  parallel_rows(ctx, by_head, num_heads * num_rows, [&](int i) {
+    std::copy_n(in[i % num_rows] + i / num_rows * in_features, in_features, by_head[i]);
+  });
   std::vector<Segment> groups;
-  for (int head = 0; head < heads; ++head) groups.push_back({head, head * rows, rows});
-  results.resize(heads * rows);
-  multiply(step, {results, by_head, matrix}, groups);
-  fill_rows(step, out, rows, [&](int row) {
-    for (int head = 0; head < heads; ++head)
-      std::copy_n(results[head * rows + row], outputs, out[row] + head * outputs);
+  for (int head = 0; head < num_heads; ++head) groups.push_back({head, head * num_rows, num_rows});
+  results.resize(num_heads * num_rows);
+  grouped_matmul(ctx, {results, by_head, matrix}, groups);
+  parallel_rows(ctx, out, num_rows, [&](int row) {
+    for (int head = 0; head < num_heads; ++head)
+      std::copy_n(results[head * num_rows + row], out_features, out[row] + head * out_features);
   });
 }
 

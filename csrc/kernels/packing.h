@@ -1,4 +1,5 @@
-// How a matrix lies in memory, and the ways into and out of that layout.
+// Defines how a weight matrix lies in memory, packs checkpoint rows into that layout, and reads
+// rows back out for embedding lookup. formats/formats.h defines panels, strips and blocks.
 #pragma once
 
 #include "formats/formats.h"
@@ -6,45 +7,49 @@
 
 namespace treadle::TREADLE_ISA {
 
-// A panel is kLanes outputs and a strip is kTilePanels panels. Blocks are ordered
-// [expert][strip][depth], so a product reads one Stream. In a gated matrix, the first
-// half of a strip's panels are gates and the second half their ups. Padding is zero.
+// Locates the blocks of a matrix in format F. They are ordered [expert][strip][block], so a matmul
+// reads them as one stream. In a gated matrix, the first half of a strip's panels are gate rows,
+// and the second half are the matching up rows. Padding is zero.
 template <class F>
-struct Layout {
-  explicit Layout(const Matrix& matrix)
-      : output_panels(matrix.gated ? kTilePanels / 2 : kTilePanels),
-        strips(ceil_div(matrix.outputs, output_panels * kLanes)),
-        depth(ceil_div(matrix.inputs, F::kDepth)),
-        blocks{reinterpret_cast<typename F::Block*>(matrix.memory.get()),
-               ceil_div(size_t(matrix.experts) * strips * depth, kPlanes)} {}
+struct PackedLayout {
+  explicit PackedLayout(const PackedMatrix& matrix)
+      : output_panels_per_strip(matrix.gated ? kTilePanels / 2 : kTilePanels),
+        num_strips(ceil_div(matrix.out_features, output_panels_per_strip * kLanes)),
+        blocks_per_strip(ceil_div(matrix.in_features, F::kBlockK)),
+        blocks{reinterpret_cast<typename F::WeightBlock*>(matrix.memory.get()),
+               ceil_div(size_t(matrix.num_experts) * num_strips * blocks_per_strip, kNumPlanes)} {}
 
-  Stream<typename F::Block> strip(int expert, int index) const {
-    return blocks.from((size_t(expert) * strips + index) * depth);
+  // Returns the blocks of one strip of one expert.
+  BlockStream<typename F::WeightBlock> strip(int expert, int index) const {
+    return blocks.offset_by((size_t(expert) * num_strips + index) * blocks_per_strip);
   }
 
-  int output_panels, strips, depth;
-  Stream<typename F::Block> blocks;
+  int output_panels_per_strip, num_strips, blocks_per_strip;
+  BlockStream<typename F::WeightBlock> blocks;
 };
 
-inline size_t matrix_bytes(const Matrix& matrix) {
-  return with_format(matrix.format, [&]<class F>(F) {
-    return sizeof(typename F::Block) * Layout<F>(matrix).blocks.plane * kPlanes;
+// Returns the bytes that a matrix takes once it is packed, including padding.
+inline size_t matrix_bytes(const PackedMatrix& matrix) {
+  return dispatch_format(matrix.format, [&]<class F>(F) {
+    return sizeof(typename F::WeightBlock) * PackedLayout<F>(matrix).blocks.blocks_per_plane *
+           kNumPlanes;
   });
 }
 
-// Widens `count` values from element `index` on; the other lanes are zero.
-TREADLE_INLINE Vec load_source(const SourceRows& rows, size_t index, int count) {
-  if (count <= 0) return Vec{};
+// Loads up to `count` values from element `index` on, as float32; the other lanes are zero. FP8
+// values are not scaled, and a NaN among them throws.
+TREADLE_INLINE VecF32 load_checkpoint_values(const CheckpointRows& rows, size_t index, int count) {
+  if (count <= 0) return VecF32{};
   if (rows.format == Format::kFloat32)
-    return load_some(static_cast<const float*>(rows.data) + index, count);
+    return load_partial(static_cast<const float*>(rows.data) + index, count);
   uint16_t padded[kLanes] = {};
   if (rows.format == Format::kFloat8) {
     const int8_t* codes = static_cast<const int8_t*>(rows.data) + index;
     int8_t bytes[kLanes] = {};
     if (count < kLanes) codes = std::copy_n(codes, count, bytes) - count;
     for (int lane = 0; lane < kLanes; ++lane) padded[lane] = codes[lane] << 7 & 0xbf80;
-    Vec values = load_f16(padded) * kFloat8Factor;
-    require(!any(abs(values) > 448), "it holds NaN");
+    VecF32 values = load_f16(padded) * kFloat8ToFloat16Ratio;
+    require(!any_lane(abs(values) > 448), "it holds NaN");
     return values;
   }
   const uint16_t* halves = static_cast<const uint16_t*>(rows.data) + index;
@@ -52,81 +57,87 @@ TREADLE_INLINE Vec load_source(const SourceRows& rows, size_t index, int count) 
     std::copy_n(halves, count, padded);
     halves = padded;
   }
-  return rows.format == Format::kFloat16 ? load_f16(halves) : Vec(widen_u16(halves) << 16);
+  return rows.format == Format::kFloat16 ? load_f16(halves) : VecF32(load_u16(halves) << 16);
 }
 
-// The scales of kLanes rows at one column.
-inline Vec load_scales(const SourceRows& rows, int first, int column, int inputs) {
-  Vec scales{};
-  for (int lane = 0; rows.scales && lane < std::min(kLanes, rows.count - first); ++lane)
-    scales[lane] =
-        rows.scales[size_t(first + lane) * ceil_div(inputs, kScaleGroup) + column / kScaleGroup];
+// Returns the FP8 scales of kLanes rows at one column, or zeros if the rows have no scales.
+inline VecF32 load_scales(const CheckpointRows& rows, int first_row, int column, int in_features) {
+  VecF32 scales{};
+  for (int lane = 0; rows.scales && lane < std::min(kLanes, rows.num_rows - first_row); ++lane)
+    scales[lane] = rows.scales[size_t(first_row + lane) * ceil_div(in_features, kScaleGroupSize) +
+                               column / kScaleGroupSize];
   return scales;
 }
 
-inline void pack(ThreadPool& pool, const Matrix& matrix, const SourceRows& rows) {
-  require(rows.expert >= 0 && rows.expert < matrix.experts, "no such expert");
-  require(rows.first >= 0 && rows.count <= matrix.outputs - rows.first, "rows outside the matrix");
+// Converts checkpoint rows to the matrix's format, and writes them to their place in its memory.
+inline void pack(ThreadPool& pool, const PackedMatrix& matrix, const CheckpointRows& rows) {
+  require(rows.expert >= 0 && rows.expert < matrix.num_experts, "no such expert");
+  require(rows.first_row >= 0 && rows.num_rows <= matrix.out_features - rows.first_row,
+          "rows outside the matrix");
   require(rows.format <= Format::kFloat8, "rows must hold floats");
   require(bool(rows.scales) == (rows.format == Format::kFloat8),
           "float8 rows, and only they, have scales");
   require(rows.scales || matrix.format != Format::kFloat8, "float8 is made only from float8");
-  require(rows.first % kPackRows == 0, "rows must start on a panel");
-  require(matrix.gated || !rows.up, "only a gated matrix has a second half");
-  with_format(matrix.format, [&]<class F>(F) {
-    Layout<F> layout(matrix);
-    pool.for_each(ceil_div(rows.count, kLanes), [&](int panel, Scratch&) {
-      int place = rows.first / kLanes + panel;
-      auto strip = layout.strip(rows.expert, place / layout.output_panels);
-      for (int k = 0; k < layout.depth; ++k) {
-        Vec columns[F::kDepth];
-        read_columns(columns, F::kDepth, [&](int lane, int offset) {
-          int row = panel * kLanes + lane, column = k * F::kDepth + offset;
-          int count = row < rows.count ? matrix.inputs - column : 0;
-          return load_source(rows, size_t(row) * matrix.inputs + column, count);
+  require(rows.first_row % kPackRowAlignment == 0, "rows must start on a panel");
+  require(matrix.gated || !rows.is_up_proj, "only a gated matrix has a second half");
+  dispatch_format(matrix.format, [&]<class F>(F) {
+    PackedLayout<F> layout(matrix);
+    pool.for_each(ceil_div(rows.num_rows, kLanes), [&](int panel, Scratch&) {
+      int matrix_panel = rows.first_row / kLanes + panel;
+      auto strip = layout.strip(rows.expert, matrix_panel / layout.output_panels_per_strip);
+      for (int k = 0; k < layout.blocks_per_strip; ++k) {
+        VecF32 columns[F::kBlockK];
+        load_transposed(columns, F::kBlockK, [&](int lane, int offset) {
+          int row = panel * kLanes + lane, column = k * F::kBlockK + offset;
+          int count = row < rows.num_rows ? matrix.in_features - column : 0;
+          return load_checkpoint_values(rows, size_t(row) * matrix.in_features + column, count);
         });
-        int within = rows.up * layout.output_panels + place % layout.output_panels;
-        Vec scale = load_scales(rows, panel * kLanes, k * F::kDepth, matrix.inputs);
-        if constexpr (std::is_same_v<F, Float8>) {
-          F::encode(strip[k], within, columns, scale);
+        int panel_in_strip = rows.is_up_proj * layout.output_panels_per_strip +
+                             matrix_panel % layout.output_panels_per_strip;
+        VecF32 scale = load_scales(rows, panel * kLanes, k * F::kBlockK, matrix.in_features);
+        if constexpr (std::is_same_v<F, Float8Format>) {
+          F::encode(strip[k], panel_in_strip, columns, scale);
         } else {
           if (rows.scales)
-            for (Vec& column : columns) column *= scale;
-          F::encode(strip[k], within, columns);
+            for (VecF32& column : columns) column *= scale;
+          F::encode(strip[k], panel_in_strip, columns);
         }
       }
     });
   });
 }
 
-// Reads rows back out of the packed table, so a tied head costs no second copy.
-inline void embed(const Step& step, const Tensor& out, const Matrix& table) {
-  const auto& tokens = step.batch.tokens;
-  require(out.width() == table.inputs && !table.gated, "embed: wrong width");
+// Writes each token's row of the table to `out`, then overwrites the rows for which the batch has
+// input embeddings. A token outside this rank's shard gets zeros. Rows are decoded from the packed
+// table, so a tied output head needs no second copy.
+inline void embed(const OpContext& ctx, const Tensor& out, const PackedMatrix& table) {
+  const auto& tokens = ctx.batch.tokens;
+  require(out.width() == table.in_features && !table.gated, "embed: wrong width");
   out.resize(int(tokens.size()));
-  with_format(table.format, [&]<class F>(F) {
-    Layout<F> layout(table);
-    step.pool.for_each(out.rows(), [&](int row, Scratch&) {
-      int64_t token = int64_t(tokens[row]) - table.first.value_or(0);
-      if (token < 0 || token >= table.outputs) {
-        require(table.first.has_value(), "no such token");
+  dispatch_format(table.format, [&]<class F>(F) {
+    PackedLayout<F> layout(table);
+    ctx.pool.for_each(out.rows(), [&](int row, Scratch&) {
+      int64_t token = int64_t(tokens[row]) - table.shard_offset.value_or(0);
+      if (token < 0 || token >= table.out_features) {
+        require(table.shard_offset.has_value(), "no such token");
         std::fill_n(out[row], out.width(), 0.f);
         return;
       }
       int panel = int(token) / kLanes;
-      for (int k = 0; k < layout.depth; ++k) {
-        Vec columns[F::kDepth];
+      for (int k = 0; k < layout.blocks_per_strip; ++k) {
+        VecF32 columns[F::kBlockK];
         F::decode(layout.strip(0, panel / kTilePanels)[k], panel % kTilePanels, columns);
-        for (int i = 0; i < std::min(F::kDepth, table.inputs - k * F::kDepth); ++i)
-          out[row][k * F::kDepth + i] = columns[i][token % kLanes];
+        for (int i = 0; i < std::min(F::kBlockK, table.in_features - k * F::kBlockK); ++i)
+          out[row][k * F::kBlockK + i] = columns[i][token % kLanes];
       }
     });
   });
-  const auto& [replaced, given] = step.batch.embeddings;
-  require(given.size() == replaced.size() * out.width(), "embed: the replacements do not fit");
-  for (size_t i = 0; i < replaced.size(); ++i) {
-    require(replaced[i] >= 0 && replaced[i] < out.rows(), "embed: no such row");
-    std::copy_n(&given[i * out.width()], out.width(), out[replaced[i]]);
+  const auto& [token_indices, embeddings] = ctx.batch.embeddings;
+  require(embeddings.size() == token_indices.size() * out.width(),
+          "embed: the replacements do not fit");
+  for (size_t i = 0; i < token_indices.size(); ++i) {
+    require(token_indices[i] >= 0 && token_indices[i] < out.rows(), "embed: no such row");
+    std::copy_n(&embeddings[i * out.width()], out.width(), out[token_indices[i]]);
   }
 }
 

@@ -1,4 +1,5 @@
-// Operations that make each output row from one input row.
+// The operations that work row by row, such as RMS norm, RoPE and residual addition, and the
+// parallel loops that they share.
 #pragma once
 
 #include <cmath>
@@ -8,151 +9,167 @@
 
 namespace treadle::TREADLE_ISA {
 
-// Less than this is done before another thread could be asked to help.
+// A task covers about this many values. Fewer are done before another thread could start to help.
 inline constexpr int kValuesPerTask = 8192;
 
-// Sizes `out` and calls body(row) for each of its rows.
-inline void fill_rows(const Step& step, const Tensor& out, int rows, auto body) {
-  out.resize(rows);
-  int per_task = ceil_div(kValuesPerTask, out.width());
-  step.pool.for_each(ceil_div(rows, per_task), [&](int task, Scratch&) {
-    for (int row = task * per_task; row < std::min(rows, (task + 1) * per_task); ++row) body(row);
+// Resizes `out` to `num_rows` rows and calls body(row) for each of them, in parallel.
+inline void parallel_rows(const OpContext& ctx, const Tensor& out, int num_rows, auto body) {
+  out.resize(num_rows);
+  int rows_per_task = ceil_div(kValuesPerTask, out.width());
+  ctx.pool.for_each(ceil_div(num_rows, rows_per_task), [&](int task, Scratch&) {
+    for (int row = task * rows_per_task; row < std::min(num_rows, (task + 1) * rows_per_task);
+         ++row)
+      body(row);
   });
 }
 
-// Calls body(first, count) for up to kLanes at a time of the rows' groups of 64 values.
-inline void for_groups(const Step& step, int rows, int per_row, auto body) {
-  constexpr size_t kPerTask = kValuesPerTask / 2 / kGroup;
-  size_t groups = size_t(rows) * per_row;
-  step.pool.for_each(int(ceil_div(groups, kPerTask)), [&](int task, Scratch&) {
-    for (size_t i = task * kPerTask; i < std::min(groups, (task + 1) * kPerTask); i += kLanes)
-      body(i, int(std::min<size_t>(kLanes, groups - i)));
+// Calls body(first, count), in parallel, for up to kLanes groups of 64 values at a time. Groups are
+// numbered consecutively through all the rows.
+inline void parallel_groups(const OpContext& ctx, int num_rows, int groups_per_row, auto body) {
+  constexpr size_t kGroupsPerTask = kValuesPerTask / 2 / kGroupSize;
+  size_t num_groups = size_t(num_rows) * groups_per_row;
+  ctx.pool.for_each(int(ceil_div(num_groups, kGroupsPerTask)), [&](int task, Scratch&) {
+    for (size_t i = task * kGroupsPerTask; i < std::min(num_groups, (task + 1) * kGroupsPerTask);
+         i += kLanes)
+      body(i, int(std::min<size_t>(kLanes, num_groups - i)));
   });
 }
 
-// target[i] = formula(sources[i]...), a vector at a time.
-TREADLE_INLINE void map(float* target, int count, auto formula, const auto*... sources) {
+// Sets target[i] = function(sources[i]...) for each i below `count`, a vector at a time.
+TREADLE_INLINE void map(float* target, int count, auto function, const auto*... sources) {
   for (int i = 0; i < count; i += kLanes)
-    store_some(target + i, count - i, formula(load_some(sources + i, count - i)...));
+    store_partial(target + i, count - i, function(load_partial(sources + i, count - i)...));
 }
 
-inline void norm(const Step& step, const Tensor& out, const Tensor& in, const Floats& weight,
+// Applies RMS norm to each group of weight.size() columns: the whole row, or each head.
+inline void norm(const OpContext& ctx, const Tensor& out, const Tensor& in, const Floats& weight,
                  float epsilon) {
-  int size = int(weight.size());
-  require(size > 0 && in.width() % size == 0 && out.width() == in.width(), "norm: wrong width");
-  fill_rows(step, out, in.rows(), [&](int row) {
-    for (int group = 0; group < in.width(); group += size) {
+  int group_size = int(weight.size());
+  require(group_size > 0 && in.width() % group_size == 0 && out.width() == in.width(),
+          "norm: wrong width");
+  parallel_rows(ctx, out, in.rows(), [&](int row) {
+    for (int group = 0; group < in.width(); group += group_size) {
       const float* values = in[row] + group;
-      Vec squares{};
-      for (int i = 0; i < size; i += kLanes) {
-        Vec x = load_some(values + i, size - i);
+      VecF32 squares{};
+      for (int i = 0; i < group_size; i += kLanes) {
+        VecF32 x = load_partial(values + i, group_size - i);
         squares = fma(x, x, squares);
       }
-      float inverse = 1 / std::sqrt(sum_lanes(squares) / float(size) + epsilon);
-      auto normalise = [=](Vec x, Vec gain) { return x * inverse * gain; };
-      map(out[row] + group, size, normalise, values, weight.data());
+      float inverse_rms = 1 / std::sqrt(reduce_sum(squares) / float(group_size) + epsilon);
+      auto normalise = [=](VecF32 x, VecF32 gain) { return x * inverse_rms * gain; };
+      map(out[row] + group, group_size, normalise, values, weight.data());
     }
   });
 }
 
-// A row holds the cosines of a token's angles, then their sines.
-inline void rotation(const Step& step, const Tensor& out, const Floats& frequencies,
+// Computes the table that `rope` reads. Each token's row holds the cosines of its angles, then
+// their sines, all times `scale`. axes[i] says which of the token's positions frequency i uses.
+inline void rotation(const OpContext& ctx, const Tensor& out, const Floats& frequencies,
                      const std::vector<int>& axes, float scale) {
-  int half = int(frequencies.size());
-  require(out.width() == 2 * half && axes.size() == frequencies.size(), "rotation: wrong width");
+  int half_dim = int(frequencies.size());
+  require(out.width() == 2 * half_dim && axes.size() == frequencies.size(),
+          "rotation: wrong width");
   require(std::ranges::min(axes) >= 0, "rotation: no such axis");
-  size_t per_token = std::ranges::max(axes) + 1u;
-  const auto& positions = step.batch.rope_positions;
-  fill_rows(step, out, int(positions.size() / per_token), [&](int row) {
-    for (int i = 0; i < half; ++i) {
-      // Rounded to float32, as it was when the model was trained.
-      float angle = float(positions[row * per_token + axes[i]]) * frequencies[i];
+  size_t num_axes = std::ranges::max(axes) + 1u;
+  const auto& positions = ctx.batch.rope_positions;
+  parallel_rows(ctx, out, int(positions.size() / num_axes), [&](int row) {
+    for (int i = 0; i < half_dim; ++i) {
+      // The angle is rounded to float32, as it was when the model was trained.
+      float angle = float(positions[row * num_axes + axes[i]]) * frequencies[i];
       out[row][i] = std::cos(angle) * scale;
-      out[row][half + i] = std::sin(angle) * scale;
+      out[row][half_dim + i] = std::sin(angle) * scale;
     }
   });
 }
 
-inline void rope(const Step& step, const Tensor& out, const Tensor& in, const Tensor& rotation,
-                 bool adjacent) {
-  int half = rotation.width() / 2;
-  require(half > 0 && in.width() % (2 * half) == 0 && out.width() == in.width(),
+// Applies rotary position embeddings to each head, using a table from `rotation`. Element i is
+// paired with element i + head_dim / 2 or, if `interleaved`, element 2i with 2i + 1.
+inline void rope(const OpContext& ctx, const Tensor& out, const Tensor& in, const Tensor& rotation,
+                 bool interleaved) {
+  int half_dim = rotation.width() / 2;
+  require(half_dim > 0 && in.width() % (2 * half_dim) == 0 && out.width() == in.width(),
           "rope: wrong width");
   require(rotation.rows() == in.rows(), "rope: the rows differ");
-  fill_rows(step, out, in.rows(), [&](int row) {
-    const float *cosines = rotation[row], *sines = cosines + half;
-    auto first = [](auto a, auto b, auto cos, auto sin) { return a * cos - b * sin; };
-    auto second = [](auto a, auto b, auto cos, auto sin) { return b * cos + a * sin; };
-    for (int head = 0; head < in.width(); head += 2 * half) {
-      const float* x = in[row] + head;
-      float* turned = out[row] + head;
-      if (adjacent) {
-        for (int i = 0; i < half; ++i) {
+  parallel_rows(ctx, out, in.rows(), [&](int row) {
+    const float *cosines = rotation[row], *sines = cosines + half_dim;
+    auto rotate_first = [](auto a, auto b, auto cos, auto sin) { return a * cos - b * sin; };
+    auto rotate_second = [](auto a, auto b, auto cos, auto sin) { return b * cos + a * sin; };
+    for (int head_start = 0; head_start < in.width(); head_start += 2 * half_dim) {
+      const float* x = in[row] + head_start;
+      float* rotated = out[row] + head_start;
+      if (interleaved) {
+        for (int i = 0; i < half_dim; ++i) {
           float a = x[2 * i], b = x[2 * i + 1];
-          turned[2 * i] = first(a, b, cosines[i], sines[i]);
-          turned[2 * i + 1] = second(a, b, cosines[i], sines[i]);
+          rotated[2 * i] = rotate_first(a, b, cosines[i], sines[i]);
+          rotated[2 * i + 1] = rotate_second(a, b, cosines[i], sines[i]);
         }
       } else {
-        map(turned, half, first, x, x + half, cosines, sines);
-        map(turned + half, half, second, x, x + half, cosines, sines);
+        map(rotated, half_dim, rotate_first, x, x + half_dim, cosines, sines);
+        map(rotated + half_dim, half_dim, rotate_second, x, x + half_dim, cosines, sines);
       }
     }
   });
 }
 
-inline void concat(const Step& step, const Tensor& out, const Tensor& left, const Tensor& right,
-                   int heads) {
-  require(heads > 0 && out.width() == left.width() + right.width(), "concat: wrong width");
+// Writes each head's columns of `left`, followed by the same head's columns of `right`.
+inline void concat(const OpContext& ctx, const Tensor& out, const Tensor& left, const Tensor& right,
+                   int num_heads) {
+  require(num_heads > 0 && out.width() == left.width() + right.width(), "concat: wrong width");
   require(left.rows() == right.rows(), "concat: the rows differ");
-  int first = left.width() / heads, second = right.width() / heads;
-  fill_rows(step, out, left.rows(), [&](int row) {
+  int left_dim = left.width() / num_heads, right_dim = right.width() / num_heads;
+  parallel_rows(ctx, out, left.rows(), [&](int row) {
     float* target = out[row];
-    for (int head = 0; head < heads; ++head) {
-      target = std::copy_n(left[row] + head * first, first, target);
-      target = std::copy_n(right[row] + head * second, second, target);
+    for (int head = 0; head < num_heads; ++head) {
+      target = std::copy_n(left[row] + head * left_dim, left_dim, target);
+      target = std::copy_n(right[row] + head * right_dim, right_dim, target);
     }
   });
 }
 
-inline void join_rows(const Step& step, const Tensor& out, const Tensor& in) {
-  int count = out.width() / in.width();
-  require(count > 0 && in.rows() % count == 0, "join_rows: rows are left over");
-  fill_rows(step, out, in.rows() / count, [&](int row) {
-    for (int i = 0; i < count; ++i)
-      std::copy_n(in[row * count + i], in.width(), out[row] + i * in.width());
+// Concatenates every out.width() / in.width() consecutive rows of `in` into one row of `out`.
+inline void join_rows(const OpContext& ctx, const Tensor& out, const Tensor& in) {
+  int rows_per_output = out.width() / in.width();
+  require(rows_per_output > 0 && in.rows() % rows_per_output == 0, "join_rows: rows are left over");
+  parallel_rows(ctx, out, in.rows() / rows_per_output, [&](int row) {
+    for (int i = 0; i < rows_per_output; ++i)
+      std::copy_n(in[row * rows_per_output + i], in.width(), out[row] + i * in.width());
   });
 }
 
-inline void gelu(const Step& step, const Tensor& out, const Tensor& in) {
+// Applies the exact GELU, which uses erf rather than the tanh approximation.
+inline void gelu(const OpContext& ctx, const Tensor& out, const Tensor& in) {
   require(out.width() == in.width(), "gelu: wrong width");
-  fill_rows(step, out, in.rows(), [&](int row) {
+  parallel_rows(ctx, out, in.rows(), [&](int row) {
     for (int i = 0; i < in.width(); ++i)
       out[row][i] = in[row][i] / 2 * (1 + std::erf(in[row][i] * 0.70710678f));
   });
 }
 
-inline void select(const Step& step, const Tensor& out, const Tensor& in) {
-  const auto& selected = step.batch.selected;
+// Copies the rows of `in` that the batch's `logits_indices` name.
+inline void select(const OpContext& ctx, const Tensor& out, const Tensor& in) {
+  const auto& logits_indices = ctx.batch.logits_indices;
   require(out.width() == in.width(), "select: wrong width");
-  for (int row : selected) require(row >= 0 && row < in.rows(), "select: no such row");
-  fill_rows(step, out, int(selected.size()),
-            [&](int row) { std::copy_n(in[selected[row]], in.width(), out[row]); });
+  for (int row : logits_indices) require(row >= 0 && row < in.rows(), "select: no such row");
+  parallel_rows(ctx, out, int(logits_indices.size()),
+                [&](int row) { std::copy_n(in[logits_indices[row]], in.width(), out[row]); });
 }
 
-inline void scale(const Step& step, const Tensor& out, const Tensor& in, float factor) {
+// Computes out = in * factor.
+inline void scale(const OpContext& ctx, const Tensor& out, const Tensor& in, float factor) {
   require(out.width() == in.width(), "scale: wrong width");
-  fill_rows(step, out, in.rows(), [&](int row) {
-    map(out[row], in.width(), [=](Vec x) { return x * factor; }, in[row]);
+  parallel_rows(ctx, out, in.rows(), [&](int row) {
+    map(out[row], in.width(), [=](VecF32 x) { return x * factor; }, in[row]);
   });
 }
 
-inline void add(const Step& step, const Tensor& out, const Tensor& base, const Tensor& update,
+// Computes out = base + update * factor.
+inline void add(const OpContext& ctx, const Tensor& out, const Tensor& base, const Tensor& update,
                 float factor) {
   require(out.width() == base.width() && update.width() == base.width(), "add: wrong width");
   require(update.rows() == base.rows(), "add: the rows differ");
-  fill_rows(step, out, base.rows(), [&](int row) {
+  parallel_rows(ctx, out, base.rows(), [&](int row) {
     map(
-        out[row], out.width(), [=](Vec a, Vec b) { return a + b * factor; }, base[row],
+        out[row], out.width(), [=](VecF32 a, VecF32 b) { return a + b * factor; }, base[row],
         update[row]);
   });
 }

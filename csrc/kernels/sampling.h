@@ -1,4 +1,5 @@
-// Drawing and scoring tokens without sorting the vocabulary. NaN logits are never chosen.
+// Samples tokens and computes log-probabilities, without sorting the vocabulary. A NaN logit is
+// never chosen, except that a row of nothing but NaN gives token 0.
 #pragma once
 
 #include <cmath>
@@ -13,219 +14,242 @@ struct Candidate {
   int index;
 };
 
-// The order of a stable descending sort.
+// Orders candidates as a stable descending sort would: by logit, and then by lower index.
 inline constexpr auto ranks_higher = [](const Candidate& a, const Candidate& b) {
   return a.logit != b.logit ? a.logit > b.logit : a.index < b.index;
 };
 
-TREADLE_INLINE Vec load_logits(std::span<const float> logits, int index) {
-  return load_some(logits.data() + index, int(logits.size()) - index, -kInfinity);
+// Loads kLanes logits from `index` on. Lanes past the end are minus infinity.
+TREADLE_INLINE VecF32 load_logits(std::span<const float> logits, int index) {
+  return load_partial(logits.data() + index, int(logits.size()) - index, -kInfinity);
 }
 
-inline float largest(std::span<const float> logits) {
-  Vec best[4];
-  std::ranges::fill(best, broadcast(-kInfinity));
+// Returns the largest logit, ignoring NaN.
+inline float max_logit(std::span<const float> logits) {
+  VecF32 maxima[4];
+  std::ranges::fill(maxima, broadcast(-kInfinity));
   for (int i = 0; i < int(logits.size()); i += 4 * kLanes) {
     TREADLE_UNROLL for (int j = 0; j < 4; ++j) {
-      best[j] = max(load_logits(logits, i + j * kLanes), best[j]);
+      maxima[j] = max(load_logits(logits, i + j * kLanes), maxima[j]);
     }
   }
-  return max_lanes(max(max(best[0], best[1]), max(best[2], best[3])));
+  return reduce_max(max(max(maxima[0], maxima[1]), max(maxima[2], maxima[3])));
 }
 
-// The logits from `low` to `high`, in index order.
-inline std::vector<Candidate> collect(std::span<const float> logits, float low, float high) {
-  std::vector<Candidate> found;
-  found.reserve(128);
+// Returns the logits in [low, high], in index order.
+inline std::vector<Candidate> collect_in_range(std::span<const float> logits, float low,
+                                               float high) {
+  std::vector<Candidate> candidates;
+  candidates.reserve(128);
   int size = int(logits.size());
   for (int i = 0; i < size; i += kLanes) {
-    Vec x = load_logits(logits, i);
-    if (!any((x >= low) & (x <= high))) continue;
+    VecF32 x = load_logits(logits, i);
+    if (!any_lane((x >= low) & (x <= high))) continue;
     for (int j = i; j < std::min(i + kLanes, size); ++j)
-      if (logits[j] >= low && logits[j] <= high) found.push_back({logits[j], j});
+      if (logits[j] >= low && logits[j] <= high) candidates.push_back({logits[j], j});
   }
-  return found;
+  return candidates;
 }
 
-inline int best_token(std::span<const float> logits) {
-  float best = largest(logits);
-  auto found = collect(logits, best, best);
-  return found.empty() ? 0 : found[0].index;
+// Returns the index of the first largest logit, or 0 if all are NaN.
+inline int argmax(std::span<const float> logits) {
+  float maximum = max_logit(logits);
+  auto candidates = collect_in_range(logits, maximum, maximum);
+  return candidates.empty() ? 0 : candidates[0].index;
 }
 
+// Returns the k-th largest value, or minus infinity if there are fewer than k. Reorders `values`.
 inline float kth_largest(Floats& values, int k) {
   if (size_t(k) > values.size()) return -kInfinity;
   std::ranges::nth_element(values, values.begin() + (k - 1), std::greater());
   return values[k - 1];
 }
 
-// The k largest logits and any that tie with the last, in index order. The k-th largest of 2k
-// disjoint groups' maxima is a floor for them, and few others pass it.
+// Returns the k largest logits and any that tie with the last, in index order. It first takes the
+// maxima of at least 2k disjoint groups. The k-th largest of those is a lower bound for the result,
+// and few other logits pass it.
 inline std::vector<Candidate> top_k(std::span<const float> logits, int k) {
-  int size = int(logits.size()), groups = round_up(2 * std::min(k, size), kLanes);
-  Floats values(groups, -kInfinity);
-  for (int start = 0; start < size; start += groups)
-    for (int i = 0; i < std::min(groups, size - start); i += kLanes)
+  int size = int(logits.size()), num_groups = round_up(2 * std::min(k, size), kLanes);
+  Floats values(num_groups, -kInfinity);
+  for (int start = 0; start < size; start += num_groups)
+    for (int i = 0; i < std::min(num_groups, size - start); i += kLanes)
       store(&values[i], max(load_logits(logits, start + i), load(&values[i])));
-  auto found = collect(logits, kth_largest(values, k), kInfinity);
+  auto candidates = collect_in_range(logits, kth_largest(values, k), kInfinity);
   values.clear();
-  for (Candidate candidate : found) values.push_back(candidate.logit);
-  float floor = kth_largest(values, k);
-  std::erase_if(found, [=](Candidate candidate) { return candidate.logit < floor; });
-  return found;
+  for (Candidate candidate : candidates) values.push_back(candidate.logit);
+  float threshold = kth_largest(values, k);
+  std::erase_if(candidates, [=](Candidate candidate) { return candidate.logit < threshold; });
+  return candidates;
 }
 
-// Sums term(i) for every kLanes-th i, in floats over short runs and in a double across them.
-inline constexpr int kSumRun = 32 * kLanes;
+// Sums are taken in floats over chunks of this many values, and in a double across the chunks.
+inline constexpr int kSumChunk = 32 * kLanes;
+// Returns the sum of all lanes of term(i), for i from `begin` up to `end` in steps of kLanes.
 TREADLE_INLINE double sum_terms(int begin, int end, auto term) {
   double total = 0;
-  for (int start = begin; start < end; start += kSumRun) {
-    Vec sums{};
-    for (int i = start; i < std::min(start + kSumRun, end); i += kLanes) sums += term(i);
-    total += sum_lanes(sums);
+  for (int start = begin; start < end; start += kSumChunk) {
+    VecF32 sums{};
+    for (int i = start; i < std::min(start + kSumChunk, end); i += kLanes) sums += term(i);
+    total += reduce_sum(sums);
   }
   return total;
 }
 
-// The unnormalised probabilities that a draw's filters leave.
-class Distribution {
+// Holds one row's unnormalised probabilities after temperature, top-k, top-p and min-p, in that
+// order. They live in `scratch`, which must not be reused while this object is in use.
+class FilteredDistribution {
  public:
-  Distribution(std::span<const float> logits, const Draw& draw, Scratch& scratch)
+  FilteredDistribution(std::span<const float> logits, const SamplingMetadata& sampling,
+                       Scratch& scratch)
       : logits_(logits) {
-    if (draw.top_k > 0 && size_t(draw.top_k) < logits.size()) {
-      survivors_ = top_k(logits, draw.top_k);
-      for (Candidate survivor : survivors_) survivor_logits_.push_back(survivor.logit);
-      logits_ = survivor_logits_;
+    if (sampling.top_k > 0 && size_t(sampling.top_k) < logits.size()) {
+      top_k_candidates_ = top_k(logits, sampling.top_k);
+      for (Candidate candidate : top_k_candidates_) top_k_logits_.push_back(candidate.logit);
+      logits_ = top_k_logits_;
     }
     size_ = int(logits_.size());
     weights_ = scratch.get<float>(round_up(size_, kLanes));
-    float best = largest(logits_), inverse = std::min(1 / draw.temperature, 1e30f);
+    float maximum = max_logit(logits_),
+          inverse_temperature = std::min(1 / sampling.temperature, 1e30f);
     for (int i = 0; i < size_; i += kLanes)
-      store(weights_ + i, exp_negative((load_logits(logits_, i) - best) * inverse));
-    if (draw.top_p < 1 && std::isfinite(best)) keep_nucleus(draw, best);
-    if (draw.min_p > 0)
-      map(weights_, size_, [&](Vec w) { return w >= draw.min_p ? w : Vec{}; }, weights_);
+      store(weights_ + i,
+            exp_nonpositive((load_logits(logits_, i) - maximum) * inverse_temperature));
+    if (sampling.top_p < 1 && std::isfinite(maximum)) apply_top_p(sampling, maximum);
+    if (sampling.min_p > 0)
+      map(weights_, size_, [&](VecF32 w) { return w >= sampling.min_p ? w : VecF32{}; }, weights_);
   }
 
-  // Inverts the cumulative distribution, in token order. Returns -1 if no token has any weight.
-  int pick(double uniform) const {
+  // Returns the token at which the cumulative distribution, in token order, passes `uniform`.
+  // Returns -1 if no token has any weight.
+  int sample_token(double uniform) const {
     double remaining = uniform * mass(0, size_);
     int start = 0;
-    for (int run = 0; run < size_; run += kSumRun) {
-      double weight = mass(run, std::min(run + kSumRun, size_));
+    for (int chunk_start = 0; chunk_start < size_; chunk_start += kSumChunk) {
+      double weight = mass(chunk_start, std::min(chunk_start + kSumChunk, size_));
       if (weight == 0) continue;
-      start = run;
+      start = chunk_start;
       if (remaining < weight) break;
       remaining -= weight;
     }
     int chosen = -1;
-    for (int i = start; i < std::min(start + kSumRun, size_) && remaining >= 0; ++i)
-      if (weights_[i] > 0) chosen = token(i), remaining -= weights_[i];
+    for (int i = start; i < std::min(start + kSumChunk, size_) && remaining >= 0; ++i)
+      if (weights_[i] > 0) chosen = token_at(i), remaining -= weights_[i];
     return chosen;
   }
 
-  void write_probabilities(float* by_token) const {
+  // Writes normalised probabilities, indexed by token. Tokens that top-k removed are not written.
+  void write_probabilities(float* probabilities) const {
     double total = mass(0, size_);
-    for (int i = 0; i < size_; ++i) by_token[token(i)] = float(weights_[i] / total);
+    for (int i = 0; i < size_; ++i) probabilities[token_at(i)] = float(weights_[i] / total);
   }
 
  private:
-  static constexpr int kFewEnoughToSort = 128, kMostBisections = 40;
+  static constexpr int kMaxCandidatesToSort = 128, kMaxBisections = 40;
 
-  int token(int index) const { return survivors_.empty() ? index : survivors_[index].index; }
+  // Returns the token whose weight is weights_[index].
+  int token_at(int index) const {
+    return top_k_candidates_.empty() ? index : top_k_candidates_[index].index;
+  }
 
+  // Returns the sum of the weights in [begin, end).
   double mass(int begin, int end) const {
     return sum_terms(begin, end, [&](int i) { return load(weights_ + i); });
   }
 
-  // Top-p keeps a token while the mass ranked above it is short of p. Bisection narrows the logits
-  // among which that happens until they are few, and only those are sorted.
-  void keep_nucleus(const Draw& draw, float best) {
-    double target = draw.top_p * mass(0, size_), mass_above = 0;
-    // Everything below `low` weighs less than 1 - p together.
-    float low = best - draw.temperature * float(std::log(size_ / (1 - draw.top_p)) + 1);
-    float high = best;
-    int from_low = size_, above_high = 0;
-    for (int round = 0; round < kMostBisections && from_low - above_high > kFewEnoughToSort;
-         ++round) {
+  // Sets the weights outside the top-p nucleus to zero. A token is kept if the mass ranked above it
+  // is less than p. Bisection narrows the range of logits that holds the cut-off until few are in
+  // it, and only those are sorted.
+  void apply_top_p(const SamplingMetadata& sampling, float maximum) {
+    double target = sampling.top_p * mass(0, size_), mass_above = 0;
+    // The tokens below `low` together have a probability of less than 1 - p.
+    float low = maximum - sampling.temperature * float(std::log(size_ / (1 - sampling.top_p)) + 1);
+    float high = maximum;
+    int num_above_low = size_, num_above_high = 0;
+    for (int round = 0;
+         round < kMaxBisections && num_above_low - num_above_high > kMaxCandidatesToSort; ++round) {
       float middle = low / 2 + high / 2;
-      Ints counts{};
-      double upper = sum_terms(0, size_, [&](int i) {
-        Ints above = load_logits(logits_, i) > middle;
+      VecI32 counts{};
+      double mass_above_middle = sum_terms(0, size_, [&](int i) {
+        VecI32 above = load_logits(logits_, i) > middle;
         counts -= above;
-        return above ? load(weights_ + i) : Vec{};
+        return above ? load(weights_ + i) : VecF32{};
       });
-      int count = int(sum_lanes(to_floats(counts)));
-      if (count > 0 && upper >= target) low = middle, from_low = count;
-      else high = middle, above_high = count, mass_above = upper;
+      int count = int(reduce_sum(to_floats(counts)));
+      if (count > 0 && mass_above_middle >= target) low = middle, num_above_low = count;
+      else high = middle, num_above_high = count, mass_above = mass_above_middle;
     }
-    auto border = collect(logits_, low, high);
-    if (!std::ranges::is_sorted(border, ranks_higher)) std::ranges::sort(border, ranks_higher);
-    for (Candidate candidate : border) {
+    auto boundary = collect_in_range(logits_, low, high);
+    if (!std::ranges::is_sorted(boundary, ranks_higher)) std::ranges::sort(boundary, ranks_higher);
+    for (Candidate candidate : boundary) {
       if (mass_above > 0 && mass_above >= target) weights_[candidate.index] = 0;
       mass_above += weights_[candidate.index];
     }
     map(
-        weights_, size_, [=](Vec x, Vec w) { return x >= low ? w : Vec{}; }, logits_.data(),
-        weights_);
+        weights_, size_, [=](VecF32 x, VecF32 w) { return x >= low ? w : VecF32{}; },
+        logits_.data(), weights_);
   }
 
   std::span<const float> logits_;
-  std::vector<Candidate> survivors_;  // of top-k, when it applies
-  Floats survivor_logits_;
+  std::vector<Candidate> top_k_candidates_;  // empty unless top-k applies
+  Floats top_k_logits_;
   float* weights_;
   int size_;
 };
 
-inline std::vector<int> sample(ThreadPool& pool, const Logits& logits,
-                               std::span<const Draw> draws) {
-  require(draws.size() == size_t(logits.rows), "one draw is needed for each row");
-  std::vector<int> tokens(logits.rows, -1);
-  pool.for_each(logits.rows, [&](int row, Scratch& scratch) {
-    std::span values(logits[row], logits.width);
-    if (draws[row].temperature > 0)
-      tokens[row] = Distribution(values, draws[row], scratch).pick(draws[row].uniform);
-    if (tokens[row] < 0) tokens[row] = best_token(values);
+// Samples one token from each row of logits. It takes the argmax if the temperature is 0, or if no
+// token has any weight.
+inline std::vector<int> sample(ThreadPool& pool, const LogitsView& logits,
+                               std::span<const SamplingMetadata> sampling) {
+  require(sampling.size() == size_t(logits.num_rows), "one draw is needed for each row");
+  std::vector<int> tokens(logits.num_rows, -1);
+  pool.for_each(logits.num_rows, [&](int row, Scratch& scratch) {
+    std::span values(logits[row], logits.vocab_size);
+    if (sampling[row].temperature > 0)
+      tokens[row] =
+          FilteredDistribution(values, sampling[row], scratch).sample_token(sampling[row].uniform);
+    if (tokens[row] < 0) tokens[row] = argmax(values);
   });
   return tokens;
 }
 
-// The probabilities that `sample` draws the first row's token from.
-inline Floats distribution(const Logits& logits, const Draw& draw) {
-  require(logits.rows == 1 && draw.temperature > 0, "one row and a temperature are needed");
-  Floats probabilities(logits.width);
+// Returns the probabilities from which `sample` would draw a token, for a single row of logits.
+inline Floats sampling_probs(const LogitsView& logits, const SamplingMetadata& sampling) {
+  require(logits.num_rows == 1 && sampling.temperature > 0, "one row and a temperature are needed");
+  Floats probabilities(logits.vocab_size);
   Scratch scratch;
-  Distribution({logits[0], size_t(logits.width)}, draw, scratch)
+  FilteredDistribution({logits[0], size_t(logits.vocab_size)}, sampling, scratch)
       .write_probabilities(probabilities.data());
   return probabilities;
 }
 
-inline std::vector<Score> score(ThreadPool& pool, const Logits& logits, std::span<const int> tokens,
-                                int best) {
-  require(tokens.size() == size_t(logits.rows), "one token is needed for each row");
-  for (int token : tokens) require(token >= 0 && token < logits.width, "no such token");
-  std::vector<Score> scores(logits.rows);
-  pool.for_each(logits.rows, [&](int row, Scratch&) {
-    std::span values(logits[row], logits.width);
-    float peak = largest(values), own = values[tokens[row]];
-    Ints higher{};
-    double total = sum_terms(0, logits.width, [&](int i) {
-      Vec x = load_logits(values, i);
-      higher -= x > own;
-      return exp_negative(x - peak);
+// Returns the log-probability and rank of tokens[row] in each row of logits, with the row's
+// `num_top` most likely tokens.
+inline std::vector<TokenLogprobs> compute_logprobs(ThreadPool& pool, const LogitsView& logits,
+                                                   std::span<const int> tokens, int num_top) {
+  require(tokens.size() == size_t(logits.num_rows), "one token is needed for each row");
+  for (int token : tokens) require(token >= 0 && token < logits.vocab_size, "no such token");
+  std::vector<TokenLogprobs> results(logits.num_rows);
+  pool.for_each(logits.num_rows, [&](int row, Scratch&) {
+    std::span values(logits[row], logits.vocab_size);
+    float maximum = max_logit(values), token_logit = values[tokens[row]];
+    VecI32 num_higher{};
+    double sum_exp = sum_terms(0, logits.vocab_size, [&](int i) {
+      VecF32 x = load_logits(values, i);
+      num_higher -= x > token_logit;
+      return exp_nonpositive(x - maximum);
     });
-    auto logprob = [=, log_total = float(std::log(total))](float x) {
-      return x - peak - log_total;
+    auto logprob = [=, log_sum_exp = float(std::log(sum_exp))](float x) {
+      return x - maximum - log_sum_exp;
     };
-    scores[row] = {logprob(own), 1 + int(sum_lanes(to_floats(higher))), {}};
-    if (best <= 0) return;
-    auto found = top_k(values, best);
-    auto end = found.begin() + std::min<size_t>(best, found.size());
-    std::partial_sort(found.begin(), end, found.end(), ranks_higher);
-    for (auto it = found.begin(); it != end; ++it)
-      scores[row].best.emplace_back(it->index, logprob(it->logit));
+    results[row] = {logprob(token_logit), 1 + int(reduce_sum(to_floats(num_higher))), {}};
+    if (num_top <= 0) return;
+    auto candidates = top_k(values, num_top);
+    auto end = candidates.begin() + std::min<size_t>(num_top, candidates.size());
+    std::partial_sort(candidates.begin(), end, candidates.end(), ranks_higher);
+    for (auto it = candidates.begin(); it != end; ++it)
+      results[row].top_logprobs.emplace_back(it->index, logprob(it->logit));
   });
-  return scores;
+  return results;
 }
 
 }  // namespace treadle::TREADLE_ISA

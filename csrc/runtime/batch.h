@@ -1,3 +1,4 @@
+// Describes the tokens of one forward pass, and the sequences that they belong to.
 #pragma once
 
 #include <span>
@@ -5,24 +6,26 @@
 
 namespace treadle {
 
-// One sequence's run of consecutive tokens in a batch.
-struct Chunk {
-  int start = 0, count = 0;  // cache positions
-  std::vector<int> blocks;
+// The consecutive tokens that one sequence contributes to a batch.
+struct SequenceChunk {
+  int start_pos = 0, num_tokens = 0;  // the chunk covers these positions of the sequence
+  std::vector<int> block_table;       // the sequence's KV cache blocks, in order
 };
 
-// Rows that stand in for some of a batch's tokens, such as an image's.
-struct Embeddings {
-  std::vector<int> replaced;
-  std::span<const float> values;
+// Embeddings that replace those of some of a batch's tokens, such as an image's placeholders.
+struct InputEmbeddings {
+  std::vector<int> token_indices;  // into Batch::tokens
+  std::span<const float> values;   // [token_indices.size()][hidden size]
 };
 
+// The input of one forward pass. `tokens` holds the tokens of all the chunks, one chunk after
+// another.
 struct Batch {
   std::vector<int> tokens;
   std::vector<int> rope_positions;  // [token][axis]
-  std::vector<Chunk> chunks;
-  std::vector<int> selected;  // the tokens whose hidden states are wanted
-  Embeddings embeddings = {};
+  std::vector<SequenceChunk> chunks;
+  std::vector<int> logits_indices;  // the tokens whose hidden states are wanted
+  InputEmbeddings embeddings = {};
 };
 
 }  // namespace treadle

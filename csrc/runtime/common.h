@@ -1,3 +1,4 @@
+// Integer rounding and argument checking, which all of the C++ uses.
 #pragma once
 
 #include <cstddef>
@@ -5,7 +6,7 @@
 
 namespace treadle {
 
-inline constexpr int kCacheLine = 64;
+inline constexpr int kCacheLineBytes = 64;
 
 template <class T>
 constexpr T ceil_div(T value, std::type_identity_t<T> unit) {
@@ -17,7 +18,7 @@ constexpr T round_up(T value, std::type_identity_t<T> unit) {
   return ceil_div(value, unit) * unit;
 }
 
-// Reaches Python as a ValueError.
+// Throws std::invalid_argument, which Python sees as a ValueError, unless `condition` holds.
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }

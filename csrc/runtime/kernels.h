@@ -1,4 +1,5 @@
-// The kernels' interface. kernels/kernels.cpp implements it once for each instruction set.
+// Declares the table of kernels and their argument types. kernels/kernels.cpp fills in one table
+// for each instruction set.
 #pragma once
 
 #include <span>
@@ -15,94 +16,110 @@ namespace treadle {
 
 using Floats = std::vector<float>;
 
-// What an operation cannot avoid doing: reading weights or the cache, multiplying and adding.
-struct Work {
-  double bytes = 0, float_operations = 0, integer_operations = 0;
+// Counts the work that an operation cannot avoid: the bytes of weights or KV cache that it reads,
+// and its multiplications and additions. The profiler compares these with the machine's roofline.
+struct WorkCounters {
+  double bytes = 0, float_ops = 0, integer_ops = 0;
 };
 
-// What an operation may use besides its recorded arguments.
-struct Step {
+// Holds what an operation may use besides its recorded arguments.
+struct OpContext {
   ThreadPool& pool;
   const Batch& batch;
-  const KvCache* cache;
-  const std::shared_ptr<Buffer> (&temporaries)[2];
-  Scratch& scratch;
-  Work& work;
+  const KvCache* cache;                             // null if the program has no KV cache
+  const std::shared_ptr<Buffer> (&temporaries)[2];  // for tensors that last one operation
+  Scratch& scratch;                                 // shared by all threads, unlike a worker's
+  WorkCounters& counters;
 };
 
-struct Logits {
+// A read-only view of [num_rows][vocab_size] floats, whose rows start `stride` floats apart.
+struct LogitsView {
   const float* data;
-  int rows, width;
+  int num_rows, vocab_size;
   size_t stride;
 
   const float* operator[](int row) const { return data + row * stride; }
 };
 
-struct Draw {
-  float temperature;  // 0 takes the best token
-  int top_k;          // 0 keeps all
+// Holds the sampling settings and the random number for one row of logits.
+struct SamplingMetadata {
+  float temperature;  // 0 means greedy
+  int top_k;          // 0 keeps all tokens
   double top_p;
   float min_p;
   double uniform;  // the random number, in [0, 1)
 };
 
-struct Routing {
-  bool sigmoid, normalise;
-  float least_total, scale;
-  int groups, top_groups, group_best;
+// Says how a mixture-of-experts router turns its logits into chosen experts and their weights.
+struct RoutingConfig {
+  // Scores are the logits' sigmoids or else their softmax. To renormalise is to divide the chosen
+  // experts' scores by their sum.
+  bool use_sigmoid, renormalise;
+  // That sum counts as at least `min_score_sum`. The final weights are multiplied by `scale`.
+  float min_score_sum, scale;
+  // Experts are chosen only from the best `topk_groups` of `num_groups` equal groups. A group is
+  // ranked by the sum over its best `group_score_topk` experts.
+  int num_groups, topk_groups, group_score_topk;
 };
 
-struct Score {
+// Holds one token's log-probability and rank, and the most likely tokens at the same position.
+struct TokenLogprobs {
   float logprob;
-  int rank;
-  std::vector<std::pair<int, float>> best;
+  int rank;                                         // 1 for the most likely token
+  std::vector<std::pair<int, float>> top_logprobs;  // (token, logprob), most likely first
 };
 
-// Operations write their first tensor. backends/ops.py says what each computes.
+// The table of one instruction set's kernels. Each is described where it is defined, in kernels/.
 struct Kernels {
-  size_t (*matrix_bytes)(const Matrix&);
-  void (*pack)(ThreadPool&, const Matrix&, const SourceRows&);
+  size_t (*matrix_bytes)(const PackedMatrix&);
+  void (*pack)(ThreadPool&, const PackedMatrix&, const CheckpointRows&);
 
-  void (*embed)(const Step&, const Tensor& out, const Matrix& table);
-  void (*linear)(const Step&, const Tensor& out, const Tensor& in, const Matrix& weights,
+  // These implement the methods of the same names in backends/ops.py. Each resizes `out` and writes
+  // its result there.
+  void (*embed)(const OpContext&, const Tensor& out, const PackedMatrix& table);
+  void (*linear)(const OpContext&, const Tensor& out, const Tensor& in, const PackedMatrix& weights,
                  const Floats& bias);
-  void (*linear_per_head)(const Step&, const Tensor& out, const Tensor& in, const Matrix& weights);
-  void (*norm)(const Step&, const Tensor& out, const Tensor& in, const Floats& weight,
+  void (*linear_per_head)(const OpContext&, const Tensor& out, const Tensor& in,
+                          const PackedMatrix& weights);
+  void (*norm)(const OpContext&, const Tensor& out, const Tensor& in, const Floats& weight,
                float epsilon);
-  void (*rotation)(const Step&, const Tensor& out, const Floats& frequencies,
+  void (*rotation)(const OpContext&, const Tensor& out, const Floats& frequencies,
                    const std::vector<int>& axes, float scale);
-  void (*rope)(const Step&, const Tensor& out, const Tensor& in, const Tensor& rotation,
-               bool adjacent);
-  void (*attention)(const Step&, const Tensor& out, const Tensor& queries, const Tensor& keys,
+  void (*rope)(const OpContext&, const Tensor& out, const Tensor& in, const Tensor& rotation,
+               bool interleaved);
+  void (*attention)(const OpContext&, const Tensor& out, const Tensor& queries, const Tensor& keys,
                     const Tensor& values, int layer, float scale, int window);
-  void (*latent_attention)(const Step&, const Tensor& out, const Tensor& queries,
+  void (*latent_attention)(const OpContext&, const Tensor& out, const Tensor& queries,
                            const Tensor& latents, int layer, float scale);
-  void (*patch_attention)(const Step&, const Tensor& out, const Tensor& queries, const Tensor& keys,
-                          const Tensor& values, int heads, float scale, bool windowed);
-  void (*route)(const Step&, const Tensor& out, const Tensor& logits, const Floats& bias,
-                const Routing&);
-  void (*experts)(const Step&, const Tensor& out, const Tensor& in, const Tensor& routes,
-                  const Matrix& gate_up, const Matrix& down);
-  void (*concat)(const Step&, const Tensor& out, const Tensor& left, const Tensor& right,
-                 int heads);
-  void (*join_rows)(const Step&, const Tensor& out, const Tensor& in);
-  void (*gelu)(const Step&, const Tensor& out, const Tensor& in);
-  void (*select)(const Step&, const Tensor& out, const Tensor& in);
-  void (*scale)(const Step&, const Tensor& out, const Tensor& in, float factor);
-  void (*add)(const Step&, const Tensor& out, const Tensor& base, const Tensor& update,
+  void (*patch_attention)(const OpContext&, const Tensor& out, const Tensor& queries,
+                          const Tensor& keys, const Tensor& values, int num_heads, float scale,
+                          bool windowed);
+  void (*route)(const OpContext&, const Tensor& out, const Tensor& logits, const Floats& bias,
+                const RoutingConfig&);
+  void (*experts)(const OpContext&, const Tensor& out, const Tensor& in, const Tensor& routes,
+                  const PackedMatrix& gate_up, const PackedMatrix& down);
+  void (*concat)(const OpContext&, const Tensor& out, const Tensor& left, const Tensor& right,
+                 int num_heads);
+  void (*join_rows)(const OpContext&, const Tensor& out, const Tensor& in);
+  void (*gelu)(const OpContext&, const Tensor& out, const Tensor& in);
+  void (*select)(const OpContext&, const Tensor& out, const Tensor& in);
+  void (*scale)(const OpContext&, const Tensor& out, const Tensor& in, float factor);
+  void (*add)(const OpContext&, const Tensor& out, const Tensor& base, const Tensor& update,
               float factor);
 
-  std::vector<int> (*sample)(ThreadPool&, const Logits&, std::span<const Draw>);
-  Floats (*distribution)(const Logits&, const Draw&);
-  std::vector<Score> (*score)(ThreadPool&, const Logits&, std::span<const int> tokens, int best);
+  std::vector<int> (*sample)(ThreadPool&, const LogitsView&, std::span<const SamplingMetadata>);
+  Floats (*sampling_probs)(const LogitsView&, const SamplingMetadata&);
+  std::vector<TokenLogprobs> (*compute_logprobs)(ThreadPool&, const LogitsView&,
+                                                 std::span<const int> tokens, int num_top);
 
-  // The most of each kind of work that the machine does in a second, streaming `bytes` of memory.
-  Work (*measure_limits)(ThreadPool&, size_t bytes);
+  // Measures the machine's peak rates per second, streaming `bytes` of memory for the bandwidth.
+  WorkCounters (*measure_roofline)(ThreadPool&, size_t bytes);
 };
 
-// The instruction sets that this build and this CPU share, best first.
+// Returns the instruction sets that both this build and this CPU support, best first.
 std::vector<std::string> instruction_sets();
 
+// Returns an instruction set's kernels. Throws std::invalid_argument if it is not supported.
 const Kernels& kernels_for(const std::string& instruction_set);
 
 }  // namespace treadle

@@ -1,3 +1,4 @@
+// The paged KV cache: its memory and its layout. kernels/attention.h reads and writes it.
 #pragma once
 
 #include <cstdint>
@@ -8,75 +9,91 @@
 
 namespace treadle {
 
-enum class Cells { kFloat16, kInt16, kInt8 };
+// The type in which the cache stores each element of a key or value.
+enum class KvDtype { kFloat16, kInt16, kInt8 };
 
-// Keys and values, in pages of 16 positions of one head. A page holds its keys
-// as [head_dim][16], so that a vector spans positions, then its values as [16][value_stride]. A
-// page of integers ends with a float16 scale for each key, and then for each value.
-// A latent cache has only keys, whose first `latent_dim` numbers are the values too.
+// Holds keys and values in pages of 16 slots, where a slot is one position of one head. A block,
+// which is what the scheduler allocates, is a whole number of pages for each layer and head.
 //
-// Memory is ordered [slab][layer][head][page]: attention streams through a head's neighbouring
-// pages, yet the first blocks of the pool touch only the first slab.
+// A page holds its keys as [head_dim][16], so that a vector spans positions, then its values as
+// [16][value_stride]. A page of integers ends with a float16 scale for each key, and then for each
+// value. A latent (MLA) cache has only keys, whose first `latent_dim` elements are also the values;
+// in any other cache `latent_dim` is 0.
+//
+// Memory is ordered [slab][layer][head][page], with 32 pages to a slab. Attention therefore streams
+// through a head's neighbouring pages, yet the pool's first blocks touch only the first slab.
 class KvCache {
  public:
   static constexpr int kPageSlots = 16, kSlabPages = 32;
 
+  // Returns the number of elements from one slot's values to the next, including padding.
   static int value_stride(int head_dim) { return round_up(head_dim, 32); }
-  static size_t slot_bytes(int head_dim, int latent_dim, Cells cells) {
-    size_t count = size_t(latent_dim ? 0 : head_dim) + value_stride(head_dim);
-    size_t scales = cells == Cells::kFloat16 ? 0 : 2 * sizeof(uint16_t);
-    return count * (cells == Cells::kInt8 ? 1 : 2) + scales;
+  // Returns the bytes that one position of one head takes in one layer.
+  static size_t slot_bytes(int head_dim, int latent_dim, KvDtype dtype) {
+    size_t num_elements = size_t(latent_dim ? 0 : head_dim) + value_stride(head_dim);
+    size_t scale_bytes = dtype == KvDtype::kFloat16 ? 0 : 2 * sizeof(uint16_t);
+    return num_elements * (dtype == KvDtype::kInt8 ? 1 : 2) + scale_bytes;
   }
-  size_t slot_bytes() const { return slot_bytes(head_dim, latent_dim, cells); }
+  size_t slot_bytes() const { return slot_bytes(head_dim, latent_dim, dtype); }
 
-  KvCache(int layers, int heads, int head_dim, int latent_dim, Cells cells, int blocks,
-          int block_size)
-      : layers(layers),
-        heads(heads),
+  KvCache(int num_layers, int num_kv_heads, int head_dim, int latent_dim, KvDtype dtype,
+          int num_blocks, int block_size)
+      : num_layers(num_layers),
+        num_kv_heads(num_kv_heads),
         head_dim(head_dim),
         latent_dim(latent_dim),
         value_dim(latent_dim ? latent_dim : head_dim),
-        cells(cells),
-        blocks(blocks),
+        dtype(dtype),
+        num_blocks(num_blocks),
         block_size(block_size) {
-    require(latent_dim >= 0 && latent_dim <= head_dim && (!latent_dim || cells == Cells::kFloat16),
-            "an impossible latent cache");
-    require(layers > 0 && heads > 0 && head_dim > 0 && blocks > 0, "an empty KV cache");
+    require(
+        latent_dim >= 0 && latent_dim <= head_dim && (!latent_dim || dtype == KvDtype::kFloat16),
+        "an impossible latent cache");
+    require(num_layers > 0 && num_kv_heads > 0 && head_dim > 0 && num_blocks > 0,
+            "an empty KV cache");
     require(block_size > 0 && block_size % kPageSlots == 0, "blocks must hold whole pages");
-    size_t slots = round_up(size_t(blocks) * block_size, kPageSlots * kSlabPages);
-    require(double(slots) * layers * heads * slot_bytes() < 0x1p47, "too large a KV cache");
-    memory_ = reserve_memory(slots * layers * heads * slot_bytes());
+    size_t num_slots = round_up(size_t(num_blocks) * block_size, kPageSlots * kSlabPages);
+    require(double(num_slots) * num_layers * num_kv_heads * slot_bytes() < 0x1p47,
+            "too large a KV cache");
+    memory_ = reserve_memory(num_slots * num_layers * num_kv_heads * slot_bytes());
   }
 
   std::byte* data() const { return memory_.get(); }
-  size_t slabs() const { return ceil_div(size_t(blocks) * block_size, kPageSlots * kSlabPages); }
-
-  std::byte* page(int layer, int head, const Chunk& chunk, int position) const {
-    size_t slot = size_t(chunk.blocks[position / block_size]) * block_size + position % block_size;
-    size_t slab = slot / kPageSlots / kSlabPages, within = slot / kPageSlots % kSlabPages;
-    size_t index = ((slab * layers + layer) * heads + head) * kSlabPages + within;
-    return memory_.get() + index * kPageSlots * slot_bytes();
+  size_t num_slabs() const {
+    return ceil_div(size_t(num_blocks) * block_size, kPageSlots * kSlabPages);
   }
 
-  // Within a page, in cells.
+  // Returns the page that holds `position` of the chunk's sequence.
+  std::byte* page(int layer, int head, const SequenceChunk& chunk, int position) const {
+    size_t slot =
+        size_t(chunk.block_table[position / block_size]) * block_size + position % block_size;
+    size_t slab = slot / kPageSlots / kSlabPages, page_in_slab = slot / kPageSlots % kSlabPages;
+    size_t page_index =
+        ((slab * num_layers + layer) * num_kv_heads + head) * kSlabPages + page_in_slab;
+    return memory_.get() + page_index * kPageSlots * slot_bytes();
+  }
+
+  // These return where a page's values and scales start, counted in elements of the cache's dtype.
   int values_offset() const { return head_dim * kPageSlots; }
   int scales_offset() const { return (head_dim + value_stride(head_dim)) * kPageSlots; }
 
-  void check(const Batch& batch) const {
-    size_t tokens = 0;
-    for (const Chunk& chunk : batch.chunks) {
-      require(chunk.start >= 0 && chunk.count > 0, "a chunk without positions");
-      size_t end = size_t(chunk.start) + chunk.count;
-      require(end <= chunk.blocks.size() * block_size && end < 1 << 30, "too few blocks");
-      for (int block : chunk.blocks) require(block >= 0 && block < blocks, "no such block");
-      tokens += chunk.count;
+  // Throws unless the chunks add up to the batch and their block tables cover their positions.
+  void validate(const Batch& batch) const {
+    size_t num_tokens = 0;
+    for (const SequenceChunk& chunk : batch.chunks) {
+      require(chunk.start_pos >= 0 && chunk.num_tokens > 0, "a chunk without positions");
+      size_t end = size_t(chunk.start_pos) + chunk.num_tokens;
+      require(end <= chunk.block_table.size() * block_size && end < 1 << 30, "too few blocks");
+      for (int block : chunk.block_table)
+        require(block >= 0 && block < num_blocks, "no such block");
+      num_tokens += chunk.num_tokens;
     }
-    require(tokens == batch.tokens.size(), "the chunks do not add up to the batch");
+    require(num_tokens == batch.tokens.size(), "the chunks do not add up to the batch");
   }
 
-  const int layers, heads, head_dim, latent_dim, value_dim;
-  const Cells cells;
-  const int blocks, block_size;
+  const int num_layers, num_kv_heads, head_dim, latent_dim, value_dim;
+  const KvDtype dtype;
+  const int num_blocks, block_size;
 
  private:
   Memory memory_;

@@ -1,3 +1,4 @@
+// Describes a packed weight matrix, and the checkpoint rows from which it is packed.
 #pragma once
 
 #include <optional>
@@ -7,7 +8,8 @@
 
 namespace treadle {
 
-// How weights are stored. Checkpoints arrive in one of the first four.
+// The formats in which weights can be stored; formats/formats.h says how to add one. Checkpoints
+// arrive in one of the first four, and `pack` relies on those coming first.
 enum class Format {
   kFloat32,
   kFloat16,
@@ -20,34 +22,39 @@ enum class Format {
   kInt4
 };
 
-// `experts` weight matrices of one shape, packed for one instruction set (see kernels/packing.h).
-// A gated matrix has a gate row and an up row for each output.
-struct Matrix {
+// Holds `num_experts` weight matrices of [out_features][in_features], packed for one instruction
+// set (see kernels/packing.h). A dense layer has one. A gated matrix has a gate row and an up row
+// for each output.
+struct PackedMatrix {
   Format format;
-  int experts, outputs, inputs;
+  int num_experts, out_features, in_features;
   bool gated;
   Memory memory;
-  // If set, other ranks hold the other experts, or the other rows of an embedding table.
-  std::optional<int> first = std::nullopt;
-  // If set, products keep the largest magnitude that each expert has had as an input here.
-  std::shared_ptr<std::vector<float>> input_peaks = nullptr;
+  // Is set if this is one rank's shard, to the index of its first expert or embedding row.
+  std::optional<int> shard_offset = std::nullopt;
+  // If this is set, each matmul updates it with the largest input magnitude that each expert has
+  // seen.
+  std::shared_ptr<std::vector<float>> input_absmax = nullptr;
 };
 
-// Rows of `Matrix::inputs` values as a checkpoint holds them, and where they belong.
-struct SourceRows {
+// Points to [num_rows][in_features] weights as a checkpoint stores them, and says where in a
+// PackedMatrix they belong.
+struct CheckpointRows {
   const void* data;
   Format format;
-  int expert, first, count;
-  bool up;                        // the second half of a gated matrix
-  const float* scales = nullptr;  // of float8 rows: one for each kScaleGroup inputs of each
+  int expert, first_row, num_rows;
+  bool is_up_proj;  // whether these are a gated matrix's up rows rather than its gate rows
+  const float* scales = nullptr;  // float8 only: [num_rows][ceil(in_features / kScaleGroupSize)]
 };
 
-inline constexpr int kScaleGroup = 64;
+// The number of consecutive weights in a row that share one float8 scale.
+inline constexpr int kScaleGroupSize = 64;
 
-// A core reads several streams of memory faster than one, so a matrix is spread over this many.
-inline constexpr int kPlanes = 4;
+// A core reads several streams of memory faster than one, so a matrix's blocks are interleaved over
+// this many equal regions of memory, called planes.
+inline constexpr int kNumPlanes = 4;
 
-// SourceRows::first is a multiple of this, which no instruction set's panel exceeds.
-inline constexpr int kPackRows = 16;
+// CheckpointRows::first_row must be a multiple of this. No instruction set has a wider panel.
+inline constexpr int kPackRowAlignment = 16;
 
 }  // namespace treadle

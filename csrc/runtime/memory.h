@@ -1,3 +1,4 @@
+// Allocators for weights, activations and the KV cache, which use huge pages where they can.
 #pragma once
 
 #include <cstddef>
@@ -5,26 +6,30 @@
 
 namespace treadle {
 
-inline constexpr size_t kHugePage = 2 << 20;
+inline constexpr size_t kHugePageBytes = 2 << 20;
 
+// A shared pointer to raw bytes, which are released with the last reference.
 using Memory = std::shared_ptr<std::byte>;
 
-// Zeroed memory that the system provides only as it is touched, in huge pages where it can.
+// Maps zeroed memory, aligned to a huge page. The system commits it only as it is touched, in huge
+// pages where it can.
 Memory reserve_memory(size_t bytes);
 
-// Lays weights one after another, so that small matrices share huge pages too.
+// A bump allocator for weights, which lets small matrices share huge pages too.
 class Arena {
  public:
-  Memory take(size_t bytes);
+  // Returns zeroed memory that is aligned to a cache line.
+  Memory allocate(size_t bytes);
 
  private:
   Memory chunk_;
   size_t used_ = 0, capacity_ = 0;
 };
 
-// Cache-line-aligned working memory that only grows. Growing discards the contents.
+// Holds cache-line-aligned working memory that only grows.
 class Scratch {
  public:
+  // Returns room for `count` values. If the memory has to grow, its contents are lost.
   template <class T>
   T* get(size_t count) {
     if (count * sizeof(T) > capacity_) grow(count * sizeof(T));

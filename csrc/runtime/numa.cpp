@@ -16,32 +16,34 @@ namespace {
 
 enum Policy { kPreferred = 1, kInterleave = 3 };  // MPOL_*, without needing libnuma's header
 
-// Takes the huge pages that start within `memory`.
-void bind(std::span<std::byte> memory, [[maybe_unused]] Policy policy, std::span<const int> nodes) {
-  constexpr int kMostNodes = 1024, kBits = sizeof(unsigned long) * CHAR_BIT;
-  [[maybe_unused]] unsigned long mask[kMostNodes / kBits] = {};
+// Applies a NUMA policy to the huge pages that start within `memory`. A refusal is ignored.
+void set_policy(std::span<std::byte> memory, [[maybe_unused]] Policy policy,
+                std::span<const int> nodes) {
+  constexpr int kMaxNodes = 1024, kBitsPerWord = sizeof(unsigned long) * CHAR_BIT;
+  [[maybe_unused]] unsigned long mask[kMaxNodes / kBitsPerWord] = {};
   for (int node : nodes) {
-    require(node >= 0 && node < kMostNodes, "no such NUMA node");
-    mask[node / kBits] |= 1ul << node % kBits;
+    require(node >= 0 && node < kMaxNodes, "no such NUMA node");
+    mask[node / kBitsPerWord] |= 1ul << node % kBitsPerWord;
   }
-  uintptr_t begin = round_up(uintptr_t(memory.data()), kHugePage);
-  uintptr_t end = round_up(uintptr_t(memory.data()) + memory.size(), kHugePage);
+  uintptr_t begin = round_up(uintptr_t(memory.data()), kHugePageBytes);
+  uintptr_t end = round_up(uintptr_t(memory.data()) + memory.size(), kHugePageBytes);
   if (begin == end || nodes.empty()) return;
 #ifdef __linux__
-  syscall(SYS_mbind, begin, end - begin, policy, mask, kMostNodes + 1, 0);
+  syscall(SYS_mbind, begin, end - begin, policy, mask, kMaxNodes + 1, 0);
 #endif
 }
 
 }  // namespace
 
 void divide_among_nodes(std::span<std::byte> memory, std::span<const int> nodes) {
-  auto start = [&](size_t part) { return memory.size() * part / nodes.size(); };
+  auto part_start = [&](size_t part) { return memory.size() * part / nodes.size(); };
   for (size_t i = 0; i < nodes.size(); ++i)
-    bind(memory.subspan(start(i), start(i + 1) - start(i)), kPreferred, nodes.subspan(i, 1));
+    set_policy(memory.subspan(part_start(i), part_start(i + 1) - part_start(i)), kPreferred,
+               nodes.subspan(i, 1));
 }
 
 void interleave_over_nodes(std::span<std::byte> memory, std::span<const int> nodes) {
-  bind(memory, kInterleave, nodes);
+  set_policy(memory, kInterleave, nodes);
 }
 
 }  // namespace treadle

@@ -1,5 +1,6 @@
-// Asks for memory, before it is touched, to lie on given NUMA nodes. Only whole huge pages are
-// placed. These are wishes: a full node, or a container that forbids them, costs speed and no more.
+// Asks the system to place memory on given NUMA nodes, before it is first touched. Only whole huge
+// pages are placed. Placement is best effort: a full node, or a container that forbids it, only
+// costs speed.
 #pragma once
 
 #include <cstddef>
@@ -7,9 +8,10 @@
 
 namespace treadle {
 
-// Equal parts go to each of `nodes` in order. A node may be named several times.
+// Splits `memory` into equal parts and places part i on nodes[i]. A node may appear several times.
 void divide_among_nodes(std::span<std::byte> memory, std::span<const int> nodes);
 
+// Places the pages of `memory` on `nodes` in round-robin order.
 void interleave_over_nodes(std::span<std::byte> memory, std::span<const int> nodes);
 
 }  // namespace treadle

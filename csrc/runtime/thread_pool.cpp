@@ -12,18 +12,19 @@
 namespace treadle {
 namespace {
 
-// Long enough to stay awake through the Python between two steps.
+// Idle threads spin for this long, so that they stay awake while Python runs between two steps.
 constexpr std::chrono::milliseconds kSpinTime{2};
 constexpr int kPausesPerYield = 128;
 
-// Subnormal floats are a hundred times slower, and every thread must treat them alike.
+// Makes this thread treat subnormal floats as zero while it is in scope. They are a hundred times
+// slower, and every thread must treat them alike.
 class FlushSubnormals {
 #ifdef __x86_64__
-  static constexpr uint64_t kFlush = 0x8040;
+  static constexpr uint64_t kFlushBits = 0x8040;
   static uint64_t read() { return _mm_getcsr(); }
   static void write(uint64_t mode) { _mm_setcsr(unsigned(mode)); }
 #else
-  static constexpr uint64_t kFlush = 1 << 24;
+  static constexpr uint64_t kFlushBits = 1 << 24;
   static uint64_t read() {
     uint64_t mode;
     asm volatile("mrs %0, fpcr" : "=r"(mode));
@@ -34,11 +35,12 @@ class FlushSubnormals {
   uint64_t saved_ = read();
 
  public:
-  FlushSubnormals() { write(saved_ | kFlush); }
+  FlushSubnormals() { write(saved_ | kFlushBits); }
   ~FlushSubnormals() { write(saved_); }
 };
 
-// Spins for a few microseconds, then offers the core to others. Returns whether `ready` came true.
+// Polls `ready` for a few microseconds and returns true if it holds. Otherwise yields the core and
+// returns false.
 bool spin(auto ready) {
   for (int i = 0; i < kPausesPerYield; ++i) {
     if (ready()) return true;
@@ -54,18 +56,20 @@ bool spin(auto ready) {
 
 }  // namespace
 
-// Takes a quarter of what is left: few atomic operations at first, and fine balance at the end.
+// Claims a quarter of the tasks left in this worker's range or, if that is empty, in another's.
+// That takes few atomic operations at first, and balances finely at the end. Returns false if all
+// ranges are empty.
 bool ThreadPool::Worker::claim() {
   auto& workers = pool_->workers_;
   Worker* owner = this;
   do {
-    uint64_t share = owner->share_.load(std::memory_order_relaxed);
-    while (uint32_t(share) < share >> 32) {
-      uint64_t count = ceil_div((share >> 32) - uint32_t(share), 4);
-      // Thieves take from the far end, which leaves the owner's prefetched stream alone.
-      uint64_t rest = owner == this ? share + count : share - (count << 32);
-      if (owner->share_.compare_exchange_weak(share, rest, std::memory_order_relaxed)) {
-        next_ = int(owner == this ? uint32_t(share) : rest >> 32);
+    uint64_t range = owner->unclaimed_.load(std::memory_order_relaxed);
+    while (uint32_t(range) < range >> 32) {
+      uint64_t count = ceil_div((range >> 32) - uint32_t(range), 4);
+      // Steal from the end of a range, which leaves its owner's prefetched stream alone.
+      uint64_t remaining = owner == this ? range + count : range - (count << 32);
+      if (owner->unclaimed_.compare_exchange_weak(range, remaining, std::memory_order_relaxed)) {
+        next_ = int(owner == this ? uint32_t(range) : remaining >> 32);
         end_ = next_ + int(count);
         return true;
       }
@@ -75,10 +79,11 @@ bool ThreadPool::Worker::claim() {
   return false;
 }
 
-ThreadPool::ThreadPool(int threads) : workers_(threads) {
+ThreadPool::ThreadPool(int num_threads) : workers_(num_threads) {
   for (Worker& worker : workers_) worker.pool_ = this;
   try {
-    for (int i = 1; i < threads; ++i) helpers_.emplace_back([this, i] { help(workers_[i]); });
+    for (int i = 1; i < num_threads; ++i)
+      threads_.emplace_back([this, i] { worker_loop(workers_[i]); });
   } catch (...) {
     stop();
     throw;
@@ -92,65 +97,66 @@ void ThreadPool::pin([[maybe_unused]] const std::vector<std::vector<int>>& cpus)
   for (size_t i = 1; i < std::min(cpus.size(), workers_.size()); ++i) {
     cpu_set_t set = {};
     for (int cpu : cpus[i]) CPU_SET(cpu, &set);
-    pthread_setaffinity_np(helpers_[i - 1].native_handle(), sizeof set, &set);
+    pthread_setaffinity_np(threads_[i - 1].native_handle(), sizeof set, &set);
   }
 #endif
 }
 
 void ThreadPool::stop() {
   stopping_ = true;
-  job_ += 2;
-  job_.notify_all();
-  for (std::thread& helper : helpers_) helper.join();
+  epoch_ += 2;
+  epoch_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
 }
 
-void ThreadPool::run(int tasks, void* body, Call call) {
+void ThreadPool::run(int num_tasks, void* body, Trampoline trampoline) {
   body_ = body;
-  call_ = call;
-  if (tasks <= 1 || size() == 1) {
-    workers_[0].share_.store(uint64_t(tasks) << 32, std::memory_order_relaxed);
-    work(workers_[0]);
+  trampoline_ = trampoline;
+  if (num_tasks <= 1 || size() == 1) {
+    workers_[0].unclaimed_.store(uint64_t(num_tasks) << 32, std::memory_order_relaxed);
+    run_body(workers_[0]);
   } else {
-    auto start = [&](uint64_t thread) { return ceil_div(thread * tasks, size()); };
+    auto range_start = [&](uint64_t thread) { return ceil_div(thread * num_tasks, size()); };
     for (int i = 0; i < size(); ++i)
-      workers_[i].share_.store(start(i + 1) << 32 | start(i), std::memory_order_relaxed);
-    ++job_;
-    if (sleeping_) job_.notify_all();
-    work(workers_[0]);
-    ++job_;
-    while (!spin([&] { return joined_ == 0; })) {}
+      workers_[i].unclaimed_.store(range_start(i + 1) << 32 | range_start(i),
+                                   std::memory_order_relaxed);
+    ++epoch_;
+    if (num_sleeping_) epoch_.notify_all();
+    run_body(workers_[0]);
+    ++epoch_;
+    while (!spin([&] { return num_joined_ == 0; })) {}
   }
-  if (failure_) {
-    for (Worker& worker : workers_) worker.share_ = worker.next_ = worker.end_ = 0;
-    std::rethrow_exception(std::exchange(failure_, nullptr));
+  if (exception_) {
+    for (Worker& worker : workers_) worker.unclaimed_ = worker.next_ = worker.end_ = 0;
+    std::rethrow_exception(std::exchange(exception_, nullptr));
   }
 }
 
-void ThreadPool::work(Worker& worker) noexcept {
+void ThreadPool::run_body(Worker& worker) noexcept {
   FlushSubnormals flush;
   try {
-    call_(body_, worker);
+    trampoline_(body_, worker);
   } catch (...) {
-    std::lock_guard lock(failure_mutex_);
-    failure_ = std::current_exception();
+    std::lock_guard lock(exception_mutex_);
+    exception_ = std::current_exception();
   }
 }
 
-void ThreadPool::help(Worker& worker) {
-  for (uint32_t seen = 0; !stopping_;) {
+void ThreadPool::worker_loop(Worker& worker) {
+  for (uint32_t seen_epoch = 0; !stopping_;) {
     auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-    while (!spin([&] { return job_ != seen; })) {
+    while (!spin([&] { return epoch_ != seen_epoch; })) {
       if (std::chrono::steady_clock::now() < deadline) continue;
-      ++sleeping_;
-      job_.wait(seen);
-      --sleeping_;
+      ++num_sleeping_;
+      epoch_.wait(seen_epoch);
+      --num_sleeping_;
     }
-    seen = job_;
-    if (seen % 2 == 0) continue;
-    // Join, then look again: either the caller sees us and waits, or we see that the job closed.
-    ++joined_;
-    if (job_ == seen) work(worker);
-    --joined_;
+    seen_epoch = epoch_;
+    if (seen_epoch % 2 == 0) continue;
+    // Join, then check again: either the caller sees us and waits, or we see that the loop closed.
+    ++num_joined_;
+    if (epoch_ == seen_epoch) run_body(worker);
+    --num_joined_;
   }
 }
 

@@ -1,3 +1,4 @@
+// The work-stealing thread pool on which every kernel runs.
 #pragma once
 
 #include <atomic>
@@ -12,14 +13,17 @@
 
 namespace treadle {
 
-// Runs numbered tasks on the calling thread and its helpers. Each thread starts on a contiguous
-// share and then steals, and the caller waits only for helpers that joined in, so a helper that has
-// lost its core to another process delays nobody. Idle helpers spin briefly, then sleep.
+// Runs parallel loops over numbered tasks, on the calling thread and on background threads. Each
+// thread starts on a contiguous range of tasks and then steals from the others. The caller waits
+// only for the threads that have joined the loop. So a thread that is descheduled before it joins
+// delays nobody, but one that is descheduled after joining delays everyone until it runs again.
+// Idle threads spin briefly, then sleep. Only one loop may run at a time.
 class ThreadPool {
  public:
-  class alignas(2 * kCacheLine) Worker {
+  // Holds one thread's tasks and scratch memory.
+  class alignas(2 * kCacheLineBytes) Worker {
    public:
-    // Claims a task, or returns false when none is left.
+    // Stores this thread's next task in `task`, or returns false when none is left.
     bool next(int& task) {
       if (next_ == end_ && !claim()) return false;
       task = next_++;
@@ -34,50 +38,55 @@ class ThreadPool {
 
     ThreadPool* pool_ = nullptr;
     int next_ = 0, end_ = 0;  // the tasks that it has claimed
-    // This worker's unclaimed tasks: the first in the low half, the end in the high half.
-    std::atomic<uint64_t> share_ = 0;
+    // This worker's unclaimed range of tasks: its begin in the low 32 bits, its end in the high 32.
+    std::atomic<uint64_t> unclaimed_ = 0;
   };
 
-  explicit ThreadPool(int threads);
+  // Starts `num_threads` - 1 background threads, since the calling thread works too.
+  explicit ThreadPool(int num_threads);
   ~ThreadPool();
 
   int size() const { return int(workers_.size()); }
 
-  // Keeps each helper on its entry's logical CPUs, where the system allows. The first entry stands
-  // for the caller, whose thread is not ours to pin: it finds that core free.
+  // Pins thread i to the logical CPUs in cpus[i], where the system allows. Entry 0 stands for the
+  // caller, whose thread the pool does not own and does not pin; that core is left free for it.
   void pin(const std::vector<std::vector<int>>& cpus);
 
-  // Calls body(worker) on each thread that joins; it must claim tasks until none is left.
+  // Calls body(worker) on each thread that joins the loop, and returns when all have finished. The
+  // body must call worker.next() until no task is left. An exception from any thread is rethrown.
   template <class Body>
-  void run(int tasks, Body body) {
-    run(tasks, &body, [](void* erased, Worker& worker) { (*static_cast<Body*>(erased))(worker); });
+  void run(int num_tasks, Body body) {
+    run(num_tasks, &body,
+        [](void* erased, Worker& worker) { (*static_cast<Body*>(erased))(worker); });
   }
 
-  // Calls body(task, scratch) once for each task.
-  void for_each(int tasks, auto body) {
-    run(tasks, [&](Worker& worker) {
+  // Calls body(task, scratch) once for each task, in parallel, with the running thread's scratch.
+  void for_each(int num_tasks, auto body) {
+    run(num_tasks, [&](Worker& worker) {
       for (int task; worker.next(task);) body(task, worker.scratch);
     });
   }
 
  private:
-  using Call = void (*)(void*, Worker&);
+  using Trampoline = void (*)(void*, Worker&);
 
-  void run(int tasks, void* body, Call call);
-  void work(Worker& worker) noexcept;
-  void help(Worker& worker);
+  void run(int num_tasks, void* body, Trampoline trampoline);
+  // Runs the current loop's body on this thread, and saves any exception for the caller.
+  void run_body(Worker& worker) noexcept;
+  // Runs on each background thread: waits for loops and joins them, until the pool stops.
+  void worker_loop(Worker& worker);
   void stop();
 
   std::vector<Worker> workers_;
-  std::vector<std::thread> helpers_;
-  std::mutex failure_mutex_;
-  std::exception_ptr failure_;
+  std::vector<std::thread> threads_;
+  std::mutex exception_mutex_;
+  std::exception_ptr exception_;
 
-  alignas(2 * kCacheLine) std::atomic<uint32_t> job_ = 0;  // odd while a job is open
-  std::atomic<int> joined_ = 0, sleeping_ = 0;
+  alignas(2 * kCacheLineBytes) std::atomic<uint32_t> epoch_ = 0;  // odd while a loop is open
+  std::atomic<int> num_joined_ = 0, num_sleeping_ = 0;
   std::atomic<bool> stopping_ = false;
   void* body_ = nullptr;
-  Call call_ = nullptr;
+  Trampoline trampoline_ = nullptr;
 };
 
 }  // namespace treadle

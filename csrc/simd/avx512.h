@@ -1,4 +1,5 @@
-// AVX-512 F, BW, DQ and VL: Skylake servers. With TREADLE_VNNI: Cascade Lake, Zen 4 and later.
+// The SIMD layer for AVX-512 F, BW, DQ and VL (Skylake servers) and, with TREADLE_VNNI, for VNNI
+// (Cascade Lake, Zen 4 and later). simd/vector.h describes each function.
 #pragma once
 
 #include <immintrin.h>
@@ -13,57 +14,57 @@ inline constexpr int kTileRows = 12, kTilePanels = 2;
 // GCC 12 warns about its own unmasked intrinsics; a full mask compiles to the same instruction.
 inline constexpr __mmask16 kAllLanes = 0xffff;
 
-inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+inline VecF32 fma(VecF32 a, VecF32 b, VecF32 c) { return _mm512_fmadd_ps(a, b, c); }
 
-inline bool any(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)); }
+inline bool any_lane(VecI32 mask) { return _mm512_movepi32_mask(__m512i(mask)); }
 
-inline Vec load_f16(const uint16_t* source) {
+inline VecF32 load_f16(const uint16_t* source) {
   return _mm512_maskz_cvtph_ps(kAllLanes, load<__m256i>(source));
 }
 
-inline void store_f16(uint16_t* target, Vec value) {
+inline void store_f16(uint16_t* target, VecF32 value) {
   store(target, _mm512_maskz_cvtps_ph(kAllLanes, value, _MM_FROUND_TO_NEAREST_INT));
 }
 
-inline Vec load_i16(const int16_t* source) {
-  return to_floats(Ints(_mm512_maskz_cvtepi16_epi32(kAllLanes, load<__m256i>(source))));
+inline VecF32 load_i16(const int16_t* source) {
+  return to_floats(VecI32(_mm512_maskz_cvtepi16_epi32(kAllLanes, load<__m256i>(source))));
 }
-inline Vec load_i8(const int8_t* source) {
-  return to_floats(Ints(_mm512_maskz_cvtepi8_epi32(kAllLanes, load<__m128i>(source))));
+inline VecF32 load_i8(const int8_t* source) {
+  return to_floats(VecI32(_mm512_maskz_cvtepi8_epi32(kAllLanes, load<__m128i>(source))));
 }
 
-inline Words look_up(const uint8_t* table, Words bytes) {
+inline VecU32 lookup_bytes(const uint8_t* table, VecU32 bytes) {
   __m512i entries = _mm512_maskz_broadcast_i32x4(kAllLanes, load<__m128i>(table));
-  return Words(_mm512_shuffle_epi8(entries, __m512i(bytes)));
+  return VecU32(_mm512_shuffle_epi8(entries, __m512i(bytes)));
 }
 
 inline constexpr bool kSignedWeights = false;
 
 #ifdef TREADLE_VNNI
-using DotSums = Words;
+using DotAcc = VecU32;
 
-inline Words dot(Words sums, Words weights, Words activations) {
-  return Words(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(activations)));
+inline VecU32 dot_i8(VecU32 sums, VecU32 weights, VecU32 activations) {
+  return VecU32(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(activations)));
 }
 
-inline Ints dot_pairs(Ints sums, Words weights, Words activations) {
-  return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(weights), __m512i(activations)));
+inline VecI32 dot_i16(VecI32 sums, VecU32 weights, VecU32 activations) {
+  return VecI32(_mm512_dpwssd_epi32(__m512i(sums), __m512i(weights), __m512i(activations)));
 }
 
-inline Ints widen(Words sums) { return Ints(sums); }
+inline VecI32 widen_acc(VecU32 sums) { return VecI32(sums); }
 #else
-using DotSums = Halves;
+using DotAcc = VecU16;
 
-inline Halves dot(Halves sums, Words weights, Words activations) {
-  return sums + Halves(_mm512_maddubs_epi16(__m512i(weights), __m512i(activations)));
+inline VecU16 dot_i8(VecU16 sums, VecU32 weights, VecU32 activations) {
+  return sums + VecU16(_mm512_maddubs_epi16(__m512i(weights), __m512i(activations)));
 }
 
-inline Ints dot_pairs(Ints sums, Words weights, Words activations) {
-  return sums + Ints(_mm512_madd_epi16(__m512i(weights), __m512i(activations)));
+inline VecI32 dot_i16(VecI32 sums, VecU32 weights, VecU32 activations) {
+  return sums + VecI32(_mm512_madd_epi16(__m512i(weights), __m512i(activations)));
 }
 
-inline Ints widen(Halves sums) {
-  return Ints(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1)));
+inline VecI32 widen_acc(VecU16 sums) {
+  return VecI32(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1)));
 }
 #endif
 

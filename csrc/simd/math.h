@@ -1,4 +1,5 @@
-// What kernels build from the instruction set being compiled.
+// Reductions, transposes, exponentials and loop helpers, built on the SIMD layer of the instruction
+// set that is being compiled.
 #pragma once
 
 #include <algorithm>
@@ -8,71 +9,78 @@
 
 namespace treadle::TREADLE_ISA {
 
-// Both return `b` where either is NaN.
-TREADLE_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
-TREADLE_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+// These return the lane-wise maximum and minimum. Both return `b` where either input is NaN.
+TREADLE_INLINE VecF32 max(VecF32 a, VecF32 b) { return a > b ? a : b; }
+TREADLE_INLINE VecF32 min(VecF32 a, VecF32 b) { return a < b ? a : b; }
 
 template <int Distance>
-constexpr int partner_lane(int lane) {
+constexpr int xor_lane(int lane) {
   return lane ^ Distance;
 }
 
+// Combines all lanes into one float, in a fixed butterfly order.
 template <int Distance = kLanes / 2>
-TREADLE_INLINE float reduce(Vec value, auto combine) {
-  value = combine(value, shuffle<partner_lane<Distance>>(value, value));
+TREADLE_INLINE float reduce(VecF32 value, auto combine) {
+  value = combine(value, shuffle<xor_lane<Distance>>(value, value));
   if constexpr (Distance == 1) return value[0];
   else return reduce<Distance / 2>(value, combine);
 }
 
-TREADLE_INLINE float sum_lanes(Vec value) {
-  return reduce(value, [](Vec a, Vec b) { return a + b; });
+TREADLE_INLINE float reduce_sum(VecF32 value) {
+  return reduce(value, [](VecF32 a, VecF32 b) { return a + b; });
 }
 
-TREADLE_INLINE float max_lanes(Vec value) {
-  return reduce(value, [](Vec a, Vec b) { return max(a, b); });
+TREADLE_INLINE float reduce_max(VecF32 value) {
+  return reduce(value, [](VecF32 a, VecF32 b) { return max(a, b); });
 }
 
+// Returns the source lane for one step of `transpose`. Offset is 0 for the upper row of a pair, and
+// Size for the lower.
 template <int Size, int Offset>
-constexpr int corner_lane(int lane) {
+constexpr int transpose_lane(int lane) {
   return (lane & Size ? kLanes + lane - Size : lane) + Offset;
 }
 
-// Swaps the off-diagonal corners of ever smaller squares.
+// Transposes a kLanes by kLanes matrix in place, by swapping the off-diagonal blocks of ever
+// smaller squares.
 template <int Size = kLanes / 2>
-TREADLE_INLINE void transpose(Vec (&square)[kLanes]) {
+TREADLE_INLINE void transpose(VecF32 (&square)[kLanes]) {
   TREADLE_UNROLL for (int i = 0; i < kLanes; ++i) {
     if (i & Size) continue;
-    Vec a = square[i], b = square[i + Size];
-    square[i] = shuffle<corner_lane<Size, 0>>(a, b);
-    square[i + Size] = shuffle<corner_lane<Size, Size>>(a, b);
+    VecF32 a = square[i], b = square[i + Size];
+    square[i] = shuffle<transpose_lane<Size, 0>>(a, b);
+    square[i + Size] = shuffle<transpose_lane<Size, Size>>(a, b);
   }
   if constexpr (Size > 1) transpose<Size / 2>(square);
 }
 
-// Gives each of kLanes rows a lane of `columns`. read(row, column) returns a row's next values.
-TREADLE_INLINE void read_columns(Vec* columns, int count, auto read) {
-  for (int column = 0; column < count; column += kLanes) {
-    Vec square[kLanes];
+// Loads a [kLanes][num_columns] matrix transposed, so that lane r of columns[c] is its element (r,
+// c). read(row, column) must return kLanes values of that row, from that column on.
+TREADLE_INLINE void load_transposed(VecF32* columns, int num_columns, auto read) {
+  for (int column = 0; column < num_columns; column += kLanes) {
+    VecF32 square[kLanes];
     TREADLE_UNROLL for (int row = 0; row < kLanes; ++row) square[row] = read(row, column);
     transpose(square);
     TREADLE_UNROLL for (int i = 0; i < kLanes; ++i) columns[column + i] = square[i];
   }
 }
 
-// The reverse: calls write(row, column, values) for the first `rows` lanes.
-TREADLE_INLINE void write_columns(const Vec* columns, int count, int rows, auto write) {
-  for (int column = 0; column < count; column += kLanes) {
-    Vec square[kLanes];
+// Reverses `load_transposed`: calls write(row, column, values) for the first `num_rows` rows.
+TREADLE_INLINE void store_transposed(const VecF32* columns, int num_columns, int num_rows,
+                                     auto write) {
+  for (int column = 0; column < num_columns; column += kLanes) {
+    VecF32 square[kLanes];
     TREADLE_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = columns[column + i];
     transpose(square);
     TREADLE_UNROLL for (int row = 0; row < kLanes; ++row) {
-      if (row < rows) write(row, column, square[row]);
+      if (row < num_rows) write(row, column, square[row]);
     }
   }
 }
 
-// Reads `count` values, any number from below zero to above kLanes, and fills the other lanes.
-TREADLE_INLINE Vec load_some(const float* source, int count, float fill = 0) {
+// Loads the first `count` lanes and sets the others to `fill`. `count` may be negative or above
+// kLanes.
+TREADLE_INLINE VecF32 load_partial(const float* source, int count, float fill = 0) {
   if (count >= kLanes) [[likely]]
     return load(source);
   float lanes[kLanes];
@@ -80,7 +88,8 @@ TREADLE_INLINE Vec load_some(const float* source, int count, float fill = 0) {
   return load(lanes);
 }
 
-TREADLE_INLINE void store_some(float* target, int count, Vec value) {
+// Stores the first `count` lanes. `count` may be negative or above kLanes.
+TREADLE_INLINE void store_partial(float* target, int count, VecF32 value) {
   if (count >= kLanes) [[likely]]
     return store(target, value);
   float lanes[kLanes];
@@ -89,91 +98,94 @@ TREADLE_INLINE void store_some(float* target, int count, Vec value) {
 }
 
 // Adding this to a float below 2^22 rounds it to an integer, which then sits in the low bits.
-inline constexpr float kRounder = 0x1.8p23f;
+inline constexpr float kRoundingMagic = 0x1.8p23f;
 
-// The nearest integer, ties to even, of a value below 2^22.
-TREADLE_INLINE Ints to_ints(Vec value) {
-  return Ints(Words(value + kRounder) - Words(broadcast(kRounder)));
+// Rounds each lane to the nearest integer, ties to even. Magnitudes must be below 2^22.
+TREADLE_INLINE VecI32 round_to_ints(VecF32 value) {
+  return VecI32(VecU32(value + kRoundingMagic) - VecU32(broadcast(kRoundingMagic)));
 }
 
-// e^x for x <= 0, to 2 parts in 10^7. Exactly 1 at 0, and exactly 0 below -87 or for NaN.
+// Replaces each x <= 0 with e^x, to 2 parts in 10^7. The result is exactly 1 at 0, and exactly 0
+// below -87 or for NaN.
 template <int Count>
-TREADLE_INLINE void exp_negative(Vec (&x)[Count]) {
-  Vec rounded[Count], r[Count], series[Count];
+TREADLE_INLINE void exp_nonpositive(VecF32 (&x)[Count]) {
+  VecF32 rounded[Count], remainder[Count], series[Count];
   TREADLE_UNROLL for (int i = 0; i < Count; ++i) {
-    rounded[i] = fma(x[i], broadcast(1.44269504f), broadcast(kRounder));
-    Vec n = rounded[i] - kRounder;
-    r[i] = fma(n, broadcast(2.12194440e-4f), fma(n, broadcast(-0.693359375f), x[i]));
+    rounded[i] = fma(x[i], broadcast(1.44269504f), broadcast(kRoundingMagic));
+    VecF32 n = rounded[i] - kRoundingMagic;
+    remainder[i] = fma(n, broadcast(2.12194440e-4f), fma(n, broadcast(-0.693359375f), x[i]));
     series[i] = broadcast(1.f / 720);
   }
   for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) {
     TREADLE_UNROLL for (int i = 0; i < Count; ++i) series[i] =
-        fma(series[i], r[i], broadcast(term));
+        fma(series[i], remainder[i], broadcast(term));
   }
   TREADLE_UNROLL for (int i = 0; i < Count; ++i) {
-    x[i] = x[i] >= -87.f ? Vec(Words(series[i]) + (Words(rounded[i]) << 23)) : Vec{};
+    x[i] = x[i] >= -87.f ? VecF32(VecU32(series[i]) + (VecU32(rounded[i]) << 23)) : VecF32{};
   }
 }
 
-TREADLE_INLINE Vec exp_negative(Vec x) {
-  Vec one[] = {x};
-  exp_negative(one);
-  return one[0];
+TREADLE_INLINE VecF32 exp_nonpositive(VecF32 x) {
+  VecF32 single[] = {x};
+  exp_nonpositive(single);
+  return single[0];
 }
 
-TREADLE_INLINE Vec abs(Vec x) { return Vec(Words(x) & 0x7fffffff); }
+TREADLE_INLINE VecF32 abs(VecF32 x) { return VecF32(VecU32(x) & 0x7fffffff); }
 
-TREADLE_INLINE Vec sqrt(Vec x) {
+TREADLE_INLINE VecF32 sqrt(VecF32 x) {
   for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
   return x;
 }
 
-TREADLE_INLINE Vec sigmoid(Vec x) {
-  Vec decay = exp_negative(-abs(x));
+TREADLE_INLINE VecF32 sigmoid(VecF32 x) {
+  VecF32 decay = exp_nonpositive(-abs(x));
   return (x < 0.f ? decay : broadcast(1)) / (1.f + decay);
 }
 
-TREADLE_INLINE Vec silu(Vec x) {
-  Vec decay = exp_negative(-abs(x));
+TREADLE_INLINE VecF32 silu(VecF32 x) {
+  VecF32 decay = exp_nonpositive(-abs(x));
   return (x < 0.f ? x * decay : x) / (1.f + decay);
 }
 
-// One row's sums for a strip: kTilePanels panels of kLanes outputs.
-using StripSums = Vec[kTilePanels];
+// Holds one row's accumulators for a strip, which is kTilePanels panels of kLanes outputs each.
+using StripAcc = VecF32[kTilePanels];
 
-// Calls body(row, panel) for each register of a tile.
+// Calls body(row, panel) for each accumulator of a register tile, fully unrolled.
 template <int Rows>
-TREADLE_INLINE void for_tile(auto body) {
+TREADLE_INLINE void for_each_in_tile(auto body) {
   TREADLE_UNROLL for (int r = 0; r < Rows; ++r) {
     TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) body(r, p);
   }
 }
 
-// One step of a register tile: sums[r][p] += input(r) * weights(p).
+// Adds one outer product to a register tile: sums[r][p] += input(r) * weights(p), where input(r) is
+// a float and weights(p) a vector.
 template <int Rows, int Panels>
-TREADLE_INLINE void multiply_add(Vec (&sums)[Rows][Panels], auto input, auto weights) {
-  Vec loaded[Panels];
+TREADLE_INLINE void multiply_add(VecF32 (&sums)[Rows][Panels], auto input, auto weights) {
+  VecF32 loaded[Panels];
   TREADLE_UNROLL for (int p = 0; p < Panels; ++p) loaded[p] = weights(p);
   TREADLE_UNROLL for (int r = 0; r < Rows; ++r) {
-    Vec x = broadcast(input(r));
+    VecF32 x = broadcast(input(r));
     TREADLE_UNROLL for (int p = 0; p < Panels; ++p) sums[r][p] = fma(x, loaded[p], sums[r][p]);
   }
-  fence();  // keeps the next step's loads from taking registers early
+  compiler_barrier();  // keeps the next step's loads from taking registers early
 }
 
-// Calls `body` with `value`, from 1 to Most, as a compile-time constant.
-template <int Most>
-TREADLE_INLINE void with_constant(int value, auto body) {
-  if constexpr (Most > 1)
-    if (value < Most) return with_constant<Most - 1>(value, body);
-  body(std::integral_constant<int, Most>{});
+// Calls `body` with `value`, which must be from 1 to Max, as a std::integral_constant.
+template <int Max>
+TREADLE_INLINE void dispatch_constant(int value, auto body) {
+  if constexpr (Max > 1)
+    if (value < Max) return dispatch_constant<Max - 1>(value, body);
+  body(std::integral_constant<int, Max>{});
 }
 
-// Cuts `count` things into the fewest runs of at most `most`, as equal as they can be, and calls
-// body(first, size) for each.
-TREADLE_INLINE void for_even_runs(int count, int most, auto body) {
-  for (int first = 0, left = (count + most - 1) / most; left > 0; --left) {
-    int size = left == 1 ? count - first : (count - first + left - 1) / left;
+// Splits the range [0, count) into the fewest parts of at most `max_size`, as equal as they can be,
+// and calls body(first, size) for each.
+TREADLE_INLINE void split_evenly(int count, int max_size, auto body) {
+  for (int first = 0, parts_left = (count + max_size - 1) / max_size; parts_left > 0;
+       --parts_left) {
+    int size = parts_left == 1 ? count - first : (count - first + parts_left - 1) / parts_left;
     body(first, size);
     first += size;
   }

@@ -1,14 +1,22 @@
-// One register of 32-bit lanes. Arithmetic, comparisons and `?:` come from the compiler's vector
-// extensions, and a cast between the types keeps the bits. Each instruction set adds the rest:
+// The SIMD vector types, each one register wide, and the helpers that all instruction sets share.
+// Arithmetic, comparisons and `?:` come from the compiler's vector extensions, and a cast between
+// the types keeps the bits. Each instruction set's header defines TREADLE_LANES and adds these:
 //
-//   kTileRows, kTilePanels   a tile of sums that fits its registers
-//   fma, any, load_f16, store_f16, load_i16, load_i8
-//   look_up                  replaces each byte, from 0 to 15, with its entry in a table
-//   dot                      adds each lane's four weight bytes times its four signed activation
-//                            bytes to DotSums. Those are Words, or Halves that take two products
-//                            each and wrap round. Weights are unsigned unless kSignedWeights
-//   widen                    turns DotSums into one integer a lane
-//   dot_pairs                adds the products of each lane's two signed 16-bit halves to Ints
+//   kTileRows, kTilePanels  The shape of the register tile: kTileRows by kTilePanels vectors of
+//                           accumulators fit in the registers.
+//   fma(a, b, c)            Returns a * b + c.
+//   any_lane(mask)          Returns whether a comparison was true in any lane.
+//   load_f16, load_i16,     Load kLanes values of that type and convert them to floats.
+//   load_i8
+//   store_f16               Rounds floats to float16 and stores them.
+//   lookup_bytes            Replaces each byte, from 0 to 15, with its entry in a table.
+//   dot_i8                  Multiplies each lane's four weight bytes by its four signed activation
+//                           bytes, and adds the products to a DotAcc. Weights are unsigned unless
+//                           kSignedWeights is true.
+//   DotAcc                  Is VecU32, or VecU16, whose elements take two of the four products
+//                           each and wrap on overflow.
+//   widen_acc               Turns a DotAcc into one 32-bit sum for each lane.
+//   dot_i16                 Adds the products of each lane's two signed 16-bit halves to a VecI32.
 #pragma once
 
 #include <cstdint>
@@ -21,32 +29,36 @@
 
 namespace treadle::TREADLE_ISA {
 
-inline constexpr int kLanes = TREADLE_LANES;
+inline constexpr int kLanes = TREADLE_LANES;  // 32-bit lanes in a vector
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-using Vec = float __attribute__((vector_size(4 * kLanes)));
-using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
-using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
-using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
+using VecF32 = float __attribute__((vector_size(4 * kLanes)));
+using VecI32 = int32_t __attribute__((vector_size(4 * kLanes)));
+using VecU32 = uint32_t __attribute__((vector_size(4 * kLanes)));
+using VecU16 = uint16_t __attribute__((vector_size(4 * kLanes)));
 
-template <class T = Vec>
+// Loads a value from an address of any alignment.
+template <class T = VecF32>
 TREADLE_INLINE T load(const void* source) {
   T value;
   std::memcpy(&value, source, sizeof value);
   return value;
 }
 
+// Stores a value at an address of any alignment.
 template <class T>
 TREADLE_INLINE void store(void* target, T value) {
   std::memcpy(target, &value, sizeof value);
 }
 
-// Subtracting zero changes no value, not even -0, so the compiler drops it.
-TREADLE_INLINE Vec broadcast(float value) { return value - Vec{}; }
+// Returns `value` in every lane. Subtracting zero changes no value, not even -0, so the compiler
+// drops the subtraction.
+TREADLE_INLINE VecF32 broadcast(float value) { return value - VecF32{}; }
 
-// Stops the compiler from regrouping or reordering a tile's sums, which would spill its registers.
+// Returns `value` unchanged, in a register and opaque to the optimiser. This stops the compiler
+// from regrouping or reordering a tile's sums, which would spill its registers.
 template <class T>
-TREADLE_INLINE T pinned(T value) {
+TREADLE_INLINE T keep_in_register(T value) {
 #if defined(__aarch64__)
   asm volatile("" : "+w"(value));
 #elif TREADLE_LANES < 16 || defined(__AVX512F__)
@@ -55,30 +67,32 @@ TREADLE_INLINE T pinned(T value) {
   return value;
 }
 
-TREADLE_INLINE void fence() { asm volatile("" ::: "memory"); }
+// Stops the compiler from moving memory accesses across this point. It emits no instruction.
+TREADLE_INLINE void compiler_barrier() { asm volatile("" ::: "memory"); }
 
-TREADLE_INLINE Vec to_floats(Ints value) { return __builtin_convertvector(value, Vec); }
+TREADLE_INLINE VecF32 to_floats(VecI32 value) { return __builtin_convertvector(value, VecF32); }
 
-TREADLE_INLINE Words widen_u16(const uint16_t* source) {
-  using Narrow = uint16_t __attribute__((vector_size(2 * kLanes)));
-  return __builtin_convertvector(load<Narrow>(source), Words);
+// Loads kLanes 16-bit values and zero-extends each to 32 bits.
+TREADLE_INLINE VecU32 load_u16(const uint16_t* source) {
+  using HalfWidthU16 = uint16_t __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(load<HalfWidthU16>(source), VecU32);
 }
 
-// 0, 1, 2, ...
-TREADLE_INLINE Ints lane_indices() {
+// Returns the vector 0, 1, 2, ..., kLanes - 1.
+TREADLE_INLINE VecI32 lane_indices() {
   return []<int... I>(std::integer_sequence<int, I...>) {
-    return Ints{I...};
+    return VecI32{I...};
   }(std::make_integer_sequence<int, kLanes>{});
 }
 
-// Lane i takes lane Pick(i) of `a` followed by `b`.
-template <auto Pick>
-TREADLE_INLINE Vec shuffle(Vec a, Vec b) {
+// Returns the vector whose lane i is lane SourceLane(i) of the concatenation of `a` and `b`.
+template <auto SourceLane>
+TREADLE_INLINE VecF32 shuffle(VecF32 a, VecF32 b) {
   return [&]<int... I>(std::integer_sequence<int, I...>) {
 #ifdef __clang__
-    return __builtin_shufflevector(a, b, Pick(I)...);
+    return __builtin_shufflevector(a, b, SourceLane(I)...);
 #else
-    return __builtin_shuffle(a, b, Ints{Pick(I)...});
+    return __builtin_shuffle(a, b, VecI32{SourceLane(I)...});
 #endif
   }(std::make_integer_sequence<int, kLanes>{});
 }

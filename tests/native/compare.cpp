@@ -1,5 +1,5 @@
-// Runs every kernel of every instruction set, and compares the results with the portable ones.
-// Needs no Python, so it can be cross-compiled. Prints the name of each set that passes.
+// Runs the kernels of every instruction set, and compares the results with the portable set's. It
+// needs no Python, so it can be cross-compiled. It prints the name of each set that passes.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
@@ -25,160 +25,175 @@ extern const Kernels kernels;
 }  // namespace treadle
 #endif
 
+// Holds one kernel's output, and how far it may be from the portable kernel's.
 struct Result {
   Floats values;
-  double tolerance;  // of the error's norm, as a share of the values'
+  double tolerance;  // the largest norm of the error, relative to the norm of the values
 };
 
-class Trial {
+// Runs one instruction set's kernels on fixed pseudo-random inputs, and holds their outputs by
+// name. The constructor throws if a row's result depends on the rest of its batch.
+class KernelResults {
  public:
-  explicit Trial(const Kernels& kernels) : kernels_(kernels) {
+  explicit KernelResults(const Kernels& kernels) : kernels_(kernels) {
     for (Format format : {Format::kFloat32, Format::kFloat16, Format::kBfloat16, Format::kFloat8,
                           Format::kInt16, Format::kInt8, Format::kInt6, Format::kInt4}) {
-      linear(format, false);
-      linear(format, true);
-      experts(format);
+      run_linear(format, false);
+      run_linear(format, true);
+      run_experts(format);
     }
-    for (Cells cells : {Cells::kFloat16, Cells::kInt16, Cells::kInt8}) attention(cells);
-    latent_attention();
-    rowwise();
-    sampling();
+    for (KvDtype dtype : {KvDtype::kFloat16, KvDtype::kInt16, KvDtype::kInt8}) run_attention(dtype);
+    run_latent_attention();
+    run_rowwise();
+    run_sampling();
   }
 
   std::map<std::string, Result> results;
 
  private:
-  static constexpr double kRounding = 2e-5;
-  // A value that two sets round differently can fall on either side of an integer's boundary.
-  static constexpr double kRequantised = 1e-3;
+  static constexpr double kRoundingTolerance = 2e-5;
+  // This applies where an intermediate result is quantised. A value that two instruction sets round
+  // differently can then fall on either side of the boundary between two integers.
+  static constexpr double kRequantisedTolerance = 1e-3;
 
-  Floats normal(size_t count) {
+  Floats random_normal(size_t count) {
     Floats values(count);
     for (float& value : values) value = std::normal_distribution<float>()(random_);
     return values;
   }
 
-  static Tensor tensor(int rows, int width, const Floats& values) {
-    Tensor made(width);
-    made.resize(rows);
-    std::copy_n(values.begin(), rows * width, made[0]);
-    return made;
+  static Tensor make_tensor(int rows, int width, const Floats& values) {
+    Tensor result(width);
+    result.resize(rows);
+    std::copy_n(values.begin(), rows * width, result[0]);
+    return result;
   }
 
-  Tensor tensor(int rows, int width) { return tensor(rows, width, normal(rows * width)); }
+  Tensor make_tensor(int rows, int width) {
+    return make_tensor(rows, width, random_normal(rows * width));
+  }
 
-  static Floats flat(const Tensor& rows) { return {rows[0], rows[rows.rows()]}; }
+  static Floats flatten(const Tensor& rows) { return {rows[0], rows[rows.rows()]}; }
 
-  Matrix matrix(Format format, int experts, int outputs, int inputs, bool gated) {
-    Matrix made{format, experts, outputs, inputs, gated, nullptr};
-    made.memory = reserve_memory(kernels_.matrix_bytes(made));
-    for (int expert = 0; expert < experts; ++expert) {
+  // Returns a packed matrix of random weights.
+  PackedMatrix random_matrix(Format format, int num_experts, int out_features, int in_features,
+                             bool gated) {
+    PackedMatrix result{format, num_experts, out_features, in_features, gated, nullptr};
+    result.memory = reserve_memory(kernels_.matrix_bytes(result));
+    for (int expert = 0; expert < num_experts; ++expert) {
       for (int up = 0; up <= gated; ++up) {
         if (format == Format::kFloat8) {
-          std::vector<uint8_t> codes(outputs * inputs);
+          std::vector<uint8_t> codes(out_features * in_features);
           for (uint8_t& code : codes) code = uint8_t(random_() % 127 | random_() % 2 << 7);
-          Floats scales = normal(outputs * ceil_div(inputs, kScaleGroup));
+          Floats scales = random_normal(out_features * ceil_div(in_features, kScaleGroupSize));
           for (float& scale : scales) scale /= 1000;
-          kernels_.pack(pool_, made,
-                        {codes.data(), format, expert, 0, outputs, up > 0, scales.data()});
+          kernels_.pack(pool_, result,
+                        {codes.data(), format, expert, 0, out_features, up > 0, scales.data()});
           continue;
         }
-        Floats values = normal(outputs * inputs);
-        for (float& value : values) value /= std::sqrt(float(inputs));
-        kernels_.pack(pool_, made, {values.data(), Format::kFloat32, expert, 0, outputs, up > 0});
+        Floats values = random_normal(out_features * in_features);
+        for (float& value : values) value /= std::sqrt(float(in_features));
+        kernels_.pack(pool_, result,
+                      {values.data(), Format::kFloat32, expert, 0, out_features, up > 0});
       }
     }
-    return made;
+    return result;
   }
 
-  void keep(const std::string& name, Floats values, double tolerance = kRounding) {
+  // Saves an output under `name`, numbered to make it unique.
+  void record(const std::string& name, Floats values, double tolerance = kRoundingTolerance) {
     results[name + " " + std::to_string(results.size())] = {std::move(values), tolerance};
   }
 
-  void linear(Format format, bool gated) {
+  void run_linear(Format format, bool gated) {
     constexpr int kRows = 70, kInputs = 1100, kOutputs = 37;
-    Matrix weights = matrix(format, 1, kOutputs, kInputs, gated);
-    Floats x = normal(kRows * kInputs), bias = normal(kOutputs * (1 + gated));
+    PackedMatrix weights = random_matrix(format, 1, kOutputs, kInputs, gated);
+    Floats x = random_normal(kRows * kInputs), bias = random_normal(kOutputs * (1 + gated));
     Tensor out(kOutputs);
-    kernels_.linear(step_, out, tensor(kRows, kInputs, x), weights, bias);
-    Floats whole = flat(out);
+    kernels_.linear(ctx_, out, make_tensor(kRows, kInputs, x), weights, bias);
+    Floats full_batch = flatten(out);
     for (int rows = 1; rows <= 33; ++rows) {
-      kernels_.linear(step_, out, tensor(rows, kInputs, x), weights, bias);
-      require(std::equal(out[0], out[rows], whole.begin()), "a product depends on its batch");
+      kernels_.linear(ctx_, out, make_tensor(rows, kInputs, x), weights, bias);
+      require(std::equal(out[0], out[rows], full_batch.begin()), "a product depends on its batch");
     }
-    keep("linear", whole);
+    record("linear", full_batch);
     if (gated) return;
     Tensor rows(kInputs);
     batch_.tokens = {0, 17, kOutputs - 1};
-    kernels_.embed(step_, rows, weights);
-    keep("embed", flat(rows), 0);
+    kernels_.embed(ctx_, rows, weights);
+    record("embed", flatten(rows), 0);
   }
 
-  void experts(Format format) {
+  void run_experts(Format format) {
     Tensor routes(6), out(70);
-    kernels_.route(step_, routes, tensor(40, 7), normal(7), {true, true, 0, 2.5f, 1, 1, 1});
-    Matrix gate_up = matrix(format, 7, 45, 70, true), down = matrix(format, 7, 70, 45, false);
-    kernels_.experts(step_, out, tensor(40, 70), routes, gate_up, down);
-    keep("experts", flat(out), format >= Format::kInt16 ? kRequantised : kRounding);
+    kernels_.route(ctx_, routes, make_tensor(40, 7), random_normal(7),
+                   {true, true, 0, 2.5f, 1, 1, 1});
+    PackedMatrix gate_up = random_matrix(format, 7, 45, 70, true),
+                 down = random_matrix(format, 7, 70, 45, false);
+    kernels_.experts(ctx_, out, make_tensor(40, 70), routes, gate_up, down);
+    record("experts", flatten(out),
+           format >= Format::kInt16 ? kRequantisedTolerance : kRoundingTolerance);
   }
 
-  void attention(Cells cells) {
-    constexpr int kLength = 300, kSize = 72;
-    KvCache cache(1, 2, kSize, 0, cells, 20, 16);
-    std::vector<int> blocks(20);
-    std::iota(blocks.rbegin(), blocks.rend(), 0);
-    Floats all = normal(kLength * 10 * kSize);
-    auto run = [&](int start, int count) {
-      batch_.tokens.resize(count);
-      batch_.chunks = {{start, count, blocks}};
-      Tensor x = tensor(count, 10 * kSize, {all.begin() + start * 10 * kSize, all.end()});
-      Tensor out(6 * kSize);
-      kernels_.attention({pool_, batch_, &cache, temporaries_, scratch_, work_}, out,
-                         x.columns(0, 6 * kSize), x.columns(6 * kSize, 2 * kSize),
-                         x.columns(8 * kSize, 2 * kSize), 0, 0.1f, 280);
-      return flat(out);
+  void run_attention(KvDtype dtype) {
+    constexpr int kLength = 300, kHeadDim = 72;
+    KvCache cache(1, 2, kHeadDim, 0, dtype, 20, 16);
+    std::vector<int> block_table(20);
+    std::iota(block_table.rbegin(), block_table.rend(), 0);
+    Floats qkv = random_normal(kLength * 10 * kHeadDim);
+    auto run = [&](int start_pos, int num_tokens) {
+      batch_.tokens.resize(num_tokens);
+      batch_.chunks = {{start_pos, num_tokens, block_table}};
+      Tensor x = make_tensor(num_tokens, 10 * kHeadDim,
+                             {qkv.begin() + start_pos * 10 * kHeadDim, qkv.end()});
+      Tensor out(6 * kHeadDim);
+      kernels_.attention({pool_, batch_, &cache, temporaries_, scratch_, counters_}, out,
+                         x.columns(0, 6 * kHeadDim), x.columns(6 * kHeadDim, 2 * kHeadDim),
+                         x.columns(8 * kHeadDim, 2 * kHeadDim), 0, 0.1f, 280);
+      return flatten(out);
     };
-    Floats whole = run(0, kLength);
-    for (auto [start, count] : {std::pair{3, 1}, {250, 9}, {299, 1}}) {
-      Floats part = run(start, count);
-      require(std::equal(part.begin(), part.end(), whole.begin() + start * 6 * kSize),
+    Floats full_batch = run(0, kLength);
+    for (auto [start_pos, num_tokens] : {std::pair{3, 1}, {250, 9}, {299, 1}}) {
+      Floats part = run(start_pos, num_tokens);
+      require(std::equal(part.begin(), part.end(), full_batch.begin() + start_pos * 6 * kHeadDim),
               "attention depends on its chunk");
     }
-    keep("attention", whole);
+    record("attention", full_batch);
   }
 
-  void latent_attention() {
-    KvCache cache(1, 1, 46, 36, Cells::kFloat16, 3, 16);
+  void run_latent_attention() {
+    KvCache cache(1, 1, 46, 36, KvDtype::kFloat16, 3, 16);
     batch_.tokens.resize(40);
     batch_.chunks = {{0, 40, {2, 0, 1}}};
-    Tensor queries = tensor(40, 3 * 46), out(3 * 36);
-    kernels_.latent_attention({pool_, batch_, &cache, temporaries_, scratch_, work_}, out, queries,
-                              tensor(40, 46), 0, 0.2f);
-    keep("latent attention", flat(out));
+    Tensor queries = make_tensor(40, 3 * 46), out(3 * 36);
+    kernels_.latent_attention({pool_, batch_, &cache, temporaries_, scratch_, counters_}, out,
+                              queries, make_tensor(40, 46), 0, 0.2f);
+    record("latent attention", flatten(out));
   }
 
-  void rowwise() {
-    Tensor x = tensor(5, 66), angles(22), out(66);
-    kernels_.norm(step_, out, x, normal(33), 1e-5f);
-    keep("norm", flat(out));
+  void run_rowwise() {
+    Tensor x = make_tensor(5, 66), angles(22), out(66);
+    kernels_.norm(ctx_, out, x, random_normal(33), 1e-5f);
+    record("norm", flatten(out));
     batch_.rope_positions = {0, 1, 2, 500, 70000};
-    kernels_.rotation(step_, angles, normal(11), std::vector<int>(11), 1.1f);
-    kernels_.rope(step_, out, x, angles, false);
-    keep("rope", flat(out));
-    kernels_.add(step_, out, x, tensor(5, 66), 0.3f);
-    keep("add", flat(out));
+    kernels_.rotation(ctx_, angles, random_normal(11), std::vector<int>(11), 1.1f);
+    kernels_.rope(ctx_, out, x, angles, false);
+    record("rope", flatten(out));
+    kernels_.add(ctx_, out, x, make_tensor(5, 66), 0.3f);
+    record("add", flatten(out));
   }
 
-  void sampling() {
-    Floats values = normal(5003);
-    Logits logits{values.data(), 1, 5003, 0};
-    for (Draw draw : {Draw{0.8f, 40, 0.9, 0, 0.3}, {1, 0, 0.7, 0, 0.6}, {1.2f, 0, 1, 0.05f, 0.9}}) {
-      keep("distribution", kernels_.distribution(logits, draw));
-      keep("sample", {float(kernels_.sample(pool_, logits, {&draw, 1})[0])}, 0);
+  void run_sampling() {
+    Floats values = random_normal(5003);
+    LogitsView logits{values.data(), 1, 5003, 0};
+    for (SamplingMetadata sampling :
+         {SamplingMetadata{0.8f, 40, 0.9, 0, 0.3}, {1, 0, 0.7, 0, 0.6}, {1.2f, 0, 1, 0.05f, 0.9}}) {
+      record("distribution", kernels_.sampling_probs(logits, sampling));
+      record("sample", {float(kernels_.sample(pool_, logits, {&sampling, 1})[0])}, 0);
     }
-    Score score = kernels_.score(pool_, logits, std::vector{7}, 3)[0];
-    keep("logprobs", {score.logprob, score.best[2].second});
-    keep("ranks", {float(score.rank), float(score.best[2].first)}, 0);
+    TokenLogprobs logprobs = kernels_.compute_logprobs(pool_, logits, std::vector{7}, 3)[0];
+    record("logprobs", {logprobs.logprob, logprobs.top_logprobs[2].second});
+    record("ranks", {float(logprobs.rank), float(logprobs.top_logprobs[2].first)}, 0);
   }
 
   const Kernels& kernels_;
@@ -188,19 +203,21 @@ class Trial {
   std::shared_ptr<Buffer> temporaries_[2] = {std::make_shared<Buffer>(),
                                              std::make_shared<Buffer>()};
   Scratch scratch_;
-  Work work_;
-  Step step_{pool_, batch_, nullptr, temporaries_, scratch_, work_};
+  WorkCounters counters_;
+  OpContext ctx_{pool_, batch_, nullptr, temporaries_, scratch_, counters_};
 };
 
-bool agree(const std::string& name, const Result& actual, const Result& expected) {
-  double error = 0, size = 0;
+// Returns whether `actual` is within the expected result's tolerance, and prints the error if not.
+bool within_tolerance(const std::string& name, const Result& actual, const Result& expected) {
+  double squared_error = 0, squared_norm = 0;
   for (size_t i = 0; i < expected.values.size(); ++i) {
-    error += std::pow(actual.values.at(i) - expected.values[i], 2);
-    size += std::pow(expected.values[i], 2);
+    squared_error += std::pow(actual.values.at(i) - expected.values[i], 2);
+    squared_norm += std::pow(expected.values[i], 2);
   }
-  double share = std::sqrt(error / size);  // NaN, and so a failure, if nothing was computed
-  if (share <= expected.tolerance) return true;
-  std::fprintf(stderr, "%s is off by %g\n", name.c_str(), share);
+  double relative_error =
+      std::sqrt(squared_error / squared_norm);  // NaN, and so a failure, if nothing was computed
+  if (relative_error <= expected.tolerance) return true;
+  std::fprintf(stderr, "%s is off by %g\n", name.c_str(), relative_error);
   return false;
 }
 
@@ -212,13 +229,13 @@ int main() {
   sets["avx512_vnni"] = &avx512_vnni::kernels;
   sets["amx"] = &amx::kernels;
 #endif
-  Trial portable(*sets.extract("portable").mapped());
-  int failures = 0;
+  KernelResults portable(*sets.extract("portable").mapped());
+  int num_failures = 0;
   for (auto& [set, kernels] : sets) {
-    int before = failures;
-    for (auto& [name, result] : Trial(*kernels).results)
-      failures += !agree(set + " " + name, result, portable.results.at(name));
-    if (failures == before) std::puts(set.c_str());
+    int failures_before = num_failures;
+    for (auto& [name, result] : KernelResults(*kernels).results)
+      num_failures += !within_tolerance(set + " " + name, result, portable.results.at(name));
+    if (num_failures == failures_before) std::puts(set.c_str());
   }
-  return failures > 0;
+  return num_failures > 0;
 }

@@ -1,3 +1,5 @@
+"""Types for the C++ extension that csrc/bindings.cpp defines. Bad arguments raise ValueError."""
+
 from collections.abc import Callable, Sequence
 from enum import Enum
 
@@ -5,14 +7,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 _Floats = NDArray[np.float32]
-_Draw = tuple[float, int, float, float, float]
+# Temperature, top_k, top_p, min_p, and a uniform random number in [0, 1).
+_SamplingMetadata = tuple[float, int, float, float, float]
 
-PACK_ROWS: int
-PAGE_SLOTS: int
+PACK_ROW_ALIGNMENT: int  # `first_row` in Device.pack must be a multiple of this
+PAGE_SLOTS: int  # positions in a page of the KV cache; block sizes are multiples of this
 
-def instruction_sets() -> list[str]: ...
+def instruction_sets() -> list[str]:
+    """Return the instruction sets that both this build and this CPU support, best first."""
 
 class Format(Enum):
+    """The formats in which weights can be stored. Checkpoints arrive in the first four."""
+
     float32 = ...
     float16 = ...
     bfloat16 = ...
@@ -23,103 +29,178 @@ class Format(Enum):
     int6 = ...
     int4 = ...
 
-class Cells(Enum):
+class KvDtype(Enum):
+    """The types in which the KV cache can store keys and values."""
+
     float16 = ...
     int16 = ...
     int8 = ...
 
-class Matrix:
-    def start_at(self, first: int, /) -> None: ...
-    def watch_inputs(self) -> None: ...
-    def input_peaks(self) -> list[float]: ...
+class PackedMatrix:
+    """Holds a weight matrix, or one for each expert, in the layout that the kernels read."""
 
-class Routing:
+    def set_shard_offset(self, offset: int, /) -> None:
+        """Mark this as one rank's shard, which starts at this expert or embedding row."""
+
+    def track_input_absmax(self) -> None:
+        """Make operations that are recorded from now on track their largest input magnitude."""
+
+    def input_absmax(self) -> list[float]:
+        """Return each expert's largest input magnitude so far, or [] if it is not tracked."""
+
+class RoutingConfig:
+    """Says how a mixture-of-experts router chooses experts. See csrc/runtime/kernels.h."""
+
     def __init__(
         self,
-        sigmoid: bool,
-        normalise: bool,
-        least_total: float,
+        use_sigmoid: bool,
+        renormalise: bool,
+        min_score_sum: float,
         scale: float,
-        groups: int,
-        top_groups: int,
-        group_best: int,
+        num_groups: int,
+        topk_groups: int,
+        group_score_topk: int,
         /,
     ) -> None: ...
 
-class Buffer: ...
+class Buffer:
+    """Holds the memory of a tensor. Tensors that are never alive together may share one."""
 
 class Tensor:
+    """A [rows, width] view of float32 activations. Whatever writes it sets its number of rows."""
+
     def __init__(self, width: int, buffer: Buffer, /) -> None: ...
-    def columns(self, first: int, count: int, /) -> Tensor: ...
-    def write(self, rows: _Floats, /) -> None: ...
-    def view(self) -> _Floats: ...
+    def columns(self, first: int, count: int, /) -> Tensor:
+        """Return a view of `count` columns from `first` on, which shares this tensor's memory."""
+
+    def write(self, rows: _Floats, /) -> None:
+        """Resize the tensor and copy `rows` into it."""
+
+    def view(self) -> _Floats:
+        """Return the contents without copying them. The next write to the buffer may alter them."""
 
 class KvCache:
+    """Holds the paged keys and values of all layers. `latent_dim` is 0 except for MLA."""
+
     def __init__(
         self,
-        layers: int,
-        heads: int,
+        num_layers: int,
+        num_kv_heads: int,
         head_dim: int,
         latent_dim: int,
-        cells: Cells,
-        blocks: int,
+        dtype: KvDtype,
+        num_blocks: int,
         block_size: int,
         /,
     ) -> None: ...
-    def view(self) -> NDArray[np.uint8]: ...
+    def view(self) -> NDArray[np.uint8]:
+        """Return the cache's memory, writable, as [slabs, layers, heads, pages, bytes]."""
+
     @staticmethod
-    def slot_bytes(head_dim: int, latent_dim: int, cells: Cells, /) -> int: ...
+    def slot_bytes(head_dim: int, latent_dim: int, dtype: KvDtype, /) -> int:
+        """Return the bytes that one position of one head takes in one layer."""
 
 class Device:
+    """Holds one instruction set's kernels, with the threads and memory that they run on.
+
+    Unless they are empty, `cpus` and `numa_nodes` give each thread's logical CPUs and NUMA node.
+    """
+
     def __init__(
         self,
         instruction_set: str,
-        threads: int,
+        num_threads: int,
         cpus: Sequence[Sequence[int]],
-        nodes: Sequence[int],
+        numa_nodes: Sequence[int],
         /,
     ) -> None: ...
-    def measure_limits(self, bytes: int, /) -> tuple[float, float, float]: ...
+    def measure_roofline(self, bytes: int, /) -> tuple[float, float, float]:
+        """Return the peak bytes read, float operations and integer operations per second.
+
+        The bandwidth is measured on a temporary buffer of `bytes`.
+        """
+
     def matrix_bytes(
-        self, format: Format, experts: int, outputs: int, inputs: int, gated: bool, /
-    ) -> int: ...
-    def matrix(
-        self, format: Format, experts: int, outputs: int, inputs: int, gated: bool, /
-    ) -> Matrix: ...
+        self, format: Format, num_experts: int, out_features: int, in_features: int, gated: bool, /
+    ) -> int:
+        """Return the bytes that such a matrix takes once it is packed."""
+
+    def allocate_matrix(
+        self, format: Format, num_experts: int, out_features: int, in_features: int, gated: bool, /
+    ) -> PackedMatrix:
+        """Allocate a matrix for `pack` to fill. A gated one has a gate and an up row per output."""
+
     def pack(
         self,
-        matrix: Matrix,
+        matrix: PackedMatrix,
         rows: NDArray[np.uint8],
         format: Format,
         expert: int,
-        first: int,
-        up: bool,
+        first_row: int,
+        is_up_proj: bool,
         scales: _Floats,
         /,
-    ) -> None: ...
-    def sample(self, logits: _Floats, draws: Sequence[_Draw], /) -> list[int]: ...
-    def distribution(self, logits: _Floats, draw: _Draw, /) -> list[float]: ...
-    def score(
-        self, logits: _Floats, tokens: Sequence[int], best: int, /
-    ) -> list[tuple[float, int, list[tuple[int, float]]]]: ...
+    ) -> None:
+        """Convert checkpoint rows, given as their bytes in `format`, and store them in `matrix`.
 
-class Team:
-    def __init__(self, file: int, rank: int, size: int, /) -> None: ...
+        FP8 rows need a scale for every 64 weights of each row; for others, `scales` is empty.
+        Raises OverflowError if the matrix is packed_bfloat16 and the weights do not fit that.
+        """
+
+    def sample(self, logits: _Floats, sampling: Sequence[_SamplingMetadata], /) -> list[int]:
+        """Sample one token from each row of `logits`, with that row's settings."""
+
+    def sampling_probs(self, logits: _Floats, sampling: _SamplingMetadata, /) -> list[float]:
+        """Return the probabilities that `sample` draws from, for one row and a temperature > 0."""
+
+    def compute_logprobs(
+        self, logits: _Floats, tokens: Sequence[int], num_top: int, /
+    ) -> list[tuple[float, int, list[tuple[int, float]]]]:
+        """Return each row's token's logprob and rank, and its top (token, logprob) pairs."""
+
+class ShmCommunicator:
+    """One rank's handle on a group of processes that exchange rows through shared memory.
+
+    All ranks map the same file `fd`, which must start as `shared_bytes(world_size)` zeros.
+    """
+
+    def __init__(self, fd: int, rank: int, world_size: int, /) -> None: ...
     @staticmethod
-    def bytes(size: int, /) -> int: ...
-    def disband(self) -> None: ...
+    def shared_bytes(world_size: int, /) -> int:
+        """Return the size of the shared memory that `world_size` ranks need."""
+
+    def abort(self) -> None:
+        """Make any rank raise that is waiting for another, or has to wait later. Thread-safe."""
 
 class Program:
+    """A list of kernel calls that is recorded once and replayed for each batch.
+
+    Besides the methods below, it has one for each kernel, named after the operation in
+    backends/ops.py, which records a call. Each takes its output tensor first.
+    """
+
     def __init__(self, device: Device, timed: bool, /) -> None: ...
-    def call_back(self, call: Callable[[], None], /) -> None: ...
-    def take_costs(self) -> list[tuple[float, float, float, float]]: ...
+    def record_callback(self, callback: Callable[[], None], /) -> None:
+        """Append a call of a Python function, which runs while the device is locked."""
+
+    def take_costs(self) -> list[tuple[float, float, float, float]]:
+        """Return and reset each call's seconds, bytes read, float and integer operations.
+
+        The seconds are 0 unless the program is timed.
+        """
+
     def run(
         self,
         tokens: Sequence[int],
         rope_positions: Sequence[int],
         chunks: Sequence[tuple[int, int, list[int]]],
-        selected: Sequence[int],
-        replaced: Sequence[int],
+        logits_indices: Sequence[int],
+        embedding_indices: Sequence[int],
         embeddings: _Floats,
         cache: KvCache | None,
-    ) -> None: ...
+    ) -> None:
+        """Run the recorded calls on one batch, without holding the GIL.
+
+        Each chunk is one sequence's (start position, number of tokens, block table). The rows of
+        `embeddings` replace those of the tokens at `embedding_indices`.
+        """
