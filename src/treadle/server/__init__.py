@@ -1,1 +1,18 @@
-"""The OpenAI API over HTTP."""
+"""Serves a model over HTTP. Each API dialect is a folder, and all of them share the other modules.
+
+A request to generate takes this way:
+
+1. A dialect's route passes it to the RequestHandler, along with an Endpoint class.
+2. The RequestHandler reads the body within the server's limits, and creates the Endpoint, which
+   translates the body into choices for the engine.
+3. A GenerationResponse runs those through the EngineClient, and sends what the Endpoint makes of
+   the results.
+
+To add a dialect, create a folder beside openai/ that has:
+
+- a subclass of EndpointBody and one of Endpoint (see endpoint.py) for each route that generates;
+- a routes.py with `add_routes`, `POST_BODIES` and `GET_PATHS`, like openai/routes.py.
+
+Then list that routes module in `DIALECTS` in app.py. The Endpoint formats errors inside a stream.
+All other errors are formatted by errors.py, in one shape for the whole server.
+"""

@@ -1,4 +1,4 @@
-"""Who may call the server: API keys, and pages from other origins."""
+"""Controls who may call the server, through API keys and cross-origin (CORS) rules."""
 
 import hashlib
 import secrets
@@ -9,15 +9,16 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from treadle.server.errors import HTTPStatusError, error_response
 from treadle.server.options import ServerOptions
-from treadle.server.wire import StatusError, error_response
 
-OPEN_PATHS = ("/", "/health", "/metrics", "/version")
+PUBLIC_PATHS = ("/", "/health", "/metrics", "/version")  # these need no API key
 
 
-def guard(app: FastAPI, options: ServerOptions) -> None:
+def add_access_control(app: FastAPI, options: ServerOptions) -> None:
+    """Add the API key middleware and the CORS middleware, each only if the options ask for it."""
     if options.api_keys:
-        app.add_middleware(_RequireKey, options.api_keys)
+        app.add_middleware(_ApiKeyMiddleware, options.api_keys)
     if options.allowed_origins:  # outermost: a browser's preflight carries no key
         app.add_middleware(
             CORSMiddleware,
@@ -28,22 +29,26 @@ def guard(app: FastAPI, options: ServerOptions) -> None:
         )
 
 
-class _RequireKey:
+class _ApiKeyMiddleware:
+    """Answers 401 to a request that needs an API key and lacks a valid one."""
+
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app = app
-        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+        self._key_digests = [hashlib.sha256(key.encode()).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Pass an authorized request on to the app, and answer any other with 401."""
         app = self._app
-        if scope["type"] == "http" and not self._admits(scope):
+        if scope["type"] == "http" and not self._is_authorized(scope):
             problem = "This server needs an API key, as `Authorization: Bearer KEY`."
-            app = error_response(StatusError(401, problem, "invalid_api_key"))
+            app = error_response(HTTPStatusError(401, problem, "invalid_api_key"))
         await app(scope, receive, send)
 
-    def _admits(self, scope: Scope) -> bool:
-        if scope["path"].removeprefix(scope.get("root_path", "")) in OPEN_PATHS:
+    def _is_authorized(self, scope: Scope) -> bool:
+        """Return whether the path is public, or the request's bearer token is one of the keys."""
+        if scope["path"].removeprefix(scope.get("root_path", "")) in PUBLIC_PATHS:
             return True
         scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
         digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
-        known = [secrets.compare_digest(digest, own) for own in self._digests]
-        return scheme.lower() == "bearer" and any(known)
+        matches = [secrets.compare_digest(digest, key_digest) for key_digest in self._key_digests]
+        return scheme.lower() == "bearer" and any(matches)

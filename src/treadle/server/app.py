@@ -1,6 +1,5 @@
-"""The routes."""
+"""Builds the FastAPI app from the dialects' routes and those that belong to no dialect."""
 
-import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from importlib import metadata, resources
@@ -13,111 +12,119 @@ from starlette.requests import ClientDisconnect
 from treadle.engine.core import EngineCore
 from treadle.errors import RequestError, TreadleError
 from treadle.frontend import Frontend
-from treadle.server import openapi, tokens
-from treadle.server.access import guard
-from treadle.server.chat import ChatBody, ChatCall
-from treadle.server.client import EngineClient
-from treadle.server.completions import CompletionBody, CompletionCall
-from treadle.server.intake import Intake
+from treadle.server import tokenization
+from treadle.server.access import add_access_control
+from treadle.server.engine_client import EngineClient
+from treadle.server.errors import HTTPStatusError, error_response
+from treadle.server.openai import routes as openai_routes
+from treadle.server.openapi import build_openapi_document
 from treadle.server.options import ServerOptions
-from treadle.server.wire import Json, StatusError, error_response, json_response
+from treadle.server.request_handler import RequestHandler
+from treadle.server.responses import json_response
 
-STOP_SECONDS = 10.0  # for the engine to end its last step
-METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-PAGE_POLICY = (
+DIALECTS = (openai_routes,)  # modules with `add_routes`, `POST_BODIES` and `GET_PATHS`
+
+ENGINE_STOP_SECONDS = 10.0  # for the engine to end its last step
+METRICS_MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+PAGE_SECURITY_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
     "connect-src 'self'; frame-ancestors 'none'"
 )
 
 
 def create_app(
-    frontend: Frontend, core: EngineCore, names: Sequence[str], options: ServerOptions | None = None
+    frontend: Frontend,
+    core: EngineCore,
+    model_names: Sequence[str],
+    options: ServerOptions | None = None,
 ) -> FastAPI:
-    """Requests may use any of `names`. Replies carry the first."""
+    """Return the app that serves one model. It starts and stops the engine core with itself.
+
+    Requests may use any of `model_names`, and responses carry the first.
+    """
     options = options or ServerOptions()
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        app.state.engine = EngineClient(core, names[0], options.step_timeout)
+        """Start the engine core once the event loop runs, and stop it at shutdown."""
+        app.state.engine_client = EngineClient(core, model_names[0], options.step_timeout)
         yield
-        core.stop(STOP_SECONDS)
+        core.stop(ENGINE_STOP_SECONDS)
 
     app = FastAPI(title="Treadle", lifespan=lifespan, openapi_url=None)
-    for kind in (TreadleError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _error_response)
-    guard(app, options)
-    app.state.intake = intake = Intake(frontend, names, options)
-    started = int(time.time())
-
-    def card(name: str) -> Json:
-        length = frontend.max_model_len
-        fixed = {"object": "model", "created": started, "owned_by": "treadle"}
-        return {"id": name, **fixed, "max_model_len": length}
-
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await intake.generate(request, ChatCall, app.state.engine)
-
-    @app.post("/v1/completions")
-    async def complete(request: Request) -> Response:
-        return await intake.generate(request, CompletionCall, app.state.engine)
-
-    @app.post("/tokenize")
-    async def tokenize(request: Request) -> Response:
-        return await intake.compute(request, tokens.TokenizeBody, tokens.tokenize)
-
-    @app.post("/detokenize")
-    async def detokenize(request: Request) -> Response:
-        return await intake.compute(request, tokens.DetokenizeBody, tokens.detokenize)
-
-    @app.get("/v1/models")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": [card(name) for name in names]})
-
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        intake.check_name(name)
-        return json_response(card(name or names[0]))
-
-    @app.get("/health")
-    async def health() -> Response:
-        if fault := app.state.engine.fault():
-            raise fault
-        return Response()
-
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(app.state.engine.metrics.text(), media_type=METRICS_TYPE)
-
-    @app.get("/version")
-    async def version() -> Response:
-        return json_response({"version": metadata.version("treadle")})
-
-    @app.get("/openapi.json")
-    async def specification() -> Response:
-        bodies = {
-            "/v1/chat/completions": ChatBody,
-            "/v1/completions": CompletionBody,
-            "/tokenize": tokens.TokenizeBody,
-            "/detokenize": tokens.DetokenizeBody,
-        }
-        plain = "/v1/models", "/v1/models/{name}", "/health", "/metrics", "/version"
-        return json_response(openapi.describe(metadata.version("treadle"), bodies, plain))
-
-    @app.get("/")
-    async def page() -> Response:
-        html = resources.files(__package__).joinpath("page.html").read_bytes()
-        return HTMLResponse(html, headers={"Content-Security-Policy": PAGE_POLICY})
-
+    for error_type in (TreadleError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(error_type, _handle_exception)
+    add_access_control(app, options)
+    handler = RequestHandler(frontend, model_names, options)
+    app.state.request_handler = handler
+    for dialect in DIALECTS:
+        dialect.add_routes(app, handler)
+    _add_common_routes(app, handler)
     return app
 
 
-async def _error_response(request: Request, error: Exception) -> Response:
+def _add_common_routes(app: FastAPI, handler: RequestHandler) -> None:
+    """Add the routes that belong to no dialect: tokenizing, monitoring and the chat page."""
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        """Answer with the token ids of a prompt or of chat messages."""
+        return await handler.run_in_thread(
+            request, tokenization.TokenizeBody, tokenization.tokenize
+        )
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        """Answer with the text of a list of token ids."""
+        return await handler.run_in_thread(
+            request, tokenization.DetokenizeBody, tokenization.detokenize
+        )
+
+    @app.get("/health")
+    async def check_health() -> Response:
+        """Answer 200 if the engine can serve requests, or else 503 with the reason."""
+        if error := app.state.engine_client.health_error():
+            raise error
+        return Response()
+
+    @app.get("/metrics")
+    async def get_metrics() -> Response:
+        """Answer with the metrics in Prometheus's text format."""
+        return Response(app.state.engine_client.metrics.render(), media_type=METRICS_MEDIA_TYPE)
+
+    @app.get("/version")
+    async def get_version() -> Response:
+        """Answer with the version of the installed package."""
+        return json_response({"version": metadata.version("treadle")})
+
+    @app.get("/openapi.json")
+    async def get_openapi_document() -> Response:
+        """Answer with the OpenAPI description of the dialects' routes and the common ones."""
+        post_bodies: dict[str, type] = {}
+        get_paths: list[str] = []
+        for dialect in DIALECTS:
+            post_bodies |= dialect.POST_BODIES
+            get_paths += dialect.GET_PATHS
+        post_bodies["/tokenize"] = tokenization.TokenizeBody
+        post_bodies["/detokenize"] = tokenization.DetokenizeBody
+        get_paths += ["/health", "/metrics", "/version"]
+        version = metadata.version("treadle")
+        return json_response(build_openapi_document(version, post_bodies, get_paths))
+
+    @app.get("/")
+    async def get_chat_page() -> Response:
+        """Answer with the HTML page that chats with the model and shows the server's load."""
+        html = resources.files(__package__).joinpath("page.html").read_bytes()
+        return HTMLResponse(html, headers={"Content-Security-Policy": PAGE_SECURITY_POLICY})
+
+
+async def _handle_exception(request: Request, error: Exception) -> Response:
+    """Return the error response for whatever a route raised. An unexpected error is a bare 500."""
     match error:
         case TreadleError():
             return error_response(error)
         case HTTPException():
-            response = error_response(StatusError(error.status_code, error.detail))
+            response = error_response(HTTPStatusError(error.status_code, error.detail))
             response.headers.update(error.headers or {})
             return response
         case ClientDisconnect():

@@ -1,4 +1,4 @@
-"""Sockets, and the server's life from the first request until it has drained."""
+"""Opens the listening sockets, and runs the HTTP server until it has drained."""
 
 import asyncio
 import logging
@@ -14,69 +14,83 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from treadle.errors import TreadleError
 from treadle.network import address_family
-from treadle.server.wire import StatusError, error_response
+from treadle.server.errors import HTTPStatusError, error_response
 
 log = logging.getLogger(__name__)
 
-GOODBYE_SECONDS = 2  # for requests that were cut short to send their error
+SHUTDOWN_GRACE_SECONDS = 2  # for requests that were cut short to send their error
 KEEP_ALIVE_SECONDS = 75  # above the 60 s for which proxies and clients keep an idle connection
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Return a socket that listens on this address, or raise TreadleError with the reason."""
     try:
         return socket.create_server((host, port), family=address_family(host), backlog=2048)
     except (OSError, TypeError) as error:
         # A failed look-up is raised again with its own kind of number, which on macOS is positive.
-        unknown = isinstance(error.__context__, socket.gaierror)
-        number = 0 if unknown else getattr(error, "errno", None) or 0
-        reason = os.strerror(number) if number > 0 else "there is no such host"
+        lookup_failed = isinstance(error.__context__, socket.gaierror)
+        errno = 0 if lookup_failed else getattr(error, "errno", None) or 0
+        reason = os.strerror(errno) if errno > 0 else "there is no such host"
         raise TreadleError(f"Cannot listen on {host}, port {port}: {reason}.") from None
 
 
 def allow_many_connections() -> None:
-    """Each is an open file, and the usual limit on those is far below the queue's."""
+    """Raise this process's limit on open files, as far as the system allows, up to 65,536.
+
+    Each connection is an open file, and the usual limit is far below the request queue's.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (1 << 16, 10_240):  # macOS refuses more than the second
-        most = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    for target in (1 << 16, 10_240):  # macOS refuses more than the second
+        max_files = target if hard == resource.RLIM_INFINITY else min(target, hard)
         with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, max_files), hard))
             return
 
 
 class Server(uvicorn.Server):
-    """On SIGTERM it takes no more requests, and gives those that it has `shutdown_timeout`."""
+    """Runs the app with uvicorn, and drains it on SIGTERM.
+
+    It then takes no more requests, and gives those that it has `shutdown_timeout` seconds.
+    """
 
     def __init__(
         self, app: FastAPI, shutdown_timeout: int, metrics_port: int | None = None, **settings: Any
     ) -> None:
-        self._app, self._shutdown_timeout = app, shutdown_timeout
+        self._app = app
+        self._shutdown_timeout = shutdown_timeout
         config = uvicorn.Config(
-            _only_metrics_on(metrics_port, app) if metrics_port else app,
+            _restrict_metrics_port(app, metrics_port) if metrics_port else app,
             log_config=None,
             access_log=False,
             ws="none",
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=shutdown_timeout + GOODBYE_SECONDS,
+            timeout_graceful_shutdown=shutdown_timeout + SHUTDOWN_GRACE_SECONDS,
             **settings,
         )
         super().__init__(config)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if count := self._app.state.intake.choices.used:
-            log.info("Finishing %d requests, for at most %d s", count, self._shutdown_timeout)
-        error = StatusError(503, "The server is shutting down.")
+        """Stop listening, wait for running requests, and fail those that outlast the timeout."""
+        state = self._app.state
+        if num_choices := state.request_handler.choice_limit.num_reserved:
+            log.info("Finishing %d requests, for at most %d s", num_choices, self._shutdown_timeout)
+        error = HTTPStatusError(503, "The server is shutting down.")
         loop = asyncio.get_running_loop()
-        loop.call_later(self._shutdown_timeout, self._app.state.engine.fail_all, error)
+        loop.call_later(self._shutdown_timeout, state.engine_client.fail_all, error)
         await super().shutdown(sockets)
 
 
-def _only_metrics_on(port: int, app: ASGIApp) -> ASGIApp:
-    async def route(scope: Scope, receive: Receive, send: Send) -> None:
-        chosen = app
-        if scope["type"] == "http" and scope["server"][1] == port:
+def _restrict_metrics_port(app: ASGIApp, metrics_port: int) -> ASGIApp:
+    """Wrap an app so that the metrics port serves only /metrics and /health."""
+
+    async def restricted_app(scope: Scope, receive: Receive, send: Send) -> None:
+        """Answer 404 to any other path on the metrics port, and pass the rest on to the app."""
+        responder = app
+        if scope["type"] == "http" and scope["server"][1] == metrics_port:
             path = scope["path"].removeprefix(scope.get("root_path", ""))
             if path not in ("/metrics", "/health"):
-                chosen = error_response(StatusError(404, "This port serves /metrics and /health."))
-        await chosen(scope, receive, send)
+                error = HTTPStatusError(404, "This port serves /metrics and /health.")
+                responder = error_response(error)
+        await responder(scope, receive, send)
 
-    return route
+    return restricted_app

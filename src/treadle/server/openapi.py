@@ -1,27 +1,35 @@
-"""This server's own OpenAPI document, made from the types that decode its bodies."""
+"""Builds the server's OpenAPI document from the types that decode its request bodies."""
 
 from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from treadle.server.wire import Json
+from treadle.server.responses import Json
+
+RESPONSES = {
+    "200": {"description": "The reply."},
+    "default": {"description": "An error, in OpenAI's shape."},
+}
+NAME_PARAMETER = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
 
 
-def describe(version: str, bodies: Mapping[str, type], plain_paths: Iterable[str]) -> Json:
+def build_openapi_document(
+    version: str, post_bodies: Mapping[str, type], get_paths: Iterable[str]
+) -> Json:
+    """Return an OpenAPI 3.1 document for these POST paths, with their body types, and GET paths.
+
+    The only path parameter that it knows is `{name}`.
+    """
     schemas, components = msgspec.json.schema_components(
-        bodies.values(), ref_template="#/components/schemas/{name}"
+        post_bodies.values(), ref_template="#/components/schemas/{name}"
     )
-    responses = {
-        "200": {"description": "The reply."},
-        "default": {"description": "An error, in OpenAI's shape."},
-    }
     paths: Json = {}
-    for path in plain_paths:
-        name = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
-        paths[path] = {"get": {"parameters": [name] * ("{name}" in path), "responses": responses}}
-    for path, schema in zip(bodies, schemas, strict=True):
+    for path in get_paths:
+        parameters = [NAME_PARAMETER] if "{name}" in path else []
+        paths[path] = {"get": {"parameters": parameters, "responses": RESPONSES}}
+    for path, schema in zip(post_bodies, schemas, strict=True):
         body = {"required": True, "content": {"application/json": {"schema": schema}}}
-        paths[path] = {"post": {"requestBody": body, "responses": responses}}
+        paths[path] = {"post": {"requestBody": body, "responses": RESPONSES}}
     return {
         "openapi": "3.1.0",
         "info": {"title": "Treadle", "version": version},

@@ -1,4 +1,4 @@
-"""How to serve a model, under vLLM's names."""
+"""Defines the settings of the HTTP server."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
+    """Holds the server's access rules and limits, under vLLM's names."""
+
     api_keys: Sequence[str] = ()
     allowed_origins: Sequence[str] = ()
     allowed_methods: Sequence[str] = ("*",)
     allowed_headers: Sequence[str] = ("*",)
     allow_credentials: bool = False
-    max_num_queued_reqs: int = 4096
-    max_num_queued_tokens: int = 1 << 24
-    step_timeout: float = 300
+    max_num_queued_reqs: int = 4096  # choices, whether waiting or running
+    max_num_queued_tokens: int = 1 << 24  # in the prompts of those choices
+    step_timeout: float = 300  # seconds in one step, after which the engine counts as stuck

@@ -1,1 +1,1 @@
-"""Between text and tokens."""
+"""Converts between text and tokens: tokenizers, chat templates, output parsers and grammars."""

@@ -16,21 +16,27 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from treadle.checkpoint.files import read_json, read_text
 from treadle.errors import LoadError, RequestError
 from treadle.text.markup import Markup
-from treadle.text.messages import fit_calls
+from treadle.text.messages import adapt_tool_calls
 from treadle.text.tokenizer import Tokenizer
 
 
 class ChatTemplate:
+    """A model's chat template, compiled in Jinja's sandbox, with the markup that it implies."""
+
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         self.markup = Markup.detect(source)
-        self._writes_calls = "tool_calls" in source
+        self._renders_tool_calls = "tool_calls" in source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,
             extensions=["jinja2.ext.loopcontrols", _GenerationTag],
         )
         environment.filters["tojson"] = _to_json
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": _now, **named_tokens}
+        environment.globals |= {
+            "raise_exception": _raise_exception,
+            "strftime_now": _strftime_now,
+            **named_tokens,
+        }
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
@@ -42,7 +48,10 @@ class ChatTemplate:
     def load(
         cls, folder: Path, tokenizer: Tokenizer, override: str | None
     ) -> "ChatTemplate | None":
-        """`override` is a template's path or its text."""
+        """Load a checkpoint's chat template, or return None if it has none.
+
+        `override` is the path or the text of a template to use instead.
+        """
         source = tokenizer.settings.get("chat_template")
         if override is not None:
             # Path.is_file raises on a text that is too long for a file name.
@@ -53,8 +62,9 @@ class ChatTemplate:
         elif (folder / "chat_template.json").exists():
             source = read_json(folder / "chat_template.json").get("chat_template")
         elif isinstance(source, list):
-            named = (entry for entry in source if isinstance(entry, dict))
-            source = {entry.get("name"): entry.get("template") for entry in named}.get("default")
+            entries = (entry for entry in source if isinstance(entry, dict))
+            templates_by_name = {entry.get("name"): entry.get("template") for entry in entries}
+            source = templates_by_name.get("default")
         return cls(source, tokenizer.named_tokens) if isinstance(source, str) else None
 
     def render(
@@ -65,15 +75,20 @@ class ChatTemplate:
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """Takes what `normalise` returns, and may change it."""
+        """Return the prompt text for a conversation, or raise RequestError if the template fails.
+
+        The conversation must come from `normalise`, and may be changed in place.
+        """
         if self.markup.calls:
             for message in conversation:
-                fit_calls(message, self.markup.calls, self._writes_calls)
-        # A continued message ends where this mark appears, whatever the template writes after it.
-        mark = secrets.token_hex(16)
+                adapt_tool_calls(message, self.markup.calls, self._renders_tool_calls)
+        # A continued message ends at this sentinel, whatever the template writes after it.
+        sentinel = secrets.token_hex(16)
         if continue_final_message:
             content = conversation[-1]["content"]
-            content += mark if isinstance(content, str) else [{"type": "text", "text": mark}]
+            content += (
+                sentinel if isinstance(content, str) else [{"type": "text", "text": sentinel}]
+            )
             conversation[-1]["content"] = content
         context = {
             "tools": None,
@@ -89,29 +104,33 @@ class ChatTemplate:
             raise RequestError(problem, "messages") from None
         if not continue_final_message:
             return text
-        if mark not in text:
+        if sentinel not in text:
             problem = "continue_final_message is set, but the template drops the final message."
             raise RequestError(problem, "continue_final_message")
-        return text[: text.rindex(mark)]
+        return text[: text.rindex(sentinel)]
 
 
 class _GenerationTag(Extension):
-    """{% generation %} marks the assistant's words for training. Here it is only its body."""
+    """Accepts the {% generation %} tag, which marks the assistant's words for training."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
     def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        """Parse a {% generation %} block as its body alone, so that the tag has no effect."""
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Implement the `tojson` filter. Unlike Jinja's, it escapes no HTML and sorts no keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
+    """Implement `raise_exception`, with which a template refuses a conversation."""
     raise jinja2.TemplateError(message)
 
 
-def _now(pattern: str) -> str:
+def _strftime_now(pattern: str) -> str:
+    """Implement `strftime_now`, which gives a template the local date and time."""
     return datetime.now().strftime(pattern)

@@ -1,4 +1,4 @@
-"""Turns tokens into text as they arrive."""
+"""Turns tokens into text as they arrive, and finds stop strings in that text."""
 
 import codecs
 from collections.abc import Sequence
@@ -7,54 +7,66 @@ from treadle.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Holds back the bytes of an unfinished character. If it never ends, they are dropped."""
+    """Decodes one sequence of tokens incrementally. `kept_tokens` are never skipped as special.
+
+    It holds back the bytes of an unfinished character, and drops them if it never ends.
+    """
 
     def __init__(
-        self, tokenizer: Tokenizer, *, skip_special_tokens: bool, kept: Sequence[str] = ()
+        self, tokenizer: Tokenizer, *, skip_special_tokens: bool, kept_tokens: Sequence[str] = ()
     ) -> None:
         self._tokenizer = tokenizer
-        self._skipped = tokenizer.special_ids if skip_special_tokens else set()
-        self._kept = tokenizer.ids_of(kept)
+        self._skipped_ids = tokenizer.special_ids if skip_special_tokens else set()
+        self._kept_ids = tokenizer.token_ids(kept_tokens)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def skips(self, token: int) -> bool:
-        return token in self._skipped and token not in self._kept
+    def is_skipped(self, token: int) -> bool:
+        """Return whether this is a special token that is left out of the text."""
+        return token in self._skipped_ids and token not in self._kept_ids
 
     def add(self, token: int) -> str:
-        return "" if self.skips(token) else self._decoder.decode(self._tokenizer.token_bytes(token))
+        """Decode the next token, and return the characters that it completes."""
+        if self.is_skipped(token):
+            return ""
+        return self._decoder.decode(self._tokenizer.token_bytes(token))
 
 
-class StopStrings:
-    """Holds back text for as long as it could be the start of a stop string."""
+class StopStringMatcher:
+    """Finds the first stop string in a stream of text, and holds back what may begin one."""
 
     def __init__(self, stops: Sequence[str], *, include_stop: bool) -> None:
         self._stops = stops
         self._include_stop = include_stop
-        self._held = ""
+        self._pending = ""
 
     def add(self, text: str, *, may_stop: bool = True) -> tuple[str, str | None]:
-        """Returns the text that is now certain, and the stop string that ended it, if one did."""
+        """Take more text, and return what is now safe to send, and the stop string if one matched.
+
+        No stop string matches while `may_stop` is false.
+        """
         if not self._stops:
             return text, None
-        old, text = len(self._held), self._held + text
+        num_searched = len(self._pending)
+        text = self._pending + text
         # The first to end wins, so the result is the same however the text is cut into tokens.
         matches = [
             (start + len(stop), start, stop)
             for stop in self._stops
-            if may_stop and (start := text.find(stop, max(old - len(stop) + 1, 0))) >= 0
+            if may_stop and (start := text.find(stop, max(num_searched - len(stop) + 1, 0))) >= 0
         ]
         if matches:
             end, start, stop = min(matches)
-            self._held = ""
+            self._pending = ""
             return text[: end if self._include_stop else start], stop
-        certain = next(
+        num_safe = next(
             start
             for start in range(len(text) + 1)
             if any(stop.startswith(text[start:]) for stop in self._stops)
         )
-        self._held = text[certain:]
-        return text[:certain], None
+        self._pending = text[num_safe:]
+        return text[:num_safe], None
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
+        """Return the text that was held back, once no more will come."""
+        pending, self._pending = self._pending, ""
+        return pending

@@ -1,4 +1,4 @@
-"""How models mark their reasoning and their tool calls, and which way a chat template implies."""
+"""Describes how models mark reasoning and tool calls, and detects that from a chat template."""
 
 import json
 from collections.abc import Iterable
@@ -12,57 +12,72 @@ RESPONSE, END_RESPONSE = "<response>", "</response>"
 
 
 @dataclass(frozen=True)
-class CallMarkup:
-    """A run of calls is `opening`, the calls with `separator` between them, and `closing`. A call
-    is its head, its arguments and `tail`."""
+class ToolCallFormat:
+    """Describes how one family of models writes tool calls.
 
-    markers: tuple[str, ...]  # the first opens a run of calls. Any may be a special token
+    A list of calls is `opening`, the calls with `separator` between them, and `closing`. Each call
+    is its prefix, its arguments as JSON, and `call_suffix`.
+    """
+
+    markers: tuple[str, ...]  # the first opens a list of calls. Any may be a special token
     opening: str = ""
     separator: str = ", "
     closing: str = ""
-    tail: str = "}"
+    call_suffix: str = "}"
     arguments_key: str = "arguments"
-    bare: bool = False  # an answer that is a call needs no marker
-    other_tags: tuple[str, ...] = ()  # an opening and a closing one that are read too
-    name_between: tuple[str, str] | None = None  # or else the name is in the JSON
+    marker_is_optional: bool = False  # for calls at the very start of an answer
+    alternative_tags: tuple[str, ...] = ()  # an opening and a closing one that are parsed too
+    name_delimiters: tuple[str, str] | None = None  # without them, the name is in the JSON
 
-    def head(self, name: str) -> str:
-        if self.name_between:
-            return name.join(self.name_between)
+    def call_prefix(self, name: str) -> str:
+        """Return the text of a call to this function, up to where its arguments start."""
+        if self.name_delimiters:
+            before, after = self.name_delimiters
+            return before + name + after
         return f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": '
 
-    def write(self, calls: Iterable[tuple[str, str]]) -> str:
-        """Takes names, each with its arguments as JSON."""
-        written = (self.head(name) + arguments + self.tail for name, arguments in calls)
-        return self.opening + self.separator.join(written) + self.closing
+    def format_calls(self, calls: Iterable[tuple[str, str]]) -> str:
+        """Return calls as the model would write them. Each is a name and its arguments as JSON."""
+        texts = (self.call_prefix(name) + arguments + self.call_suffix for name, arguments in calls)
+        return self.opening + self.separator.join(texts) + self.closing
 
 
-def _deepseek(word: str) -> str:
-    return f"<\uff5ctool\u2581{word}\uff5c>".replace(" ", "\u2581")
+def _deepseek_tag(words: str) -> str:
+    """Return one of DeepSeek's tool tokens, which have full-width bars and U+2581 for spaces."""
+    return f"<\uff5ctool\u2581{words}\uff5c>".replace(" ", "\u2581")
 
 
-HERMES = CallMarkup(
-    ("<tool_call>", "</tool_call>"),
-    "<tool_call>\n",
-    "\n</tool_call>\n<tool_call>\n",
-    "\n</tool_call>",
+HERMES = ToolCallFormat(
+    markers=("<tool_call>", "</tool_call>"),
+    opening="<tool_call>\n",
+    separator="\n</tool_call>\n<tool_call>\n",
+    closing="\n</tool_call>",
 )
-MISTRAL = CallMarkup(("[TOOL_CALLS]",), "[TOOL_CALLS] [", closing="]")
-# Granite 3.1 is told to write the first marker, and often writes the other.
-GRANITE = CallMarkup(("<|tool_call|>",), "<|tool_call|>[", closing="]", other_tags=HERMES.markers)
-LLAMA = CallMarkup(("<|python_tag|>",), separator="; ", arguments_key="parameters", bare=True)
-DEEPSEEK = CallMarkup(
-    tuple(map(_deepseek, ("calls begin", "calls end", "call begin", "call end", "sep"))),
-    _deepseek("calls begin"),
-    "\n",
-    _deepseek("calls end"),
-    "\n```" + _deepseek("call end"),
-    name_between=(f"{_deepseek('call begin')}function{_deepseek('sep')}", "\n```json\n"),
+MISTRAL = ToolCallFormat(markers=("[TOOL_CALLS]",), opening="[TOOL_CALLS] [", closing="]")
+# Granite 3.1 is told to write its own marker, and often writes Hermes's tags instead.
+GRANITE = ToolCallFormat(
+    markers=("<|tool_call|>",),
+    opening="<|tool_call|>[",
+    closing="]",
+    alternative_tags=HERMES.markers,
 )
-PLAIN_JSON = replace(LLAMA, arguments_key="arguments")  # for a template that shows no way
+LLAMA = ToolCallFormat(
+    markers=("<|python_tag|>",), separator="; ", arguments_key="parameters", marker_is_optional=True
+)
+DEEPSEEK = ToolCallFormat(
+    markers=tuple(
+        map(_deepseek_tag, ("calls begin", "calls end", "call begin", "call end", "sep"))
+    ),
+    opening=_deepseek_tag("calls begin"),
+    separator="\n",
+    closing=_deepseek_tag("calls end"),
+    call_suffix="\n```" + _deepseek_tag("call end"),
+    name_delimiters=(f"{_deepseek_tag('call begin')}function{_deepseek_tag('sep')}", "\n```json\n"),
+)
+PLAIN_JSON = replace(LLAMA, arguments_key="arguments")  # for a template that shows no format
 
-# Under vLLM's and FastDeploy's names.
-CALL_PARSERS = {
+# The values of --tool-call-parser, which are vLLM's and FastDeploy's.
+TOOL_CALL_PARSERS = {
     "none": None,
     "hermes": HERMES,
     "ernie45": HERMES,
@@ -73,7 +88,7 @@ CALL_PARSERS = {
     "llama3_json": LLAMA,
     "deepseek_v3": DEEPSEEK,
 }
-# Whether the model reasons, and whether it then wraps its answer in response tags.
+# The values of --reasoning-parser, each with Markup's has_reasoning and has_response_tags.
 REASONING_PARSERS = {
     "none": (False, False),
     "deepseek_r1": (True, False),
@@ -86,58 +101,72 @@ REASONING_PARSERS = {
 
 @dataclass(frozen=True)
 class Markup:
-    reasons: bool = False
-    wraps_answer: bool = False
-    calls: CallMarkup | None = None
+    """Says how a model marks its reasoning, its answer and its tool calls, if it does."""
+
+    has_reasoning: bool = False  # between THINK and END_THINK
+    has_response_tags: bool = False  # it puts its answer between RESPONSE and END_RESPONSE
+    calls: ToolCallFormat | None = None
 
     @classmethod
     def detect(cls, template: str) -> "Markup":
-        reasons = THINK in template or END_THINK in template
-        known = (DEEPSEEK, MISTRAL, GRANITE, HERMES, LLAMA)
-        calls = next((own for own in known if own.markers[0] in template), None)
+        """Infer a model's markup from the markers that appear in its chat template's source."""
+        has_reasoning = THINK in template or END_THINK in template
+        formats = (DEEPSEEK, MISTRAL, GRANITE, HERMES, LLAMA)
+        calls = next((format for format in formats if format.markers[0] in template), None)
         if not calls and '"parameters": ' in template:
             calls = LLAMA
-        wraps = reasons and (RESPONSE in template or "think_mode" in template)
-        return cls(reasons, wraps, calls)
+        has_response_tags = has_reasoning and (RESPONSE in template or "think_mode" in template)
+        return cls(has_reasoning, has_response_tags, calls)
 
     def overridden(self, reasoning_parser: str | None, tool_call_parser: str | None) -> "Markup":
-        for flag, name, known in (
+        """Return a copy that uses the parsers that are named. An unknown name is a LoadError."""
+        for flag, name, parsers in (
             ("--reasoning-parser", reasoning_parser, REASONING_PARSERS),
-            ("--tool-call-parser", tool_call_parser, CALL_PARSERS),
+            ("--tool-call-parser", tool_call_parser, TOOL_CALL_PARSERS),
         ):
-            if name and name not in known:
+            if name and name not in parsers:
                 raise LoadError(
-                    f"{flag} must be one of {', '.join(known)}, not {name!r}. "
+                    f"{flag} must be one of {', '.join(parsers)}, not {name!r}. "
                     "Without the flag, the chat template decides."
                 )
-        reasoning = REASONING_PARSERS.get(reasoning_parser or "", (self.reasons, self.wraps_answer))
-        return Markup(*reasoning, CALL_PARSERS.get(tool_call_parser or "", self.calls))
+        has_reasoning, has_response_tags = REASONING_PARSERS.get(
+            reasoning_parser or "", (self.has_reasoning, self.has_response_tags)
+        )
+        calls = TOOL_CALL_PARSERS.get(tool_call_parser or "", self.calls)
+        return Markup(has_reasoning, has_response_tags, calls)
 
     @property
     def markers(self) -> tuple[str, ...]:
+        """Return the tags that the parsers look for, which must stay in the detokenized text."""
         return (
-            ((THINK, END_THINK) if self.reasons else ())
-            + ((RESPONSE, END_RESPONSE) if self.wraps_answer else ())
+            ((THINK, END_THINK) if self.has_reasoning else ())
+            + ((RESPONSE, END_RESPONSE) if self.has_response_tags else ())
             + (self.calls.markers if self.calls else ())
         )
 
     def describe(self) -> str:
-        names = (name for name, own in CALL_PARSERS.items() if own is self.calls)
-        return f"reasoning {'separated' if self.reasons else 'none'}, tool calls {next(names)}"
+        """Return a line for the log that names the reasoning and tool-call parsers in use."""
+        reasoning = "separated" if self.has_reasoning else "none"
+        parser_name = next(
+            name for name, format in TOOL_CALL_PARSERS.items() if format is self.calls
+        )
+        return f"reasoning {reasoning}, tool calls {parser_name}"
 
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     parameters: dict[str, Any] | None  # a JSON schema
 
 
 @dataclass(frozen=True)
 class OutputSpec:
-    """What to expect of one answer. The default is plain text."""
+    """Says which markup and tool calls to expect in one answer. The default is plain text."""
 
     markup: Markup = Markup()
-    thinking: bool | None = False  # as the answer starts. None leaves it to the model
+    thinking: bool | None = False  # whether it starts inside reasoning; None if the model decides
     tools: tuple[Tool, ...] = ()
-    must_call: bool = False
-    single_call: bool = False
+    must_call: bool = False  # a grammar forces a call to one of `tools`
+    single_call: bool = False  # at most one call is returned

@@ -1,4 +1,4 @@
-"""Brings OpenAI's chat messages into the form that templates expect."""
+"""Checks chat messages, and converts them from OpenAI's form to the one that templates expect."""
 
 import contextlib
 import hashlib
@@ -7,35 +7,44 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from treadle.errors import RequestError
-from treadle.text.markup import DEEPSEEK, MISTRAL, CallMarkup
-from treadle.text.tool_calls import ID_LENGTH
+from treadle.text.markup import DEEPSEEK, MISTRAL, ToolCallFormat
+from treadle.text.tool_calls import CALL_ID_LENGTH
 
 Message = Mapping[str, Any]
 
 
 def normalise(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """Return copies of the messages in the form that templates expect, or raise RequestError."""
     if isinstance(messages, str | Mapping) or not messages:
         raise RequestError("messages must be a list of at least one message.", "messages")
-    return [_normalise(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    return [
+        _normalise_message(message, f"messages[{index}]") for index, message in enumerate(messages)
+    ]
 
 
-def _normalise(message: Message, field: str) -> dict[str, Any]:
+def _normalise_message(message: Message, field: str) -> dict[str, Any]:
+    """Return a copy of one message without nulls, and with its role, content and calls converted.
+
+    Errors name it as `field`.
+    """
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f"{field} must be an object with a role.", f"{field}.role")
-    plain = {key: value for key, value in message.items() if value is not None}
-    if plain["role"] == "developer":
-        plain["role"] = "system"
-    no_content = "" if plain["role"] == "assistant" else None
-    plain["content"] = _content(plain.get("content", no_content), f"{field}.content")
-    if "reasoning" in plain:
-        plain.setdefault("reasoning_content", plain["reasoning"])
-    if calls := plain.pop("tool_calls", None):
-        plain["tool_calls"] = _tool_calls(calls, f"{field}.tool_calls")
-    return plain
+    result = {key: value for key, value in message.items() if value is not None}
+    if result["role"] == "developer":
+        result["role"] = "system"
+    default_content = "" if result["role"] == "assistant" else None
+    result["content"] = _normalise_content(
+        result.get("content", default_content), f"{field}.content"
+    )
+    if "reasoning" in result:
+        result.setdefault("reasoning_content", result["reasoning"])
+    if calls := result.pop("tool_calls", None):
+        result["tool_calls"] = _normalise_tool_calls(calls, f"{field}.tool_calls")
+    return result
 
 
 def image_urls(messages: Sequence[Message]) -> dict[str, str]:
-    """In order, by the field that holds each. The messages must be valid."""
+    """Return the messages' image URLs in order, keyed by field. The messages must be valid."""
     return {
         f"messages[{i}].content[{j}]": url
         for i, message in enumerate(messages)
@@ -46,14 +55,15 @@ def image_urls(messages: Sequence[Message]) -> dict[str, str]:
 
 
 def _image_url(part: object) -> str | None:
+    """Return the URL of a content part that is an image, or None for any other part."""
     match part:
         case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
             return url
     return None
 
 
-def _content(content: object, field: str) -> str | list[dict[str, str]]:
-    """A string, unless there are images."""
+def _normalise_content(content: object, field: str) -> str | list[dict[str, str]]:
+    """Return a message's content as one string or, if it has images, as a list of parts."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
@@ -70,18 +80,22 @@ def _content(content: object, field: str) -> str | list[dict[str, str]]:
             case _ if _image_url(part) is not None:
                 parts.append({"type": "image"})
             case _:
-                where = f"{field}[{index}]"
-                raise RequestError(f"{where} must be a text or an image_url part.", where)
+                part_field = f"{field}[{index}]"
+                raise RequestError(f"{part_field} must be a text or an image_url part.", part_field)
     if all("text" in part for part in parts):
         return "\n".join(part["text"] for part in parts)
     return parts
 
 
-def _tool_calls(calls: object, field: str) -> list[dict[str, Any]]:
+def _normalise_tool_calls(calls: object, field: str) -> list[dict[str, Any]]:
+    """Return a message's tool calls, with their arguments parsed wherever they are valid JSON."""
+    problem = f"{field} must be a list of function calls."
+    if not isinstance(calls, list | tuple):
+        raise RequestError(problem, field)
     parsed = []
-    for call in calls if isinstance(calls, list | tuple) else [None]:
+    for call in calls:
         if not isinstance(call, Mapping) or not isinstance(call.get("function"), Mapping):
-            raise RequestError(f"{field} must be a list of function calls.", field)
+            raise RequestError(problem, field)
         # The API carries arguments as JSON text; templates take the object.
         arguments = call["function"].get("arguments") or {}
         if isinstance(arguments, str):
@@ -93,17 +107,25 @@ def _tool_calls(calls: object, field: str) -> list[dict[str, Any]]:
     return parsed
 
 
-def fit_calls(message: dict[str, Any], markup: CallMarkup, template_writes_calls: bool) -> None:
-    """Changes a normalised message's earlier calls, or its answer to one, to suit the template."""
+def adapt_tool_calls(
+    message: dict[str, Any], call_format: ToolCallFormat, template_renders_calls: bool
+) -> None:
+    """Rewrite a normalised message's tool calls and call ids in place, to suit the template.
+
+    Mistral's takes only ids of nine characters, and DeepSeek's takes arguments as text. For a
+    template that does not render calls, they are appended to the message's content.
+    """
     calls = message.get("tool_calls", [])
     functions = [call["function"] for call in calls]
-    if markup is MISTRAL:
+    if call_format is MISTRAL:
         for holder, key in [(message, "tool_call_id"), *((call, "id") for call in calls)]:
-            if key in holder and len(id := str(holder[key])) != ID_LENGTH:
-                holder[key] = hashlib.sha256(ascii(id).encode()).hexdigest()[:ID_LENGTH]
-    if markup is DEEPSEEK or not template_writes_calls:
+            if key in holder and len(id := str(holder[key])) != CALL_ID_LENGTH:
+                holder[key] = hashlib.sha256(ascii(id).encode()).hexdigest()[:CALL_ID_LENGTH]
+    if call_format is DEEPSEEK or not template_renders_calls:
         for function in functions:
             if not isinstance(function["arguments"], str):
                 function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-    if calls and not template_writes_calls and isinstance(message["content"], str):
-        message["content"] += markup.write((str(f.get("name")), f["arguments"]) for f in functions)
+    if calls and not template_renders_calls and isinstance(message["content"], str):
+        message["content"] += call_format.format_calls(
+            (str(function.get("name")), function["arguments"]) for function in functions
+        )

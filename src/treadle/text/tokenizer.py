@@ -1,4 +1,4 @@
-"""Text to tokens, and each token back to its exact bytes."""
+"""Converts text to tokens, and each token back to its exact bytes."""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +12,10 @@ SENTENCEPIECE_SPACE = "\u2581"
 
 
 def _byte_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells a printable byte as itself, and the others from U+0100 on."""
+    """Return the byte that each character of a byte-level BPE vocabulary stands for.
+
+    A printable byte is spelt as itself, and the others as characters from U+0100 on.
+    """
     printable = {*range(0x21, 0x7F), *range(0xA1, 0x100)} - {0xAD}
     others = sorted(set(range(256)) - printable)
     return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
@@ -22,87 +25,97 @@ BYTE_ALPHABET = _byte_alphabet()
 
 
 class Vocabulary(Protocol):
+    """The interface to a tokenizer library: either `tokenizers` or `sentencepiece`."""
+
     size: int
-    added: dict[int, bool]  # tokens that are matched whole in a text, and whether each is special
+    added_tokens: dict[int, bool]  # ids that are matched whole in a text; True if special
     byte_level: bool  # or else pieces are spelt as SentencePiece does
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Return a text's token ids. `add_special_tokens` adds any BOS or EOS of the model's."""
 
-    def piece(self, token: int) -> str: ...
+    def id_to_piece(self, token: int) -> str:
+        """Return a token as the vocabulary spells it, or an empty string for an unknown id."""
 
-    def find(self, piece: str) -> int | None: ...
+    def piece_to_id(self, piece: str) -> int | None:
+        """Return the id of the token that the vocabulary spells so, or None if there is none."""
 
 
 class Tokenizer:
+    """A model's tokenizer, with the settings from its tokenizer_config.json."""
+
     def __init__(self, vocabulary: Vocabulary, settings: dict[str, Any]) -> None:
         self._vocabulary = vocabulary
         self.settings = settings
         self.named_tokens = _named_tokens(settings)
-        self.special_ids = {id for id, special in vocabulary.added.items() if special}
+        self.special_ids = {id for id, special in vocabulary.added_tokens.items() if special}
         self.size = vocabulary.size
-        self._bytes: dict[int, bytes] = {}
+        self._bytes_cache: dict[int, bytes] = {}
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
+        """Load a checkpoint's tokenizer from tokenizer.json, or else from tokenizer.model."""
         settings = read_json(folder / "special_tokens_map.json", optional=True)
         settings |= read_json(folder / "tokenizer_config.json", optional=True)
-        path, older = folder / "tokenizer.json", folder / "tokenizer.model"
-        if path.exists() or not older.exists():
-            return cls(JsonVocabulary.load(path), settings)
-        from treadle.text.tokenizer_model import SentencePieceVocabulary
+        json_path, model_path = folder / "tokenizer.json", folder / "tokenizer.model"
+        if json_path.exists() or not model_path.exists():
+            return cls(JsonVocabulary.load(json_path), settings)
+        from treadle.text.tokenizer_sentencepiece import SentencePieceVocabulary
 
-        return cls(SentencePieceVocabulary(older, settings, _named_tokens(settings)), settings)
+        return cls(SentencePieceVocabulary(model_path, settings, _named_tokens(settings)), settings)
 
     @classmethod
     def bytewise(cls) -> "Tokenizer":
-        """One token a byte, for random weights that come with nothing but a config."""
-        return cls(JsonVocabulary.of_bytes(BYTE_ALPHABET), {})
+        """Return a tokenizer with one token per byte, for random weights that come with none."""
+        return cls(JsonVocabulary.from_byte_alphabet(BYTE_ALPHABET), {})
 
     @property
     def eos_ids(self) -> list[int]:
-        eos = self._vocabulary.find(self.named_tokens.get("eos_token", ""))
+        """Return a list with the id of the settings' `eos_token`, or an empty one without it."""
+        eos = self._vocabulary.piece_to_id(self.named_tokens.get("eos_token", ""))
         return [] if eos is None else [eos]
 
-    def ids_of(self, pieces: Iterable[str]) -> set[int]:
-        """Of those that are single tokens."""
-        return {id for id in map(self._vocabulary.find, pieces) if id is not None}
+    def token_ids(self, pieces: Iterable[str]) -> set[int]:
+        """Return the ids of those pieces that are single tokens, and ignore the others."""
+        return {id for id in map(self._vocabulary.piece_to_id, pieces) if id is not None}
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """Return a text's token ids. `add_special_tokens` adds any BOS or EOS of the model's."""
         return self._vocabulary.encode(text, add_special_tokens)
 
     def token_bytes(self, token: int) -> bytes:
-        """What the token adds to a text. Padding ids add nothing."""
-        if token not in self._bytes:
-            self._bytes[token] = self._spell(token)
-        return self._bytes[token]
+        """Return the bytes that a token adds to a text. Ids beyond the vocabulary add none."""
+        if token not in self._bytes_cache:
+            self._bytes_cache[token] = self._decode_token(token)
+        return self._bytes_cache[token]
 
     def token_text(self, token: int) -> str:
-        """A name for the token, distinct even where it is only a part of a character."""
+        """Return a token's text for display. One that is not whole characters shows its bytes."""
         raw = self.token_bytes(token)
         try:
             return raw.decode() or f"token_id:{token}"
         except UnicodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
-    def _spell(self, token: int) -> bytes:
-        piece = self._vocabulary.piece(token)
-        if not self._vocabulary.byte_level:
-            if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
-                return bytes.fromhex(byte[1])
-            if token not in self.special_ids:
-                piece = piece.replace(SENTENCEPIECE_SPACE, " ")
-        elif token not in self._vocabulary.added and all(
-            letter in BYTE_ALPHABET for letter in piece
-        ):
-            return bytes(BYTE_ALPHABET[letter] for letter in piece)
+    def _decode_token(self, token: int) -> bytes:
+        """Convert a token from the vocabulary's spelling to the bytes that it stands for."""
+        piece = self._vocabulary.id_to_piece(token)
+        if self._vocabulary.byte_level:
+            is_added = token in self._vocabulary.added_tokens
+            if not is_added and all(character in BYTE_ALPHABET for character in piece):
+                return bytes(BYTE_ALPHABET[character] for character in piece)
+        elif byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        elif token not in self.special_ids:
+            piece = piece.replace(SENTENCEPIECE_SPACE, " ")
         return piece.encode()
 
 
 def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    """bos_token, eos_token and the like."""
-    named = {
+    """Return the text of `bos_token`, `eos_token` and the like, by the name of the setting."""
+    contents = {
         name: token.get("content") if isinstance(token, dict) else token
         for name, token in settings.items()
         if name.endswith("_token")
     }
-    return {name: token for name, token in named.items() if isinstance(token, str)}
+    return {name: token for name, token in contents.items() if isinstance(token, str)}

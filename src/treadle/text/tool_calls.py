@@ -7,16 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.text.markup import CallMarkup, OutputSpec
-from treadle.text.scanner import Reading, Scanner
+from treadle.text.markup import OutputSpec, ToolCallFormat
+from treadle.text.scanner import ParseCoroutine, Scanner
 
-ID_LENGTH = 9  # Mistral's template takes no other
+CALL_ID_LENGTH = 9  # Mistral's template takes no other
+CALL_ID_ALPHABET = string.ascii_letters + string.digits
 ARGUMENTS_KEYS = ("arguments", "parameters")
 
 
 @dataclass(slots=True)
 class ToolCall:
-    """A call, or a later piece of its arguments, which has no id or name."""
+    """Holds a tool call, or a later piece of a streamed call's arguments, with no id or name."""
 
     index: int
     arguments: str = ""
@@ -25,141 +26,186 @@ class ToolCall:
 
 
 class ToolCallParser:
-    """A call streams from the moment that its name is known. What looks like the start of a call,
-    but turns out to be none, stays text."""
+    """Splits one streamed answer into plain text and tool calls.
 
-    def __init__(self, turn: OutputSpec) -> None:
-        self._turn = turn
+    A call streams from the moment that its name is known. What looks like the start of a call, but
+    turns out to be none, stays text.
+    """
+
+    def __init__(self, output_spec: OutputSpec) -> None:
+        self._output_spec = output_spec
         self._scanner = Scanner()
         self._text: list[str] = []
         self._pieces: list[ToolCall] = []
-        self._count = 0
-        self._steps = self._read(turn.markup.calls) if turn.markup.calls else None
+        self._num_calls = 0
+        call_format = output_spec.markup.calls
+        self._coroutine = self._parse(call_format) if call_format else None
 
-    def add(self, text: str, *, last: bool = False) -> tuple[str, list[ToolCall]]:
-        """Returns the text and the pieces of calls that are now certain."""
-        if not self._steps:
+    def add(self, text: str, *, is_last: bool = False) -> tuple[str, list[ToolCall]]:
+        """Take more of the answer, and return the new plain text and the new pieces of calls.
+
+        Text that may be the start of a call is held back, unless `is_last` is set.
+        """
+        if not self._coroutine:
             return text, []
-        self._scanner.add(text, last)
-        next(self._steps, None)
-        text, pieces, self._pieces = "".join(self._text), self._pieces, []
+        self._scanner.add(text, is_last)
+        next(self._coroutine, None)
+        text = "".join(self._text)
+        pieces, self._pieces = self._pieces, []
         self._text.clear()
-        return text, [own for own in pieces if own.index == 0 or not self._turn.single_call]
+        if self._output_spec.single_call:
+            pieces = [piece for piece in pieces if piece.index == 0]
+        return text, pieces
 
-    def _read(self, markup: CallMarkup) -> Reading[None]:
-        scanner, openers = self._scanner, (markup.markers[0], *markup.other_tags[:1])
-        if markup.bare:
-            yield from self._read_run(markup, marked=False)
+    def _parse(self, call_format: ToolCallFormat) -> ParseCoroutine[None]:
+        """Parse the whole answer, as plain text with lists of calls anywhere in it."""
+        scanner = self._scanner
+        openers = (call_format.markers[0], *call_format.alternative_tags[:1])
+        if call_format.marker_is_optional:
+            yield from self._parse_calls(call_format, after_marker=False)
         while (yield from scanner.copy_until(openers, self._text.append)):
             start = scanner.position
-            yield from scanner.take_spaced(*openers)
-            if not (yield from self._read_run(markup, marked=True)):
-                self._text.append(scanner.since(start))
+            yield from scanner.consume_after_space(*openers)
+            if not (yield from self._parse_calls(call_format, after_marker=True)):
+                self._text.append(scanner.text_since(start))
 
-    def _read_run(self, markup: CallMarkup, marked: bool) -> Reading[bool]:
-        """Reads the calls that come next, and stays before whatever is not one."""
-        scanner, before = self._scanner, self._count
-        read = self._read_named if markup.name_between else self._read_object
+    def _parse_calls(self, call_format: ToolCallFormat, after_marker: bool) -> ParseCoroutine[bool]:
+        """Parse the calls that come next, and return whether there were any.
+
+        The cursor stays before whatever is not a call.
+        """
+        scanner = self._scanner
+        first_index = self._num_calls
+        parse_call = (
+            self._parse_delimited_call if call_format.name_delimiters else self._parse_json_call
+        )
         while True:
             start = scanner.position
-            yield from scanner.take_spaced("[" if self._count == before else ",", ";")
+            punctuation = "[" if self._num_calls == first_index else ","
+            yield from scanner.consume_after_space(punctuation, ";")
             yield from scanner.skip()
-            if not (yield from read(markup, marked)):
+            if not (yield from parse_call(call_format, after_marker)):
                 scanner.position = start
                 break
-        if self._count == before:
+        if self._num_calls == first_index:
             return False
-        yield from scanner.take_spaced("]")
-        yield from scanner.take_spaced(*markup.markers[1:2], *markup.other_tags[1:])
+        yield from scanner.consume_after_space("]")
+        closers = (*call_format.markers[1:2], *call_format.alternative_tags[1:])
+        yield from scanner.consume_after_space(*closers)
         yield from scanner.skip()
         return True
 
-    def _read_named(self, markup: CallMarkup, marked: bool) -> Reading[bool]:
-        assert markup.name_between
-        scanner, (before, after) = self._scanner, markup.name_between
-        if not (yield from scanner.take(before)):
+    def _parse_delimited_call(
+        self, call_format: ToolCallFormat, after_marker: bool
+    ) -> ParseCoroutine[bool]:
+        """Parse a call whose name precedes its JSON, as DeepSeek's does. Return False if none."""
+        assert call_format.name_delimiters
+        scanner = self._scanner
+        before_name, after_name = call_format.name_delimiters
+        if not (yield from scanner.consume(before_name)):
             return False
         start = scanner.position
         while (yield from scanner.peek()) not in ("", "\n"):
             scanner.position += 1
-        name = scanner.since(start).strip()
-        yield from scanner.take_spaced(after.strip())
+        name = scanner.text_since(start).strip()
+        yield from scanner.consume_after_space(after_name.strip())
         yield from scanner.skip()
         if not name or (yield from scanner.peek()) not in ("{", "`"):
             return False
-        if (yield from scanner.sees("{")):
-            self._begin(name, "")
-            yield from self._read_value(self._add_arguments)
+        if (yield from scanner.starts_with("{")):
+            self._start_call(name, "")
+            yield from self._copy_json_value(self._add_arguments)
         else:
-            self._begin(name, "{}")
-        for word in markup.tail.replace("<", " <").split():
-            yield from scanner.take_spaced(word)
+            self._start_call(name, "{}")
+        for word in call_format.call_suffix.replace("<", " <").split():
+            yield from scanner.consume_after_space(word)
         return True
 
-    def _read_object(self, markup: CallMarkup, marked: bool) -> Reading[bool]:
-        scanner, start, before = self._scanner, self._scanner.position, self._count
-        if not (yield from scanner.take("{")):
+    def _parse_json_call(
+        self, call_format: ToolCallFormat, after_marker: bool
+    ) -> ParseCoroutine[bool]:
+        """Parse a call that is one JSON object with a name and arguments. Return False if none."""
+        scanner = self._scanner
+        start = scanner.position
+        first_index = self._num_calls
+        if not (yield from scanner.consume("{")):
             return False
         while (character := (yield from scanner.peek())) not in ("", "}", "<"):
-            head = {}
-            if character == "{" and self._count == before:
-                head = _parse(scanner.since(start) + "0}")
-            if head and list(head)[-1] in ARGUMENTS_KEYS and (name := self._name(head, marked)):
-                self._begin(name, "")
-                yield from self._read_value(self._add_arguments)
+            partial_call = {}
+            if character == "{" and self._num_calls == first_index:
+                # A dummy value closes the object, so that its keys so far can be parsed.
+                partial_call = _load_json_object(scanner.text_since(start) + "0}")
+            at_arguments = partial_call and list(partial_call)[-1] in ARGUMENTS_KEYS
+            if at_arguments and (name := self._function_name(partial_call, after_marker)):
+                self._start_call(name, "")
+                yield from self._copy_json_value(self._add_arguments)
             else:
-                yield from self._read_value(lambda _: None)
-        yield from scanner.take("}")
-        if self._count == before:  # the name came last, or the arguments are no object
-            whole = _parse(scanner.since(start))
-            if not (name := self._name(whole, marked)):
+                yield from self._copy_json_value(lambda _: None)
+        yield from scanner.consume("}")
+        if self._num_calls == first_index:  # the name came last, or the arguments are no object
+            call = _load_json_object(scanner.text_since(start))
+            if not (name := self._function_name(call, after_marker)):
                 return False
-            given: Any = next((whole[key] for key in ARGUMENTS_KEYS if whole.get(key)), {})
-            is_json = isinstance(given, str) and _encodable(given)
-            self._begin(name, given if is_json else json.dumps(given))
+            arguments: Any = next((call[key] for key in ARGUMENTS_KEYS if call.get(key)), {})
+            is_json = isinstance(arguments, str) and _is_valid_unicode(arguments)
+            self._start_call(name, arguments if is_json else json.dumps(arguments))
         return True
 
-    def _read_value(self, write: Callable[[str], None]) -> Reading[None]:
-        """A whole JSON string, object or list; or else one character. A tag cuts it short."""
-        depth, quoted, escaped = 0, False, False
-        while (character := (yield from self._scanner.peek())) and (quoted or character != "<"):
+    def _copy_json_value(self, write: Callable[[str], None]) -> ParseCoroutine[None]:
+        """Pass the next JSON string, object or list to `write`, or else just one character.
+
+        A `<` outside a string starts a tag, which cuts the value short.
+        """
+        depth, in_string, escaped = 0, False, False
+        while (character := (yield from self._scanner.peek())) and (in_string or character != "<"):
             self._scanner.position += 1
             write(character)
             if escaped:
                 escaped = False
-            elif quoted:
-                escaped, quoted = character == "\\", character != '"'
+            elif in_string:
+                escaped = character == "\\"
+                in_string = character != '"'
             else:
-                quoted = character == '"'
-                depth += (character in "{[") - (character in "]}")
-            if depth <= 0 and not quoted:
+                in_string = character == '"'
+                if character in "{[":
+                    depth += 1
+                elif character in "]}":
+                    depth -= 1
+            if depth <= 0 and not in_string:
                 return
 
-    def _name(self, call: dict[str, Any], marked: bool) -> str | None:
-        """Without a marker, only a tool's own name tells a call from an answer in JSON."""
-        name = call.get("name")
-        if not (isinstance(name, str) and _encodable(name)):
-            return None
-        return name if marked or any(tool.name == name for tool in self._turn.tools) else None
+    def _function_name(self, call: dict[str, Any], after_marker: bool) -> str | None:
+        """Return the function that a JSON object calls, or None if the object is no call.
 
-    def _begin(self, name: str, arguments: str) -> None:
-        id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(ID_LENGTH))
-        self._pieces.append(ToolCall(self._count, arguments, id, name))
-        self._count += 1
+        Without a marker before it, only a known tool's name tells a call from an answer in JSON.
+        """
+        name = call.get("name")
+        if not (isinstance(name, str) and _is_valid_unicode(name)):
+            return None
+        is_known = any(tool.name == name for tool in self._output_spec.tools)
+        return name if after_marker or is_known else None
+
+    def _start_call(self, name: str, arguments: str) -> None:
+        """Emit the first piece of a new call, with the next index and a random id."""
+        id = "".join(secrets.choice(CALL_ID_ALPHABET) for _ in range(CALL_ID_LENGTH))
+        self._pieces.append(ToolCall(self._num_calls, arguments, id, name))
+        self._num_calls += 1
 
     def _add_arguments(self, text: str) -> None:
+        """Emit more of the latest call's arguments."""
         if not self._pieces:
-            self._pieces.append(ToolCall(self._count - 1))
+            self._pieces.append(ToolCall(self._num_calls - 1))
         self._pieces[-1].arguments += text
 
 
-def _parse(text: str) -> dict[str, Any]:
+def _load_json_object(text: str) -> dict[str, Any]:
+    """Parse the text of a JSON object, or return an empty dict if it is invalid."""
     try:
         return dict(json.loads(text))
     except (ValueError, RecursionError):
         return {}
 
 
-def _encodable(text: str) -> bool:
-    """JSON's escapes can spell half of a surrogate pair."""
+def _is_valid_unicode(text: str) -> bool:
+    """Return whether the text has no lone surrogate, which JSON's escapes can produce."""
     return not any("\ud800" <= character <= "\udfff" for character in text)

@@ -1,4 +1,7 @@
-"""The fields that every dialect's body has."""
+"""Defines the request fields that chat and completions share.
+
+The names and docstrings of the nested structs are published in /openapi.json.
+"""
 
 from typing import Any, Literal
 
@@ -7,7 +10,8 @@ import msgspec
 from treadle.engine.messages import KVTransferParams
 from treadle.errors import RequestError
 from treadle.sampling_params import StructuredOutputsParams, check_integer
-from treadle.server.wire import ForModel, Json
+from treadle.server.endpoint import EndpointBody
+from treadle.server.responses import Json
 
 
 class StreamOptions(msgspec.Struct):
@@ -35,24 +39,33 @@ class KvTransfer(msgspec.Struct):
 
     do_remote_decode: bool | None = None
     do_remote_prefill: bool | None = None
-    remote_engine_id: str | None = None  # here, the ticket's secret
+    remote_engine_id: str | None = None  # here, the secret that claims the blocks
     remote_host: str | None = None
     remote_port: int | None = None
 
-    def ticket(self) -> KVTransferParams | None:
+    def to_engine_params(self) -> KVTransferParams | None:
+        """Return where to fetch the prompt's KV blocks, or None if they are to be computed here."""
         if not (self.do_remote_prefill and self.remote_host):
             return None
         port = check_integer("kv_transfer_params", self.remote_port, 1, 65535)
         return KVTransferParams(self.remote_host[:256], port, (self.remote_engine_id or "")[:256])
 
     @staticmethod
-    def write(ticket: KVTransferParams) -> Json:
-        own = KvTransfer(False, True, ticket.secret, ticket.host, ticket.port)
-        return msgspec.structs.asdict(own) | {"remote_block_ids": list(range(ticket.num_blocks))}
+    def format_engine_params(params: KVTransferParams) -> Json:
+        """Return the `kv_transfer_params` with which a decode instance can fetch these blocks."""
+        fields = KvTransfer(
+            do_remote_decode=False,
+            do_remote_prefill=True,
+            remote_engine_id=params.secret,
+            remote_host=params.host,
+            remote_port=params.port,
+        )
+        return msgspec.structs.asdict(fields) | {"remote_block_ids": list(range(params.num_blocks))}
 
 
-class Body(ForModel, kw_only=True):
-    stream: bool | None = None
+class OpenAIBody(EndpointBody, kw_only=True):
+    """Holds the fields that chat and completions share, vLLM's extensions among them."""
+
     stream_options: StreamOptions | None = None
     echo: bool | None = None
     cache_salt: str | None = None
@@ -80,34 +93,40 @@ class Body(ForModel, kw_only=True):
     guided_json: Json | str | None = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
+
+    # These are declared only so that they can be refused.
     guided_grammar: Any = None
     suffix: Any = None
     functions: Any = None
 
-    def structure(self) -> tuple[str, StructuredOutputsParams | None]:
-        """What the answer must be, and the field that says so."""
-        given: dict[str, Json] = {
-            f"guided_{kind}": {kind: value}
-            for kind in ("json", "regex", "choice")
-            if (value := getattr(self, f"guided_{kind}")) is not None
-        }
+    def resolve_structured_outputs(self) -> tuple[str, StructuredOutputsParams | None]:
+        """Return the name of the field that constrains the answer, and its constraint.
+
+        Returns ("", None) if no field does, and raises RequestError if several do.
+        """
+        constraints: dict[str, Json] = {}  # arguments of StructuredOutputsParams, by field
+        for kind in ("json", "regex", "choice"):
+            if (value := getattr(self, f"guided_{kind}")) is not None:
+                constraints[f"guided_{kind}"] = {kind: value}
         if self.structured_outputs:
-            given["structured_outputs"] = msgspec.structs.asdict(self.structured_outputs)
+            constraints["structured_outputs"] = msgspec.structs.asdict(self.structured_outputs)
         match self.response_format:
             case ResponseFormat("json_object"):
-                given["response_format"] = {"json_object": True}
+                constraints["response_format"] = {"json_object": True}
             case ResponseFormat("json_schema", NamedSchema(schema)):
-                given["response_format"] = {"json": schema or {}}
+                constraints["response_format"] = {"json": schema or {}}
             case ResponseFormat("json_schema"):
                 raise RequestError("response_format lacks its json_schema.", "response_format")
-        if len(given) > 1:
-            raise RequestError(f"Give only one of {' and '.join(given)}.", next(iter(given)))
-        for field, own in given.items():
-            if own.get("choice") == []:
-                raise RequestError(f"{field} has nothing to choose from.", field)
-            return field, StructuredOutputsParams(**own)
-        return "", None
+        if not constraints:
+            return "", None
+        field, arguments = next(iter(constraints.items()))
+        if len(constraints) > 1:
+            raise RequestError(f"Give only one of {' and '.join(constraints)}.", field)
+        if arguments.get("choice") == []:
+            raise RequestError(f"{field} has nothing to choose from.", field)
+        return field, StructuredOutputsParams(**arguments)
 
     @property
-    def is_constrained(self) -> bool:
-        return self.structure()[1] is not None
+    def needs_grammar(self) -> bool:
+        _, structured_outputs = self.resolve_structured_outputs()
+        return structured_outputs is not None

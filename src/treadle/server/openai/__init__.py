@@ -1,0 +1,1 @@
+"""Implements the OpenAI API: chat completions, completions and the list of models."""

@@ -1,0 +1,51 @@
+"""Registers the routes of the OpenAI API."""
+
+import time
+
+from fastapi import FastAPI, Request, Response
+
+from treadle.server.openai.chat import ChatBody, ChatEndpoint
+from treadle.server.openai.completions import CompletionBody, CompletionEndpoint
+from treadle.server.request_handler import RequestHandler
+from treadle.server.responses import Json, json_response
+
+# These two describe the routes for /openapi.json.
+POST_BODIES = {"/v1/chat/completions": ChatBody, "/v1/completions": CompletionBody}
+GET_PATHS = ("/v1/models", "/v1/models/{name}")
+
+
+def add_routes(app: FastAPI, handler: RequestHandler) -> None:
+    """Add the routes for chat completions, completions and models to the app."""
+    start_time = int(time.time())
+
+    def describe_model(name: str) -> Json:
+        """Return OpenAI's model object for one of the served names, plus the context length."""
+        return {
+            "id": name,
+            "object": "model",
+            "created": start_time,
+            "owned_by": "treadle",
+            "max_model_len": handler.frontend.max_model_len,
+        }
+
+    @app.post("/v1/chat/completions")
+    async def create_chat_completion(request: Request) -> Response:
+        """Generate the assistant's next message in a conversation."""
+        return await handler.generate(request, ChatEndpoint)
+
+    @app.post("/v1/completions")
+    async def create_completion(request: Request) -> Response:
+        """Generate the continuation of one or more prompts."""
+        return await handler.generate(request, CompletionEndpoint)
+
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        """Answer with one model object for each name that the model is served under."""
+        models = [describe_model(name) for name in handler.model_names]
+        return json_response({"object": "list", "data": models})
+
+    @app.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> Response:
+        """Answer with the model object for a served name, or with 404 for any other."""
+        handler.check_model_name(name)
+        return json_response(describe_model(name or handler.model_names[0]))
