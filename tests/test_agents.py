@@ -1,4 +1,4 @@
-"""Reasoning, tools and structured answers through the `openai` client."""
+"""Checks reasoning, tool calls and structured outputs, through the `openai` client."""
 
 import json
 import re
@@ -8,7 +8,8 @@ import jsonschema
 import openai
 import pydantic
 import pytest
-from helpers import GRANITE, SMOLLM, shared_file, wait_until
+from chat_templates import template_path
+from helpers import GRANITE, SMOLLM, wait_until
 from serving import serve
 from tiny_models import save_tiny, save_tokenizer
 
@@ -17,11 +18,12 @@ from treadle.text import markup
 from treadle.text.grammar_compiler import MAX_DIGITS, GrammarCompiler
 from treadle.text.tokenizer import Tokenizer
 
+CALL_FORMATS = dict.fromkeys(filter(None, markup.TOOL_CALL_PARSERS.values()))
 MARKERS = ["<think>", "</think>", "<response>", "</response>"] + [
-    marker for own in dict.fromkeys(markup.CALL_PARSERS.values()) if own for marker in own.markers
+    marker for call_format in CALL_FORMATS for marker in call_format.markers
 ]
-# After the published description of ERNIE-4.5 Thinking's template.
-ERNIE = (
+# ERNIE-4.5 Thinking's template names no response tag, by its published description.
+THINK_MODE_TEMPLATE = (
     "think_mode=True{% if tools %}Use <tool_call>{% endif %}"
     "{% for m in messages %}{{ m.content }}{% endfor %}<|im_start|>assistant\n<think>\n\n"
 )
@@ -39,37 +41,49 @@ TOOLS = [
 ]
 
 
-def schema_format(schema):
+def json_schema_format(schema):
+    """Return the `response_format` that asks for JSON with this schema."""
     return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Random, with every family's markers as special tokens."""
+    """Return the folder of a random model that has every family's markers as special tokens."""
     return save_tokenizer(save_tiny(tmp_path_factory.mktemp("agent")), *MARKERS)
 
 
-def serve_as(model, name, **options):
-    template = ERNIE if name == "ERNIE" else str(shared_file(f"data/templates/{name}.jinja"))
+def serve_with_template(model, name, **options):
+    """Return a context that serves the model with the chat template of this name."""
+    template = THINK_MODE_TEMPLATE if name == "think_mode" else str(template_path(name))
     return serve(model, chat_template=template, **options)
 
 
 @pytest.fixture(scope="module")
-def qwen(model):
-    with serve_as(model, "Qwen3") as server:
+def server(model):
+    """Serve the model with a template that has Hermes's tool calls and optional reasoning."""
+    with serve_with_template(model, "hermes_reasoning") as server:
         yield server
 
 
-def tokens(model, text):
+@pytest.fixture(scope="module", params=["hermes_reasoning", "Qwen3"])
+def reasoning_server(model, request):
+    """Serve the model with our template for optional reasoning, and then with Qwen3's."""
+    with serve_with_template(model, request.param) as server:
+        yield server
+
+
+def encode(model, text):
+    """Return a text's token ids, without special tokens added."""
     return Tokenizer.load(model).encode(text, add_special_tokens=False)
 
 
-def favouring(model, **biases):
-    return {tokens(model, text)[0]: bias for text, bias in biases.items()}
+def logit_bias(model, biases):
+    """Return a `logit_bias` field from biases that are keyed by each token's text."""
+    return {encode(model, text)[0]: bias for text, bias in biases.items()}
 
 
-def both_ways(server, content="Hi", **options):
-    """Each choice's reasoning, text, calls and ending, which streaming must not change."""
+def chat_whole_and_streamed(server, content="Hi", **options):
+    """Return each choice's reasoning, text, calls and finish reason; assert streaming agrees."""
     options = {"max_tokens": 400, "temperature": 0} | options
     messages = [{"role": "user", "content": content}]
     whole = server.chat(messages, **options)
@@ -78,70 +92,84 @@ def both_ways(server, content="Hi", **options):
     ) as stream:
         streamed = stream.until_done().current_completion_snapshot
 
-    def parts(choice):
-        own = choice.message
-        calls = [(c.function.name, c.function.arguments) for c in own.tool_calls or ()]
-        return getattr(own, "reasoning_content", ""), own.content or "", calls, choice.finish_reason
+    def summarize(choice):
+        message = choice.message
+        calls = [(c.function.name, c.function.arguments) for c in message.tool_calls or ()]
+        return (
+            getattr(message, "reasoning_content", ""),
+            message.content or "",
+            calls,
+            choice.finish_reason,
+        )
 
-    assert list(map(parts, streamed.choices)) == list(map(parts, whole.choices))
-    return list(map(parts, whole.choices))
+    assert list(map(summarize, streamed.choices)) == list(map(summarize, whole.choices))
+    return list(map(summarize, whole.choices))
 
 
 @pytest.mark.parametrize("stop", [None, ["</s>!", "<tool>", "\n\nUser", "Hm", "time"]])
-def test_reasoning_text_and_calls_whatever_stop_strings_are_set(qwen, model, stop):
-    said = tokens(
+def test_stop_strings_do_not_match_in_reasoning_or_tool_calls(reasoning_server, model, stop):
+    script = encode(
         model,
         "<think>\nHm.\n</think>\n\nOn it.\n"
         '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>',
     )
-    with qwen.scripted_output([*said, 256, *said]):
-        answers = both_ways(qwen, tools=TOOLS, stop=stop)
+    with reasoning_server.scripted_output([*script, 256, *script]):
+        answers = chat_whole_and_streamed(reasoning_server, tools=TOOLS, stop=stop)
     assert answers == [("Hm.", "On it.", [("time", "{}")], "tool_calls")]
 
 
-def test_a_template_that_opens_the_think_block(model):
-    with serve_as(model, "DeepSeek-R1") as server:
-        for said, options, expected in [
+@pytest.mark.parametrize("name", ["deepseek_reasoning", "DeepSeek-R1"])
+def test_an_answer_starts_as_reasoning_if_the_template_opens_the_block(model, name):
+    with serve_with_template(model, name) as server:
+        for script, options, expected in [
             ("Hm.</think>Yes.", {}, ("Hm.", "Yes.")),
             ("Hm, and so on", {"max_tokens": 3}, ("Hm,", "")),
             ("Yes.", {"reasoning_effort": "none"}, (None, "Yes.")),
         ]:
-            with server.scripted_output(tokens(model, said)):
+            with server.scripted_output(encode(model, script)):
                 message = server.chat("What is </think>?", **options).choices[0].message
             assert (getattr(message, "reasoning_content", None), message.content) == expected
     with (
-        serve_as(model, "DeepSeek-R1", reasoning_parser="none") as server,
-        server.scripted_output(tokens(model, "Hm.")),
+        serve_with_template(model, name, reasoning_parser="none") as server,
+        server.scripted_output(encode(model, "Hm.")),
     ):
         assert server.chat("Hi").choices[0].message.content == "Hm."
 
 
-@pytest.mark.parametrize("format", [{"type": "text"}, schema_format(UNIT)])
-def test_with_thinking_off_the_answer_is_content(qwen, model, format):
-    off = {"chat_template_kwargs": {"enable_thinking": False}}
-    options = {"response_format": format, "logit_bias": favouring(model, **{"<think>": 100})}
-    [(reasoning, content, _, _)] = both_ways(
-        qwen, "<think>", extra_body=off, max_tokens=5, **options
+@pytest.mark.parametrize("format", [{"type": "text"}, json_schema_format(UNIT)])
+def test_with_thinking_off_the_answer_is_content(reasoning_server, model, format):
+    thinking_off = {"chat_template_kwargs": {"enable_thinking": False}}
+    options = {"response_format": format, "logit_bias": logit_bias(model, {"<think>": 100})}
+    [(reasoning, content, _, _)] = chat_whole_and_streamed(
+        reasoning_server, "<think>", extra_body=thinking_off, max_tokens=5, **options
     )
     assert not reasoning
     assert content in ('"C"', '"F"', "<think>" * 5)
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("name", "has_reasoning"),
     [
-        "ERNIE",
-        "DeepSeek-R1",
-        "Qwen3",
-        "Qwen2.5",
-        "Llama-3.1",
-        "Mistral-7B-Instruct-v0.3",
-        "ERNIE-4.5",
+        ("think_mode", True),
+        ("response_tags", True),
+        ("deepseek_reasoning", True),
+        ("hermes_reasoning", True),
+        ("hermes", False),
+        ("llama_json", False),
+        ("mistral", False),
+        ("granite", False),
+        ("plain", False),
+        ("DeepSeek-R1", True),
+        ("Qwen3", True),
+        ("Qwen2.5", False),
+        ("Llama-3.1", False),
+        ("Mistral-7B-Instruct-v0.3", False),
+        ("ERNIE-4.5", False),
     ],
 )
-def test_a_required_call_follows_each_choices_own_reasoning(model, name):
+def test_each_choice_reasons_freely_and_then_makes_the_required_call(model, name, has_reasoning):
     tools = [{**tool, "function": {**tool["function"], "description": ""}} for tool in TOOLS]
-    bias = favouring(model, **{"<think>": 12, "</think>": 2, '"': 2}) | {256: 8}
+    bias = logit_bias(model, {"<think>": 12, "</think>": 2, '"': 2}) | {256: 8}
     options = {
         "tools": tools,
         "temperature": 1,
@@ -149,25 +177,26 @@ def test_a_required_call_follows_each_choices_own_reasoning(model, name):
         "logit_bias": bias,
         "frequency_penalty": 2,
     }
-    with serve_as(model, name, max_model_len=2048) as server:
-        required = both_ways(
+    with serve_with_template(model, name, max_model_len=2048) as server:
+        required = chat_whole_and_streamed(
             server, n=2, tool_choice="required", parallel_tool_calls=False, **options
         )
         named = {"type": "function", "function": {"name": "weather"}}
-        [chosen] = both_ways(server, tool_choice=named, **options)
+        [chosen] = chat_whole_and_streamed(server, tool_choice=named, **options)
     assert chosen[2][0][0] == "weather"
-    for reasoning, content, [(called, arguments)], ending in (*required, chosen):
-        assert bool(reasoning) == (name in ("ERNIE", "DeepSeek-R1", "Qwen3"))
-        assert (content, ending) == ("", "tool_calls")
+    for reasoning, content, [(called, arguments)], finish_reason in (*required, chosen):
+        assert bool(reasoning) == has_reasoning
+        assert (content, finish_reason) == ("", "tool_calls")
         jsonschema.validate(
             json.loads(arguments), WEATHER if called == "weather" else {"const": {}}
         )
     assert not required[0][0] or required[0][0] != required[1][0]
 
 
-def test_a_random_model_keeps_to_each_kind_of_structure(qwen):
+def test_a_random_model_keeps_to_each_kind_of_structure(server):
     def answers(**constraint):
-        reply = qwen.complete(
+        """Return eight sampled completions under this constraint, each of which must finish."""
+        reply = server.complete(
             "Hi", n=8, temperature=1, seed=0, max_tokens=200, extra_body=constraint
         )
         assert {choice.finish_reason for choice in reply.choices} == {"stop"}
@@ -175,7 +204,7 @@ def test_a_random_model_keeps_to_each_kind_of_structure(qwen):
 
     for field in (
         {"guided_json": json.dumps(WEATHER)},
-        {"response_format": schema_format(WEATHER)},
+        {"response_format": json_schema_format(WEATHER)},
     ):
         for text in answers(**field):
             jsonschema.validate(json.loads(text), WEATHER)
@@ -187,61 +216,64 @@ def test_a_random_model_keeps_to_each_kind_of_structure(qwen):
 
 
 @pytest.mark.parametrize("schema", [{}, {"type": "number"}, {"type": "array", "maxItems": 2}])
-def test_runs_of_space_and_of_digits_end(qwen, model, schema):
-    bias = favouring(model, **{" ": 100, "\n": 100, "7": 90, "[": -50, "e": -50, "E": -50})
-    constraint = {"response_format": schema_format(schema)}
-    [choice] = qwen.complete("Hi", max_tokens=300, logit_bias=bias, extra_body=constraint).choices
+def test_json_cannot_run_on_with_spaces_or_digits(server, model, schema):
+    bias = logit_bias(model, {" ": 100, "\n": 100, "7": 90, "[": -50, "e": -50, "E": -50})
+    constraint = {"response_format": json_schema_format(schema)}
+    [choice] = server.complete("Hi", max_tokens=300, logit_bias=bias, extra_body=constraint).choices
     assert choice.finish_reason == "stop"
     assert max(map(len, re.findall("7+", choice.text))) == MAX_DIGITS
     json.loads(choice.text)
 
 
-def test_digits_in_a_string_are_not_cut_short(qwen, model):
+def test_digits_in_a_string_are_not_cut_short(server, model):
     for schema in ({"type": "string", "maxLength": 50}, {"type": "string", "pattern": "^7{50}$"}):
         options = {
-            "logit_bias": favouring(model, **{"7": 90}),
+            "logit_bias": logit_bias(model, {"7": 90}),
             "extra_body": {"guided_json": schema},
         }
-        assert json.loads(qwen.complete("Hi", max_tokens=99, **options).choices[0].text) == "7" * 50
+        assert (
+            json.loads(server.complete("Hi", max_tokens=99, **options).choices[0].text) == "7" * 50
+        )
 
 
-def test_a_schema_that_cannot_be_enforced_matters_only_if_it_must_be(qwen):
-    odd = {"type": "object", "properties": {"a": {"not": {}}}}
-    tools = [{"type": "function", "function": {"name": "f", "parameters": odd}}]
-    assert qwen.chat("Hi", tools=tools).choices
+def test_an_unsupported_tool_schema_is_refused_only_if_a_grammar_needs_it(server):
+    unsupported = {"type": "object", "properties": {"a": {"not": {}}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": unsupported}}]
+    assert server.chat("Hi", tools=tools).choices
     with pytest.raises(openai.BadRequestError, match=r"tools cannot be enforced.*not"):
-        qwen.chat("Hi", tools=tools, tool_choice="required")
+        server.chat("Hi", tools=tools, tool_choice="required")
     with pytest.raises(openai.BadRequestError, match="tools cannot be enforced"):
-        qwen.chat("Hi", tools=tools, response_format=schema_format(WEATHER))
+        server.chat("Hi", tools=tools, response_format=json_schema_format(WEATHER))
 
 
 @pytest.mark.parametrize("length", [3000, 15000, 50000])
-@pytest.mark.parametrize("link", [dict, lambda next: {"anyOf": [next, {"type": "null"}]}])
-def test_no_chain_of_references_overflows_the_stack(qwen, link, length):
+@pytest.mark.parametrize("link", [dict, lambda ref: {"anyOf": [ref, {"type": "null"}]}])
+def test_no_chain_of_references_overflows_the_stack(server, link, length):
     links = {str(n): link({"$ref": f"#/d/{n + 1}"}) for n in range(length)}
     schema = {"$ref": "#/d/0", "d": {**links, str(length): UNIT}}
     body = {"prompt": "Hi", "max_tokens": 2, "guided_json": schema}
-    assert qwen.fetch("/v1/completions", body)[0] in (200, 400)
+    assert server.fetch("/v1/completions", body)[0] in (200, 400)
 
 
-def test_compiling_holds_up_no_other_request(qwen, monkeypatch):
-    release, compile = threading.Event(), GrammarCompiler.compile
+def test_compiling_grammars_does_not_delay_a_plain_request(server, monkeypatch):
+    release = threading.Event()
+    compile = GrammarCompiler.compile
 
-    def slowly(*arguments, **options):
-        assert release.wait(60)
+    def compile_when_released(*arguments, **options):
+        assert release.wait(300)
         return compile(*arguments, **options)
 
-    monkeypatch.setattr(GrammarCompiler, "compile", slowly)
-    held = [qwen.open_completion(prompt="Hi", guided_regex="a") for _ in range(40)]
-    wait_until(lambda: qwen.app.state.intake.choices.used == 40)
-    assert qwen.complete("Hi").choices
+    monkeypatch.setattr(GrammarCompiler, "compile", compile_when_released)
+    connections = [server.open_completion(prompt="Hi", guided_regex="a") for _ in range(40)]
+    wait_until(lambda: server.app.state.request_handler.choice_limit.num_reserved == 40)
+    assert server.complete("Hi").choices
     release.set()
-    for connection in held:
+    for connection in connections:
         with connection:
             assert b"200 OK" in connection.recv(100)
 
 
-def test_the_python_api(tiny):
+def test_the_python_api_takes_structured_outputs(tiny):
     llm = LLM(tiny)
     params = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["yes", "no"]))
     assert llm.generate("Hi", params)[0].outputs[0].text in ("yes", "no")

@@ -1,4 +1,4 @@
-"""Bad requests, dropped connections and failing steps."""
+"""Checks how the server handles bad requests, dropped connections and failing steps."""
 
 import json
 
@@ -7,15 +7,16 @@ import pytest
 from helpers import wait_until
 from serving import StepGate, serve
 
-from treadle.server import reply
-from treadle.server.intake import MAX_BODY_BYTES
+from treadle.server import generation_response
+from treadle.server.request_handler import MAX_BODY_BYTES
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
-VALID = {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+VALID_BODY = {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
 
 
 @pytest.fixture(scope="module")
 def server(tiny):
+    """Serve one request at a time, in small steps, and with no prefix cache."""
     with serve(
         tiny, max_num_seqs=1, max_num_batched_tokens=16, enable_prefix_caching=False
     ) as server:
@@ -23,9 +24,10 @@ def server(tiny):
 
 
 @pytest.fixture(autouse=True)
-def an_ordinary_request_still_works(server):
+def check_recovery(server):
+    """Assert after each test that a plain request works, and that all blocks are free again."""
     yield
-    assert server.fetch(CHAT, VALID)[0] == 200
+    assert server.fetch(CHAT, VALID_BODY)[0] == 200
     wait_until(lambda: server.engine.stats().num_free_blocks == server.engine.stats().num_blocks)
 
 
@@ -36,7 +38,7 @@ BAD_SCHEMAS = [
     {"type": "integer", "minimum": 2, "maximum": 1},
     {"not": {"type": "string"}},
 ]
-COMMON = {
+BAD_VALUES = {
     "temperature": [-1, "hot"],
     "top_p": [1.5, -0.1],
     "top_k": [-2, 2**31, 0.5],
@@ -54,7 +56,7 @@ COMMON = {
     "response_format": [
         {"type": "yaml"},
         {"type": "json_schema"},
-        *({"type": "json_schema", "json_schema": {"schema": own}} for own in BAD_SCHEMAS),
+        *({"type": "json_schema", "json_schema": {"schema": schema}} for schema in BAD_SCHEMAS),
     ],
     "guided_json": ["{", "3", *BAD_SCHEMAS],
     "guided_regex": ["(", "(?=a)b"],
@@ -63,7 +65,7 @@ COMMON = {
     "structured_outputs": [{}, {"regex": "a", "choice": ["a"]}, {"grammar": "start: /a/"}],
     "stream_options": [3],
 }
-OWN = {
+BAD_VALUES_BY_PATH = {
     COMPLETIONS: {
         "prompt": ["", [], [[]], [""], [301], [-1], [2**70], [1, "a"], None, "x" * 2048],
         "logprobs": [-1, 101],
@@ -95,11 +97,11 @@ OWN = {
 }
 
 
-@pytest.mark.parametrize("path", OWN)
+@pytest.mark.parametrize("path", BAD_VALUES_BY_PATH)
 def test_a_bad_field_gets_a_400_that_names_it_before_any_stream(server, path):
-    for field, values in [*COMMON.items(), *OWN[path].items()]:
+    for field, values in [*BAD_VALUES.items(), *BAD_VALUES_BY_PATH[path].items()]:
         for value in values:
-            status, raw = server.fetch(path, VALID | {"stream": True, field: value})
+            status, raw = server.fetch(path, VALID_BODY | {"stream": True, field: value})
             assert status == 400, (field, value)
             error = json.loads(raw)["error"]
             assert error["type"] == "invalid_request_error"
@@ -121,13 +123,13 @@ def test_a_bad_field_gets_a_400_that_names_it_before_any_stream(server, path):
     ],
     ids=range(8),
 )
-def test_a_body_that_is_no_request(server, body):
+def test_a_malformed_body_gets_a_400(server, body):
     status, raw = server.fetch(COMPLETIONS, body)
     assert status == 400
     assert json.loads(raw)["error"]["message"]
 
 
-def test_other_errors_have_the_same_shape(server):
+def test_404_405_and_413_have_the_same_error_shape(server):
     for expected, path, body in [
         (404, "/v1/nothing", None),
         (405, COMPLETIONS, None),
@@ -137,12 +139,12 @@ def test_other_errors_have_the_same_shape(server):
         assert (status, list(json.loads(raw))) == (expected, ["error"])
 
 
-def test_extreme_but_valid_values_and_invalid_bytes(server):
+def test_extreme_settings_and_output_that_is_not_utf8_still_get_an_answer(server):
     extremes = [{"temperature": t} for t in (1.5, 1e-300, 1e300)]
     extremes += [{"repetition_penalty": p} for p in (1e-300, 1e300)]
     extremes += [{"min_tokens": 2, "stop_token_ids": list(range(301))}]
     for extreme in extremes:
-        body = VALID | {"max_tokens": 100, "ignore_eos": True, "logprobs": 5} | extreme
+        body = VALID_BODY | {"max_tokens": 100, "ignore_eos": True, "logprobs": 5} | extreme
         status, raw = server.fetch(COMPLETIONS, body)
         assert status == 200
         assert json.loads(raw)["choices"][0]["logprobs"]["tokens"]
@@ -150,6 +152,7 @@ def test_extreme_but_valid_values_and_invalid_bytes(server):
 
 @pytest.fixture
 def gate(server):
+    """Hold the engine inside each step until the test allows it."""
     with StepGate(server.engine.runner) as gate:
         yield gate
 
@@ -178,7 +181,7 @@ def test_a_request_dropped_in_the_queue_never_runs(server, gate):
 
 
 def test_health_answers_and_streams_carry_pings_during_a_step(server, gate, monkeypatch):
-    monkeypatch.setattr(reply, "PING_SECONDS", 0.01)
+    monkeypatch.setattr(generation_response, "PING_SECONDS", 0.01)
     with server.open_completion(prompt=[1] * 1000, stream=True) as connection:
         wait_until(lambda: gate.prompts)
         assert server.fetch("/health")[0] == 200
@@ -188,7 +191,8 @@ def test_health_answers_and_streams_carry_pings_during_a_step(server, gate, monk
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_failing_step_fails_only_its_own_requests(server, stream):
-    def fail(plan):
+    def fail(scheduled):
+        """Fail this one step, and restore the runner for the next."""
         del server.engine.runner.run
         raise MemoryError
 

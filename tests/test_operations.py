@@ -1,6 +1,7 @@
-"""What an operator relies on: metrics, health, keys, limits and a clean stop."""
+"""Checks what an operator relies on: metrics, health, API keys, limits and a clean stop."""
 
 import json
+import math
 import shutil
 import signal
 import socket
@@ -16,25 +17,32 @@ from helpers import wait_until
 from serving import StepGate, launch, serve
 
 from treadle.frontend import PIECE_LENGTH
-from treadle.server import client, intake, reply, wire
+from treadle.server import engine_client, generation_response, request_body, request_handler
 from treadle.server.options import ServerOptions
 from treadle.text.tokenizer import Tokenizer
 
 COMPLETIONS = "/v1/completions"
-LONG = {"prompt": "Hi", "max_tokens": 2000, "ignore_eos": True}
+LONG_REQUEST = {"prompt": "Hi", "max_tokens": 2000, "ignore_eos": True}
+HANG_SECONDS = 600  # timeouts only end a hang
+
+
+def num_queued_choices(server):
+    """Return how many choices count against the server's limit, waiting or running."""
+    return server.app.state.request_handler.choice_limit.num_reserved
 
 
 @pytest.fixture
 def server(tiny):
+    """Serve four choices at a time, with a queue that is easy to fill."""
     options = ServerOptions(max_num_queued_reqs=8, max_num_queued_tokens=2000)
     with serve(tiny, options, max_num_seqs=4) as server:
         yield server
 
 
-def test_metrics_count_what_happened(server):
+def test_metrics_count_requests_tokens_and_latencies(server):
     for _ in range(2):
         server.complete([7] * 40, max_tokens=5, extra_body={"ignore_eos": True})
-    with StepGate(server.engine.runner) as gate, server.open_completion(**LONG, n=6):
+    with StepGate(server.engine.runner) as gate, server.open_completion(**LONG_REQUEST, n=6):
         wait_until(lambda: gate.prompts)
         busy = server.metrics()
     wait_until(lambda: server.metrics()["vllm:request_success_total abort"] == 6)
@@ -52,12 +60,13 @@ def test_metrics_count_what_happened(server):
         "num_preemptions_total": 0,
     }
     assert {name: busy[f"vllm:{name}"] for name in expected} == expected
-    parts = [busy[f"vllm:request_{own}_time_seconds_sum"] for own in ("queue", "prefill", "decode")]
-    assert min(parts) > 0
-    assert sum(parts) == pytest.approx(busy["vllm:e2e_request_latency_seconds_sum"])
+    phases = ("queue", "prefill", "decode")
+    durations = [busy[f"vllm:request_{phase}_time_seconds_sum"] for phase in phases]
+    assert min(durations) > 0
+    assert sum(durations) == pytest.approx(busy["vllm:e2e_request_latency_seconds_sum"])
 
 
-def test_tokenize_detokenize_and_version(server):
+def test_the_tokenize_detokenize_and_version_routes_answer(server):
     def fetch(path, body=None):
         return json.loads(server.fetch(path, body)[1])
 
@@ -74,42 +83,45 @@ def test_tokenize_detokenize_and_version(server):
     assert fetch("/version")["version"][0].isdigit()
 
 
-def test_keys_and_origins(tiny, server):
+def test_api_keys_and_allowed_origins_are_enforced(tiny, server):
     def preflight(server, origin):
+        """Send a browser's CORS preflight from this origin, and return the response's headers."""
         headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
-        with closing(HTTPConnection("127.0.0.1", server.port)) as link:
-            link.request("OPTIONS", COMPLETIONS, headers=headers)
-            return link.getresponse().headers
+        with closing(HTTPConnection("127.0.0.1", server.port)) as connection:
+            connection.request("OPTIONS", COMPLETIONS, headers=headers)
+            return connection.getresponse().headers
 
     assert "access-control-allow-origin" not in preflight(server, "http://app.test")
     options = ServerOptions(api_keys=["one", "two"], allowed_origins=["http://app.test"])
-    with serve(tiny, options) as guarded:
+    with serve(tiny, options) as protected:
         with pytest.raises(openai.AuthenticationError):
-            guarded.complete("Hi")
+            protected.complete("Hi")
         for path in (COMPLETIONS, "/tokenize", "/v1/models/test"):
             body = None if "models" in path else {"prompt": "Hi"}
             for header, status in [("Bearer two", 200), ("two", 401), ("Bearer é", 401), ("", 401)]:
-                assert guarded.fetch(path, body, Authorization=header)[0] == status
-        assert [guarded.fetch(path)[0] for path in ("/", "/health", "/metrics")] == [200] * 3
+                assert protected.fetch(path, body, Authorization=header)[0] == status
+        assert [protected.fetch(path)[0] for path in ("/", "/health", "/metrics")] == [200] * 3
         assert (
-            preflight(guarded, "http://app.test")["access-control-allow-origin"]
+            preflight(protected, "http://app.test")["access-control-allow-origin"]
             == "http://app.test"
         )
 
 
-def test_a_stuck_engine_fails_health_and_its_requests_until_it_moves(tiny):
+def test_a_stuck_engine_fails_health_and_its_requests_until_it_recovers(tiny):
     with serve(tiny, ServerOptions(step_timeout=0.2)) as server:
         with StepGate(server.engine.runner):
-            assert server.fetch(COMPLETIONS, LONG)[0] == 503
+            assert server.fetch(COMPLETIONS, LONG_REQUEST)[0] == 503
             assert b"stuck" in server.fetch("/health")[1]
         wait_until(lambda: server.fetch("/health")[0] == 200)
+        # On a slow machine, an ordinary step could outlast so short a timeout.
+        server.app.state.engine_client._step_timeout = math.inf
         assert server.complete("Hi").choices
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_dead_engine_fails_health_and_its_requests(server):
-    server.engine.add = None
-    assert server.fetch(COMPLETIONS, LONG)[0] == 503
+    server.engine.add_request = None  # calling it kills the engine's thread
+    assert server.fetch(COMPLETIONS, LONG_REQUEST)[0] == 503
     assert server.fetch("/health")[0] == 503
 
 
@@ -123,75 +135,87 @@ def test_a_full_queue_refuses_at_once_and_recovers(server):
         for prompt, n, unit in [("Hi", 3, "choices"), ([1] * 300, 1, "tokens")]:
             with pytest.raises(openai.RateLimitError, match=unit):
                 server.complete(prompt, n=n)
-    wait_until(lambda: not server.app.state.intake.choices.used)
+    wait_until(lambda: not num_queued_choices(server))
     assert len(server.complete([1] * 250, n=8).choices) == 8
 
 
-def test_limits_on_a_body(server, monkeypatch):
-    def nested(depth):
+def test_a_body_that_is_too_deep_large_or_slow_is_refused(server, monkeypatch):
+    def nested_body(depth):
+        """Return a body that nests this deep, not counting the brackets inside its string."""
         return b'{"prompt": "\\"[[[[\\\\", "x": ' + b"[" * (depth - 1) + b"]" * (depth - 1) + b"}"
 
-    assert server.fetch(COMPLETIONS, nested(wire.MAX_DEPTH))[0] == 200
-    assert b"nest" in server.fetch(COMPLETIONS, nested(wire.MAX_DEPTH + 1))[1]
+    assert server.fetch(COMPLETIONS, nested_body(request_body.MAX_DEPTH))[0] == 200
+    assert b"nest" in server.fetch(COMPLETIONS, nested_body(request_body.MAX_DEPTH + 1))[1]
     assert server.fetch(COMPLETIONS, {"prompt": "[" * 1000})[0] == 200
-    assert server.fetch(COMPLETIONS, {"prompt": "Hi", "x": [[]] * wire.MAX_MARKS})[0] == 413
-
-    lengths, encode = [], Tokenizer.encode
-    monkeypatch.setattr(
-        Tokenizer,
-        "encode",
-        lambda own, text, **kind: lengths.append(len(text)) or encode(own, text, **kind),
+    assert (
+        server.fetch(COMPLETIONS, {"prompt": "Hi", "x": [[]] * request_body.MAX_DELIMITERS})[0]
+        == 413
     )
+
+    lengths = []
+    encode = Tokenizer.encode
+
+    def record_length(tokenizer, text, **options):
+        lengths.append(len(text))
+        return encode(tokenizer, text, **options)
+
+    monkeypatch.setattr(Tokenizer, "encode", record_length)
     assert server.fetch(COMPLETIONS, {"prompt": "word " * 5_000_000})[0] == 400
     assert lengths == [PIECE_LENGTH]
 
-    monkeypatch.setattr(intake, "READ_SECONDS", 0.05)
-    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as slow:
+    monkeypatch.setattr(request_handler, "READ_TIMEOUT_SECONDS", 0.05)
+    with socket.create_connection(("127.0.0.1", server.port), timeout=HANG_SECONDS) as slow:
         slow.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
         assert b" 408 " in slow.recv(100)
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_stops_reading_is_dropped(server, monkeypatch, stream):
-    monkeypatch.setattr(client, "MAX_UNREAD", 64)
-    monkeypatch.setattr(reply, "WRITE_SECONDS", 1)
-    with server.open_completion(**LONG, n=4, logprobs=100, stream=stream):
-        wait_until(lambda: server.engine.has_unfinished_requests)
-        wait_until(
-            lambda: (
-                not server.app.state.intake.choices.used
-                and not server.engine.has_unfinished_requests
-            )
-        )
+    monkeypatch.setattr(engine_client, "MAX_UNREAD_OUTPUTS", 64)
+    monkeypatch.setattr(generation_response, "WRITE_TIMEOUT_SECONDS", 1)
+    with server.open_completion(**LONG_REQUEST, n=4, logprobs=100, stream=stream):
+        wait_until(lambda: server.engine.stats().num_computed_tokens)
+        wait_until(lambda: not num_queued_choices(server))
+        wait_until(lambda: not server.engine.has_unfinished_requests)
+    # A stream is aborted part way. A whole response is first written after its last token.
     assert (server.engine.stats().num_computed_tokens < 4 * 2000) == stream
 
 
-@pytest.mark.parametrize(("seconds", "ending"), [(60, b'"length"'), (0, b"shutting down")])
-def test_sigterm_drains_and_exits_cleanly(tiny, seconds, ending):
-    with launch("serve", tiny, "--port", 0, "--shutdown-timeout", seconds) as (process, server, _):
-        body = json.dumps(LONG | {"stream": True, "n": 8}).encode()
-        with urllib.request.urlopen(server.url + COMPLETIONS, body, timeout=60) as stream:
+@pytest.mark.parametrize(
+    ("shutdown_timeout", "num_choices", "max_num_seqs", "ending"),
+    [
+        (HANG_SECONDS, 8, 8, b'"length"'),
+        (0, 128, 1, b"shutting down"),  # 256,000 steps, so that it cannot finish first
+    ],
+)
+def test_sigterm_drains_and_exits_cleanly(
+    tiny, shutdown_timeout, num_choices, max_num_seqs, ending
+):
+    flags = "--port", 0, "--shutdown-timeout", shutdown_timeout, "--max-num-seqs", max_num_seqs
+    with launch("serve", tiny, *flags) as (process, server, _):
+        body = json.dumps(LONG_REQUEST | {"stream": True, "n": num_choices}).encode()
+        with urllib.request.urlopen(server.url + COMPLETIONS, body, timeout=HANG_SECONDS) as stream:
             stream.readline()
             process.send_signal(signal.SIGTERM)
             *_, last, done = stream.read().split(b"data: ")
         assert ending in last
         assert done == b"[DONE]\n\n"
-        assert "Traceback" not in process.communicate(timeout=60)[1]
+        assert "Traceback" not in process.communicate(timeout=HANG_SECONDS)[1]
         assert process.returncode == 0
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
-def test_https(tiny, tmp_path):
+def test_https_serves_health_without_a_key(tiny, tmp_path):
     chain, key = tmp_path / "chain.pem", tmp_path / "key.pem"
-    make = (
+    command = (
         "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=x -addext subjectAltName=IP:127.0.0.1"
     )
-    subprocess.run([*make.split(), "-keyout", key, "-out", chain], check=True, capture_output=True)
+    subprocess.run(
+        [*command.split(), "-keyout", key, "-out", chain], check=True, capture_output=True
+    )
     flags = "--ssl-certfile", chain, "--ssl-keyfile", key, "--root-path", "/llm", "--api-key", "k"
     with launch("serve", tiny, "--port", 0, *flags) as (_, server, _):
-        url, context = (
-            f"https://127.0.0.1:{server.port}/health",
-            ssl.create_default_context(cafile=chain),
-        )
-        with urllib.request.urlopen(url, context=context, timeout=60) as health:
+        url = f"https://127.0.0.1:{server.port}/health"
+        context = ssl.create_default_context(cafile=chain)
+        with urllib.request.urlopen(url, context=context, timeout=HANG_SECONDS) as health:
             assert health.status == 200

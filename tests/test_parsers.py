@@ -1,10 +1,11 @@
-"""Reasoning and tool calls, from each family's own markup."""
+"""Checks that reasoning and tool calls are parsed from each family's markup."""
 
 import json
 from itertools import pairwise
 
 import pytest
-from helpers import GRANITE, SMOLLM, shared_file
+from chat_templates import template_path
+from helpers import GRANITE, SMOLLM
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -21,15 +22,16 @@ TOOLS = (Tool("f", None), Tool("g", None))
 ERNIE = OutputSpec(Markup(True, True, markup.HERMES), True, TOOLS)
 R1 = OutputSpec(Markup(True, False, markup.DEEPSEEK), True, TOOLS)
 QWEN = OutputSpec(Markup(True, False, markup.HERMES), None, TOOLS)
-MISTRAL, GRANITE_TURN, LLAMA = (
-    OutputSpec(Markup(calls=own), None, TOOLS)
-    for own in (markup.MISTRAL, markup.GRANITE, markup.LLAMA)
-)
+MISTRAL = OutputSpec(Markup(calls=markup.MISTRAL), None, TOOLS)
+GRANITE_SPEC = OutputSpec(Markup(calls=markup.GRANITE), None, TOOLS)
+LLAMA = OutputSpec(Markup(calls=markup.LLAMA), None, TOOLS)
 
 ARGUMENTS = r'{"a": "}\"]</tool_call> 雪", "b": [1, {"c": null}]}'
-F, G = f'{{"name": "f", "arguments": {ARGUMENTS}}}', '{"name": "g", "arguments": {}}'
-BOTH = [("f", ARGUMENTS), ("g", "{}")]
-TAGGED = f"<tool_call>\n{F}\n</tool_call>\n<tool_call>\n{G}\n</tool_call>"
+CALL_F = f'{{"name": "f", "arguments": {ARGUMENTS}}}'
+CALL_G = '{"name": "g", "arguments": {}}'
+BOTH_CALLS = [("f", ARGUMENTS), ("g", "{}")]
+TAGGED = f"<tool_call>\n{CALL_F}\n</tool_call>\n<tool_call>\n{CALL_G}\n</tool_call>"
+# DeepSeek's markup, with square brackets standing for the ends of its tokens.
 FENCED = (
     "[calls begin][call begin]function[sep]f\n```json\n@\n```[call end]\n"
     "[call begin]function[sep]g\n```json\n{}\n```[call end][calls end]"
@@ -37,20 +39,21 @@ FENCED = (
     {ord("["): "<\uff5ctool\u2581", ord("]"): "\uff5c>", ord(" "): "\u2581", ord("@"): ARGUMENTS}
 )
 
-# What the model writes; its reasoning, its text and its calls. None means all of it.
+# Each case is an output spec, what the model writes, and the expected reasoning, content and calls.
+# A content of None means all that the model wrote.
 CASES = [
     (ERNIE, "Hm.\n</think>\n\n<response>\nYes.\n\nNo.\n</response>\n", "Hm.", "Yes.\n\nNo.", []),
     (ERNIE, "Hm.\n</think>\n\nYes.", "Hm.", "Yes.", []),
-    (ERNIE, f"Hm.\n</think>\n\n{TAGGED}\n", "Hm.", "", BOTH),
-    (ERNIE, f"</think><response>\nOn it.\n</response>\n{TAGGED}", "", "On it.", BOTH),
-    (ERNIE, f"</think>{TAGGED}\n<response>\nOn it.\n</response>", "", "On it.", BOTH),
+    (ERNIE, f"Hm.\n</think>\n\n{TAGGED}\n", "Hm.", "", BOTH_CALLS),
+    (ERNIE, f"</think><response>\nOn it.\n</response>\n{TAGGED}", "", "On it.", BOTH_CALLS),
+    (ERNIE, f"</think>{TAGGED}\n<response>\nOn it.\n</response>", "", "On it.", BOTH_CALLS),
     (ERNIE, "</think>Yes.\n</response>", "", "Yes.", []),
     (ERNIE, '</think>["<response>", "</response>"]', "", '["<response>", "</response>"]', []),
     (ERNIE, "Cut off at </thi", "Cut off at </thi", "", []),
     (R1, "Hm.</think>Yes.", "Hm.", "Yes.", []),
-    (R1, f"<think>\nHm.</think>On it.{FENCED}", "Hm.", "On it.", BOTH),
+    (R1, f"<think>\nHm.</think>On it.{FENCED}", "Hm.", "On it.", BOTH_CALLS),
     (QWEN, f"<think>\nMaybe {TAGGED}\n</think>\n\nNo.\n", f"Maybe {TAGGED}", "No.\n", []),
-    (QWEN, f"<think>\n\n</think>\n\nOn it.\n{TAGGED}\nDone.", "", "On it.Done.", BOTH),
+    (QWEN, f"<think>\n\n</think>\n\nOn it.\n{TAGGED}\nDone.", "", "On it.Done.", BOTH_CALLS),
     (QWEN, " A <think> tag, and a </think>.", "", None, []),
     (QWEN, "Write\n<tool_call> and {then} <tool_call>{]", "", None, []),
     (
@@ -64,42 +67,47 @@ CASES = [
     (QWEN, '<tool_call>{"name": "g"}</tool_call>', "", "", [("g", "{}")]),
     (QWEN, '<tool_call>{"name": "\\ud800"}</tool_call>', "", None, []),
     (QWEN, '<tool_call>{"name": "f", "arguments": {"a": "cut', "", "", [("f", '{"a": "cut')]),
-    (QWEN, TAGGED.replace(F, F[:-1]), "", "", BOTH),
-    (GRANITE_TURN, f"<tool_call>[{F}]</tool_call>", "", "", BOTH[:1]),
-    (MISTRAL, f'[TOOL_CALLS] [{F[:-1]}, "id": "abcdefghi"}}, {G}]', "", "", BOTH),
+    (QWEN, TAGGED.replace(CALL_F, CALL_F[:-1]), "", "", BOTH_CALLS),
+    (GRANITE_SPEC, f"<tool_call>[{CALL_F}]</tool_call>", "", "", BOTH_CALLS[:1]),
+    (MISTRAL, f'[TOOL_CALLS] [{CALL_F[:-1]}, "id": "abcdefghi"}}, {CALL_G}]', "", "", BOTH_CALLS),
     (MISTRAL, "[TOOL_CALLS] []", "", None, []),
-    (GRANITE_TURN, f"<|tool_call|>[\n  {F},\n  {G}\n]", "", "", BOTH),
-    (GRANITE_TURN, f"<tool_call>[{F}]", "", "", BOTH[:1]),
-    (LLAMA, F.replace("arguments", "parameters"), "", "", BOTH[:1]),
-    (LLAMA, f"<|python_tag|>{F}; {G}", "", "", BOTH),
+    (GRANITE_SPEC, f"<|tool_call|>[\n  {CALL_F},\n  {CALL_G}\n]", "", "", BOTH_CALLS),
+    (GRANITE_SPEC, f"<tool_call>[{CALL_F}]", "", "", BOTH_CALLS[:1]),
+    (LLAMA, CALL_F.replace("arguments", "parameters"), "", "", BOTH_CALLS[:1]),
+    (LLAMA, f"<|python_tag|>{CALL_F}; {CALL_G}", "", "", BOTH_CALLS),
     (LLAMA, '{"name": "Quill", "parameters": {"age": 3}}', "", None, []),
-    (LLAMA, f"Like so: {F}", "", None, []),
+    (LLAMA, f"Like so: {CALL_F}", "", None, []),
 ]
 
 
-def parse(turn, text, cuts=()):
-    reasoning, calls, whole = ReasoningParser(turn), ToolCallParser(turn), Delta()
+def parse(output_spec, text, cuts=()):
+    """Return the reasoning, content and calls of a text that is fed in pieces, cut at `cuts`."""
+    reasoning_parser = ReasoningParser(output_spec)
+    call_parser = ToolCallParser(output_spec)
+    whole = Delta()
     pieces = [text[start:end] for start, end in pairwise([0, *sorted(cuts), len(text)])]
     for index, piece in enumerate(pieces, 1):
-        delta, last = Delta(), index == len(pieces)
-        delta.reasoning, answer = reasoning.add(piece, last=last)
-        delta.text, delta.calls = calls.add(answer, last=last)
-        whole.extend(delta)
-    return whole.reasoning, whole.text, [(call.name, call.arguments) for call in whole.calls]
+        is_last = index == len(pieces)
+        reasoning, answer = reasoning_parser.add(piece, is_last=is_last)
+        content, calls = call_parser.add(answer, is_last=is_last)
+        whole.extend(Delta(content, reasoning=reasoning, tool_calls=calls))
+    return whole.reasoning, whole.text, [(call.name, call.arguments) for call in whole.tool_calls]
 
 
 @pytest.mark.parametrize(
-    ("turn", "text", "reasoning", "content", "calls"), CASES, ids=range(len(CASES))
+    ("output_spec", "text", "reasoning", "content", "calls"), CASES, ids=range(len(CASES))
 )
-def test_an_answer_whole_and_letter_by_letter(turn, text, reasoning, content, calls):
+def test_an_output_parses_as_expected_whole_and_letter_by_letter(
+    output_spec, text, reasoning, content, calls
+):
     expected = reasoning, text if content is None else content, calls
-    assert parse(turn, text) == expected
-    assert parse(turn, text, range(len(text))) == expected
+    assert parse(output_spec, text) == expected
+    assert parse(output_spec, text, range(len(text))) == expected
 
 
-SCRAPS = sorted(
-    {F, G, TAGGED, FENCED, *'{}[]",; \n\\x', *ERNIE.markup.markers}
-    | {marker for turn, *_ in CASES for marker in turn.markup.markers}
+FRAGMENTS = sorted(
+    {CALL_F, CALL_G, TAGGED, FENCED, *'{}[]",; \n\\x', *ERNIE.markup.markers}
+    | {marker for output_spec, *_ in CASES for marker in output_spec.markup.markers}
     | {text[:end] for _, text, *_ in CASES for end in (5, 25, 60, None)}
 )
 
@@ -107,15 +115,17 @@ SCRAPS = sorted(
 @settings(max_examples=600)
 @example(R1, [FENCED[:40]], [])
 @given(
-    st.sampled_from([ERNIE, R1, QWEN, MISTRAL, GRANITE_TURN, LLAMA]),
-    st.lists(st.sampled_from(SCRAPS), max_size=8),
+    st.sampled_from([ERNIE, R1, QWEN, MISTRAL, GRANITE_SPEC, LLAMA]),
+    st.lists(st.sampled_from(FRAGMENTS), max_size=8),
     st.lists(st.integers(0, 400), max_size=30),
 )
-def test_any_split_of_any_output_parses_alike(turn, scraps, cuts):
-    text = "</think>" * (len(scraps) % 2) + "".join(scraps)
-    whole = parse(turn, text)
-    assert parse(turn, text, cuts) == whole == parse(turn, text, range(len(text)))
-    if not whole[2] and not turn.markup.reasons:
+def test_any_split_of_any_output_parses_alike(output_spec, fragments, cuts):
+    text = "".join(fragments)
+    if len(fragments) % 2:  # so that half of the cases get past the reasoning
+        text = "</think>" + text
+    whole = parse(output_spec, text)
+    assert parse(output_spec, text, cuts) == whole == parse(output_spec, text, range(len(text)))
+    if not whole[2] and not output_spec.markup.has_reasoning:
         assert whole[1] == text
 
 
@@ -128,36 +138,49 @@ def test_arguments_stream_before_the_call_ends():
 
 
 def template_source(name):
+    """Return the text of a chat template, by its name or by that of a model on the hub."""
     if "/" in name:
         path = Repository(name).folder / "tokenizer_config.json"
         return json.loads(path.read_text())["chat_template"]
-    return shared_file(f"data/templates/{name}.jinja").read_text()
+    return template_path(name).read_text()
 
 
 @pytest.mark.parametrize(
-    ("name", "reasons", "calls"),
+    ("name", "expected"),
     [
-        ("DeepSeek-R1", True, markup.DEEPSEEK),
-        ("ERNIE-4.5", False, None),
-        ("Llama-3.1", False, markup.LLAMA),
-        ("Mistral-7B-Instruct-v0.3", False, markup.MISTRAL),
-        ("Qwen2.5", False, markup.HERMES),
-        ("Qwen2.5-VL", False, None),
-        ("Qwen3", True, markup.HERMES),
-        (GRANITE, False, markup.GRANITE),
-        (SMOLLM, False, None),
+        ("plain", Markup()),
+        ("hermes", Markup(calls=markup.HERMES)),
+        ("hermes_reasoning", Markup(has_reasoning=True, calls=markup.HERMES)),
+        ("response_tags", Markup(has_reasoning=True, has_response_tags=True, calls=markup.HERMES)),
+        ("deepseek_reasoning", Markup(has_reasoning=True, calls=markup.DEEPSEEK)),
+        ("llama_json", Markup(calls=markup.LLAMA)),
+        ("mistral", Markup(calls=markup.MISTRAL)),
+        ("granite", Markup(calls=markup.GRANITE)),
+        ("DeepSeek-R1", Markup(has_reasoning=True, calls=markup.DEEPSEEK)),
+        ("ERNIE-4.5", Markup()),
+        ("Llama-3.1", Markup(calls=markup.LLAMA)),
+        ("Mistral-7B-Instruct-v0.3", Markup(calls=markup.MISTRAL)),
+        ("Qwen2.5", Markup(calls=markup.HERMES)),
+        ("Qwen2.5-VL", Markup()),
+        ("Qwen3", Markup(has_reasoning=True, calls=markup.HERMES)),
+        (GRANITE, Markup(calls=markup.GRANITE)),
+        (SMOLLM, Markup()),
     ],
 )
-def test_a_template_implies_the_parser_that_reads_its_own_calls(name, reasons, calls):
+def test_the_parser_detected_from_a_template_reads_the_calls_that_it_renders(name, expected):
     template = ChatTemplate(template_source(name), {})
-    assert template.markup == Markup(reasons, False, calls)
+    assert template.markup == expected
     call = {"id": "call_from_elsewhere", "function": {"name": "f", "arguments": ARGUMENTS}}
     messages = [
         {"role": "user", "content": "QUESTION"},
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "content": "RESULT", "tool_call_id": call["id"]},
     ]
-    written = template.render(normalise(messages)).partition("QUESTION")[2]
-    if calls:
-        written = written[written.index("{") :] if calls.bare else written
-        assert parse(OutputSpec(Markup(calls=calls), False, TOOLS), written)[2] == BOTH[:1]
+    rendered = template.render(normalise(messages)).partition("QUESTION")[2]
+    if call_format := expected.calls:
+        if call_format.marker_is_optional:
+            rendered = rendered[rendered.index("{") :]
+        assert (
+            parse(OutputSpec(Markup(calls=call_format), False, TOOLS), rendered)[2]
+            == BOTH_CALLS[:1]
+        )

@@ -1,13 +1,17 @@
-"""Our replies against OpenAI's specification, and schemathesis against our own."""
+"""Checks replies against OpenAI's schemas, and fuzzes the server from its own OpenAPI document."""
 
 import json
 import subprocess
 import sys
+from typing import Literal
 
 import jsonschema
+import pydantic
 import pytest
 import yaml
 from helpers import shared_file
+from openai.types import Completion, ErrorObject, Model
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from serving import serve
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -20,71 +24,102 @@ def server(tiny):
         yield server
 
 
-def with_nulls(schema):
-    """The file is OpenAPI 3.1, yet still marks some fields with 3.0's `nullable`."""
+class ModelList(pydantic.BaseModel):
+    object: Literal["list"]
+    data: list[Model]
+
+
+class ErrorResponse(pydantic.BaseModel):
+    error: ErrorObject
+
+
+# The `openai` client's types, by the names of their schemas in OpenAI's specification.
+CLIENT_TYPES = {
+    "CreateChatCompletionResponse": ChatCompletion,
+    "CreateChatCompletionStreamResponse": ChatCompletionChunk,
+    "CreateCompletionResponse": Completion,
+    "ListModelsResponse": ModelList,
+    "Model": Model,
+    "ErrorResponse": ErrorResponse,
+}
+
+
+def convert_nullable(schema):
+    """Rewrite OpenAPI 3.0's `nullable`, which OpenAI's 3.1 file still uses, as an `anyOf`."""
     if isinstance(schema, list):
-        return list(map(with_nulls, schema))
+        return list(map(convert_nullable, schema))
     if not isinstance(schema, dict):
         return schema
-    own = {key: with_nulls(value) for key, value in schema.items()}
-    return {"anyOf": [own, {"type": "null"}]} if own.get("nullable") is True else own
+    result = {key: convert_nullable(value) for key, value in schema.items()}
+    return {"anyOf": [result, {"type": "null"}]} if result.get("nullable") is True else result
 
 
-@pytest.fixture(scope="module")
-def faults():
+@pytest.fixture(scope="module", params=["client types", "specification"])
+def schemas(request):
+    """Return JSON schemas by name: from the `openai` client, and then from OpenAI's own file."""
+    if request.param == "client types":
+        return {name: model.model_json_schema() for name, model in CLIENT_TYPES.items()}
     text = shared_file("data/openai/openapi.yaml").read_text()
-    components = with_nulls(
-        yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))["components"]
-    )
-
-    def faults(name, reply):
-        schema = {"$ref": f"#/components/schemas/{name}", "components": components}
-        return [own.json_path for own in jsonschema.Draft202012Validator(schema).iter_errors(reply)]
-
-    return faults
+    document = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    components = convert_nullable(document["components"])
+    return {
+        name: {"$ref": f"#/components/schemas/{name}", "components": components}
+        for name in CLIENT_TYPES
+    }
 
 
-def chunks(server, path, body):
+def violations(schema, reply):
+    """Return the JSON path of each place where a reply breaks a schema."""
+    return [error.json_path for error in jsonschema.Draft202012Validator(schema).iter_errors(reply)]
+
+
+def stream_chunks(server, path, body):
+    """Stream a request with usage included, and return its parsed chunks."""
     raw = server.fetch(path, body | {"stream": True, "stream_options": {"include_usage": True}})[1]
     return [json.loads(line[6:]) for line in raw.splitlines() if line.startswith(b"data: {")]
 
 
 @pytest.mark.parametrize(
-    "more",
+    "options",
     [{}, {"n": 2, "logprobs": True, "top_logprobs": 2}, TOOLS | {"parallel_tool_calls": False}],
 )
-def test_chat(server, faults, more):
-    path, body = "/v1/chat/completions", CHAT | {"max_tokens": 40} | more
-    assert not faults("CreateChatCompletionResponse", json.loads(server.fetch(path, body)[1]))
-    streamed = chunks(server, path, body)
-    assert not [f for own in streamed for f in faults("CreateChatCompletionStreamResponse", own)]
-    assert faults("CreateChatCompletionResponse", streamed[0])  # the check can fail
+def test_chat_replies_and_chunks_match_their_schemas(server, schemas, options):
+    path = "/v1/chat/completions"
+    body = CHAT | {"max_tokens": 40} | options
+    reply_schema = schemas["CreateChatCompletionResponse"]
+    assert not violations(reply_schema, json.loads(server.fetch(path, body)[1]))
+    chunks = stream_chunks(server, path, body)
+    for chunk in chunks:
+        assert not violations(schemas["CreateChatCompletionStreamResponse"], chunk)
+    assert violations(reply_schema, chunks[0])  # the check can fail
 
 
-@pytest.mark.parametrize("more", [{}, {"n": 2, "logprobs": 2}])
-def test_completions(server, faults, more):
-    path, body = "/v1/completions", {"prompt": "Hi", "ignore_eos": True} | more
-    assert not faults("CreateCompletionResponse", json.loads(server.fetch(path, body)[1]))
+@pytest.mark.parametrize("options", [{}, {"n": 2, "logprobs": 2}])
+def test_completion_replies_and_chunks_match_their_schema(server, schemas, options):
+    path = "/v1/completions"
+    body = {"prompt": "Hi", "ignore_eos": True} | options
+    schema = schemas["CreateCompletionResponse"]
+    assert not violations(schema, json.loads(server.fetch(path, body)[1]))
     # One schema serves replies and chunks, and lacks the nulls that OpenAI's own streams carry.
-    for chunk in chunks(server, path, body):
-        nulls = {"$.usage"} if chunk["usage"] is None else set()
-        nulls |= {
-            "$.choices[0].finish_reason" for own in chunk["choices"] if not own["finish_reason"]
-        }
-        assert set(faults("CreateCompletionResponse", chunk)) <= nulls
+    for chunk in stream_chunks(server, path, body):
+        null_paths = {"$.usage"} if chunk["usage"] is None else set()
+        if any(not choice["finish_reason"] for choice in chunk["choices"]):
+            null_paths.add("$.choices[0].finish_reason")
+        assert set(violations(schema, chunk)) <= null_paths
 
 
-def test_models_and_errors(server, faults):
+def test_models_and_errors_match_their_schemas(server, schemas):
     for name, path in [
         ("ListModelsResponse", "/v1/models"),
         ("Model", "/v1/models/test"),
         ("ErrorResponse", "/v1/models/other"),
     ]:
-        assert not faults(name, json.loads(server.fetch(path)[1]))
+        assert not violations(schemas[name], json.loads(server.fetch(path)[1]))
 
 
 def test_schemathesis_finds_no_server_error(server, tmp_path):
     flags = "--checks not_a_server_error --phases fuzzing --max-examples 30 --seed 0"
+    flags += " --request-timeout 300 --suppress-health-check too_slow"  # for slow machines
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
     result = subprocess.run(
         [*command, *flags.split()], cwd=tmp_path, capture_output=True, text=True

@@ -1,16 +1,19 @@
+"""Checks tokenizers, stop strings and chat templates."""
+
 import copy
 
 import pytest
 import tokenizers
 import transformers
-from helpers import GRANITE, SMOLLM, shared_file
+from chat_templates import template_path
+from helpers import GRANITE, SMOLLM
 from hypothesis import given
 from hypothesis import strategies as st
 
 from treadle import RequestError
 from treadle.checkpoint.hub import Repository
 from treadle.text.chat_template import ChatTemplate
-from treadle.text.detokenizer import Detokenizer, StopStrings
+from treadle.text.detokenizer import Detokenizer, StopStringMatcher
 from treadle.text.messages import normalise
 from treadle.text.tokenizer import Tokenizer
 from treadle.text.tokenizer_json import JsonVocabulary
@@ -19,30 +22,33 @@ from treadle.text.tokenizer_json import JsonVocabulary
 CHARACTERS = st.characters(codec="utf-8", max_codepoint=0x3FFFF, exclude_characters="▁")
 
 
-def sentencepiece():
-    """Built as Mistral's is: a word marker, and bytes for what the vocabulary lacks."""
+def sentencepiece_tokenizer():
+    """Return a tokenizer built like Mistral's: a word marker, and bytes for whatever it lacks."""
     pieces = ["<s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab"]
     vocabulary = {piece: id for id, piece in enumerate(pieces)}
     backend = tokenizers.Tokenizer(
         tokenizers.models.BPE(vocabulary, [("▁", "a"), ("a", "b")], byte_fallback=True)
     )
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="never")
-    steps = tokenizers.decoders
-    backend.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse()])
+    decoders = tokenizers.decoders
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
     backend.enable_truncation(4)  # which must be ignored
     return Tokenizer(JsonVocabulary(backend), {})
 
 
 @pytest.fixture(scope="module", params=[GRANITE, "sentencepiece", "bytes"])
 def tokenizer(request):
-    builders = {"sentencepiece": sentencepiece, "bytes": Tokenizer.bytewise}
+    """Return a real byte-level tokenizer, a SentencePiece-style one, and the bytewise one."""
+    builders = {"sentencepiece": sentencepiece_tokenizer, "bytes": Tokenizer.bytewise}
     if request.param in builders:
         return builders[request.param]()
     return Tokenizer.load(Repository(request.param).folder)
 
 
 @given(st.text(st.one_of(st.sampled_from(" ab\n🦊𠮷é"), CHARACTERS)))
-def test_text_comes_back_one_token_at_a_time(tokenizer, text):
+def test_detokenizing_token_by_token_restores_the_text(tokenizer, text):
     detokenizer = Detokenizer(tokenizer, skip_special_tokens=False)
     tokens = tokenizer.encode(text, add_special_tokens=False)
     assert "".join(map(detokenizer.add, tokens)) == text
@@ -65,13 +71,14 @@ def test_every_token_is_spelt_as_transformers_spells_it(model):
 def test_stop_strings_cut_at_the_same_place_however_the_text_is_split(pieces, stops, include):
     text = expected = "".join(pieces)
     for end in range(len(text) + 1):
-        if ending := [stop for stop in stops if text[:end].endswith(stop)]:
-            expected = text[: end if include else end - max(map(len, ending))]
+        if matches := [stop for stop in stops if text[:end].endswith(stop)]:
+            expected = text[: end if include else end - max(map(len, matches))]
             break
-    matcher, sent = StopStrings(stops, include_stop=include), ""
+    matcher = StopStringMatcher(stops, include_stop=include)
+    sent = ""
     for piece in pieces:
-        certain, stop = matcher.add(piece)
-        sent += certain
+        safe_text, stop = matcher.add(piece)
+        sent += safe_text
         if stop:
             break
     assert sent + matcher.flush() == expected
@@ -92,13 +99,30 @@ TOOL_TURNS = [
 
 @pytest.mark.parametrize(
     "name",
-    ["Qwen3", "Qwen2.5", "Llama-3.1", "Mistral-7B-Instruct-v0.3", "ERNIE-4.5", "DeepSeek-R1"],
+    [
+        "plain",
+        "hermes",
+        "hermes_reasoning",
+        "response_tags",
+        "llama_json",
+        "mistral",
+        "deepseek_reasoning",
+        "granite",
+        "Qwen3",
+        "Qwen2.5",
+        "Llama-3.1",
+        "Mistral-7B-Instruct-v0.3",
+        "ERNIE-4.5",
+        "DeepSeek-R1",
+    ],
 )
-def test_published_templates_render_as_in_transformers(name):
-    source = shared_file(f"data/templates/{name}.jinja").read_text()
+def test_a_template_renders_as_in_transformers(name):
+    source = template_path(name).read_text()
     theirs = transformers.AutoTokenizer.from_pretrained(SMOLLM)
     ours = ChatTemplate(source, {"bos_token": theirs.bos_token, "eos_token": theirs.eos_token})
-    messages = CONVERSATION + ([] if name == "DeepSeek-R1" else TOOL_TURNS)
+    # For these templates Treadle rewrites earlier calls, which transformers does not.
+    rewrites_calls = name in ("deepseek_reasoning", "granite", "DeepSeek-R1")
+    messages = CONVERSATION + ([] if rewrites_calls else TOOL_TURNS)
     expected = theirs.apply_chat_template(
         messages, chat_template=source, tokenize=False, add_generation_prompt=True
     )

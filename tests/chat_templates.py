@@ -1,0 +1,18 @@
+"""Finds the chat templates that tests use.
+
+Those in data/templates/ are small ones of our own, one for each kind of markup, and have names in
+lower case. Published ones, which are named after their models, are a further check.
+"""
+
+from pathlib import Path
+
+from helpers import shared_file
+
+FOLDER = Path(__file__).parent / "data" / "templates"
+
+
+def template_path(name):
+    """Return the path of a chat template. A published one skips the test if it is absent."""
+    if name.islower():
+        return FOLDER / f"{name}.jinja"
+    return shared_file(f"data/templates/{name}.jinja")
