@@ -2,11 +2,13 @@
 
     python benchmarks/soak.py MODEL [--clients 128] [--seconds 600] [flags of treadle serve]
 
-Reads the server's memory from /proc, so it needs Linux.
+With --requests-per-client in place of --seconds, it sends the same requests on any machine. It
+prints a JSON report. The server reads its memory use from /proc, so this needs Linux.
 """
 
 import argparse
 import json
+import math
 import random
 import re
 import statistics
@@ -23,10 +25,12 @@ from typing import Any
 
 Json = dict[str, Any]
 
-PATIENCE = 300  # seconds without an answer that count as a hang
+HANG_SECONDS = 300  # A wait that is longer than this counts as a hang.
+REQUESTS_PER_MEMORY_SAMPLE = 16
 WORDS = "the wheel turns while both hands stay free for work and a needle never stalls".split()  # noqa: SIM905
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
-EXTRAS: list[Json] = [
+# Every request takes one of these, and an invalid request takes one of INVALID_FIELDS too.
+SAMPLING_FIELDS: list[Json] = [
     {"temperature": 0},
     {"temperature": 0, "stop": ["the", "."]},
     {"top_p": 0.9, "n": 2},
@@ -34,7 +38,7 @@ EXTRAS: list[Json] = [
     {"guided_json": SCHEMA},
     {"guided_choice": ["yes", "no"]},
 ]
-FAULTS: list[Json] = [
+INVALID_FIELDS: list[Json] = [
     {"temperature": -1},
     {"max_tokens": 10**6},
     {"guided_json": {"type": "nonsense"}},
@@ -45,110 +49,172 @@ FAULTS: list[Json] = [
 
 
 class Soak:
+    """Sends random requests to one server from many clients, and records what happens."""
+
     def __init__(self, port: int) -> None:
         self.port = port
-        self.counts = Counter[str]()
-        self.answers: list[tuple[Json, Any]] = []
+        self.outcomes = Counter[str]()  # valid, invalid, abandoned or wrong
+        self.answers: list[tuple[Json, Any]] = []  # a tenth of the valid requests, with answers
+        self.memory_mib: list[float] = []  # the server's resident memory, oldest sample first
+        self._lock = threading.Lock()
 
     @contextmanager
     def send(self, path: str, body: Json | None = None) -> Iterator[HTTPConnection]:
-        with closing(HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)) as link:
-            link.request("POST" if body else "GET", path, body and json.dumps(body))
-            yield link
+        """Send a GET, or a POST if there is a body, and yield the connection before any reply."""
+        with closing(HTTPConnection("127.0.0.1", self.port, timeout=HANG_SECONDS)) as connection:
+            connection.request("POST" if body else "GET", path, body and json.dumps(body))
+            yield connection
 
-    def ask(self, body: Json) -> Any:
-        """Each choice's text and logprobs, or the status of a refusal."""
-        with self.send("/v1/chat/completions", body) as link:
-            reply = link.getresponse()
+    def chat(self, body: Json) -> Any:
+        """Return each choice's text and logprobs by its index, or the HTTP status of a refusal."""
+        with self.send("/v1/chat/completions", body) as connection:
+            reply = connection.getresponse()
             if reply.status != 200:
                 return reply.status
-            raw, answers = reply.read(), {}
+            raw = reply.read()
+        answers: dict[int, tuple[str, list[Json]]] = {}
         events = re.findall(rb"^data: (\{.*)$", raw, re.M) if body["stream"] else [raw]
-        for choice in (own for event in events for own in json.loads(event)["choices"]):
-            text, scores = answers.get(choice["index"], ("", []))
-            text += (choice.get("delta") or choice["message"]).get("content") or ""
-            answers[choice["index"]] = text, scores + choice["logprobs"]["content"]
+        for event in events:
+            for choice in json.loads(event)["choices"]:
+                text, logprobs = answers.get(choice["index"], ("", []))
+                text += (choice.get("delta") or choice["message"]).get("content") or ""
+                answers[choice["index"]] = text, logprobs + choice["logprobs"]["content"]
         return answers
 
-    def metric(self, name: str) -> float:
-        with self.send("/metrics") as link:
-            text = link.getresponse().read().decode()
+    def read_metric(self, name: str) -> float:
+        """Return the current value of one of the server's Prometheus metrics."""
+        with self.send("/metrics") as connection:
+            text = connection.getresponse().read().decode()
         return float(re.findall(rf"^{name}(?:{{.*}})? (\S+)$", text, re.M)[0])
 
-    def client(self, seed: int, deadline: float) -> None:
-        draw = random.Random(seed)
-        while time.monotonic() < deadline:
-            opening = " ".join(
-                random.Random(draw.randrange(4)).choices(WORDS, k=24)
-            )  # often cached
-            content = f"{opening} {' '.join(draw.choices(WORDS, k=draw.randrange(30)))}"
-            body = {
-                "messages": [{"role": "user", "content": content}],
-                "max_tokens": draw.randrange(1, 48),
-                "seed": draw.randrange(2**32),
-                "stream": draw.random() < 0.5,
-                "logprobs": True,
-                **draw.choice(EXTRAS),
-            }
-            [kind] = draw.choices(["valid", "invalid", "abandoned"], [6, 2, 2])
-            if kind == "abandoned":
-                with self.send("/v1/chat/completions", body) as link:
-                    if body["stream"] and draw.random() < 0.5:
-                        link.getresponse().read(200)
-                    time.sleep(draw.random() ** 3)
-            elif kind == "invalid":
-                status = self.ask(body | draw.choice(FAULTS))
-                kind = kind if status in (400, 404) else "wrong"
-            elif isinstance(answer := self.ask(body), int):
-                kind = "wrong"
-            elif draw.random() < 0.1:
-                self.answers.append((body, answer))
-            self.counts[kind] += 1
+    def send_random_request(self, rng: random.Random) -> str:
+        """Send a valid, invalid or abandoned request, and return which it was.
 
-    def run(self, clients: int, seconds: float, samples: int) -> Json:
-        deadline, memory = time.monotonic() + seconds, []
-        with ThreadPoolExecutor(clients) as pool:
-            running = [pool.submit(self.client, seed, deadline) for seed in range(clients)]
-            while time.monotonic() < deadline:
-                memory.append(self.metric("process_resident_memory_bytes") / 2**20)
-                time.sleep(seconds / 100)
-            for own in running:
-                own.result()  # raises on a hang or a broken stream
-        chosen = random.Random(0).sample(self.answers, min(samples, len(self.answers)))
-        differing = sum(self.ask(body | {"cache_salt": "alone"}) != own for body, own in chosen)
-        deadline = time.monotonic() + 10  # after a stop string, the engine finishes its step
-        while self.metric("vllm:num_requests_running") and time.monotonic() < deadline:
+        It returns "wrong" if the server answers with the wrong status.
+        """
+        body = random_body(rng)
+        [kind] = rng.choices(["valid", "invalid", "abandoned"], [6, 2, 2])
+        if kind == "abandoned":
+            with self.send("/v1/chat/completions", body) as connection:
+                if body["stream"] and rng.random() < 0.5:
+                    connection.getresponse().read(200)
+                time.sleep(rng.random() ** 3)
+            return kind
+        if kind == "invalid":
+            status = self.chat(body | rng.choice(INVALID_FIELDS))
+            return kind if status in (400, 404) else "wrong"
+        answer = self.chat(body)
+        if isinstance(answer, int):
+            return "wrong"
+        if rng.random() < 0.1:
+            self.answers.append((body, answer))
+        return kind
+
+    def record_outcome(self, outcome: str) -> None:
+        """Count a finished request, and sample the server's memory after every few of them.
+
+        The first request is always followed by a sample, so every run has at least one.
+        """
+        with self._lock:
+            is_sample_due = self.outcomes.total() % REQUESTS_PER_MEMORY_SAMPLE == 0
+            self.outcomes[outcome] += 1
+        if is_sample_due:
+            self.memory_mib.append(self.read_metric("process_resident_memory_bytes") / 2**20)
+
+    def run_client(self, seed: int, max_requests: float, deadline: float) -> None:
+        """Send requests one at a time, until the count or the deadline. It sends at least one."""
+        rng = random.Random(seed)
+        num_sent = 0
+        while num_sent == 0 or (num_sent < max_requests and time.monotonic() < deadline):
+            self.record_outcome(self.send_random_request(rng))
+            num_sent += 1
+
+    def wait_until_idle(self) -> None:
+        """Wait until no request is running. After a stop string, the engine finishes its step."""
+        deadline = time.monotonic() + HANG_SECONDS
+        while self.read_metric("vllm:num_requests_running") and time.monotonic() < deadline:
             time.sleep(0.05)
-        fifth = len(memory) // 5
+
+    def run(self, num_clients: int, max_requests: float, seconds: float, num_repeats: int) -> Json:
+        """Run the clients, repeat some of their requests alone to compare, and return the report.
+
+        Each client stops after `max_requests` or `seconds`, either of which may be infinite.
+        """
+        deadline = time.monotonic() + seconds
+        with ThreadPoolExecutor(num_clients) as pool:
+            clients = [
+                pool.submit(self.run_client, seed, max_requests, deadline)
+                for seed in range(num_clients)
+            ]
+            for client in clients:
+                client.result()  # raises on a hang or a broken stream
+        repeated = random.Random(0).sample(self.answers, min(num_repeats, len(self.answers)))
+        num_differing = sum(
+            self.chat(body | {"cache_salt": "alone"}) != answer for body, answer in repeated
+        )
+        self.wait_until_idle()
         return {
-            **{kind: self.counts[kind] for kind in ("valid", "invalid", "abandoned", "wrong")},
-            "compared": len(chosen),
-            "differing": differing,
-            "preemptions": self.metric("vllm:num_preemptions_total"),
-            "blocks_in_use": self.metric("vllm:kv_cache_usage_perc"),
-            "mib_by_fifth": [
-                round(statistics.median(memory[i * fifth :][:fifth])) for i in range(5)
-            ],
+            **{kind: self.outcomes[kind] for kind in ("valid", "invalid", "abandoned", "wrong")},
+            "compared": len(repeated),
+            "differing": num_differing,
+            "preemptions": self.read_metric("vllm:num_preemptions_total"),
+            "blocks_in_use": self.read_metric("vllm:kv_cache_usage_perc"),
+            "mib_by_fifth": median_of_each_fifth(self.memory_mib),
         }
 
 
+def random_body(rng: random.Random) -> Json:
+    """Return a valid chat request. It starts with one of four prefixes, so it is often cached."""
+    prefix = random.Random(rng.randrange(4)).choices(WORDS, k=24)
+    suffix = rng.choices(WORDS, k=rng.randrange(30))
+    return {
+        "messages": [{"role": "user", "content": f"{' '.join(prefix)} {' '.join(suffix)}"}],
+        "max_tokens": rng.randrange(1, 48),
+        "seed": rng.randrange(2**32),
+        "stream": rng.random() < 0.5,
+        "logprobs": True,
+        **rng.choice(SAMPLING_FIELDS),
+    }
+
+
+def median_of_each_fifth(samples: list[float]) -> list[int]:
+    """Return the rounded median of each fifth of the samples, of which there must be at least one.
+
+    With fewer than five, neighbouring fifths share a sample.
+    """
+    medians = []
+    for fifth in range(5):
+        start = fifth * len(samples) // 5
+        end = max((fifth + 1) * len(samples) // 5, start + 1)
+        medians.append(round(statistics.median(samples[start:end])))
+    return medians
+
+
 def main() -> None:
+    """Start a server with a small KV pool, soak it, and print the report with the server's log."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--clients", type=int, default=128)
-    parser.add_argument("--seconds", type=float, default=600)
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--seconds", type=float, default=600, help="run for this long")
+    length.add_argument("--requests-per-client", type=int, help="run for this many requests")
     parser.add_argument("--samples", type=int, default=60, help="answers to ask for again, alone")
-    own, flags = parser.parse_known_args()
-    small = ["--port", "0", "--num-gpu-blocks-override", "192", "--max-model-len", "1024"]
-    command = [sys.executable, "-m", "treadle", "serve", own.model, *small, *flags]
+    args, serve_flags = parser.parse_known_args()
+    if args.requests_per_client is None:
+        max_requests, seconds = math.inf, args.seconds
+    else:
+        max_requests, seconds = args.requests_per_client, math.inf
+    small_pool = ["--port", "0", "--num-gpu-blocks-override", "192", "--max-model-len", "1024"]
+    command = [sys.executable, "-m", "treadle", "serve", args.model, *small_pool, *serve_flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         assert server.stderr
         try:
-            ready = next(line for line in server.stderr if "Serving" in line)
+            ready_line = next(line for line in server.stderr if "Serving" in line)
             log: list[str] = []
             threading.Thread(target=log.extend, args=[server.stderr], daemon=True).start()
-            soak = Soak(int(re.findall(r":(\d+)/v1", ready)[0]))
-            print(json.dumps(soak.run(own.clients, own.seconds, own.samples) | {"log": log}))
+            soak = Soak(int(re.findall(r":(\d+)/v1", ready_line)[0]))
+            report = soak.run(args.clients, max_requests, seconds, args.samples)
+            print(json.dumps(report | {"log": log}))
         finally:
             server.terminate()
 
