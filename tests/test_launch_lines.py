@@ -1,4 +1,4 @@
-"""Command lines that were written for other engines."""
+"""Checks that `treadle serve` accepts command lines that were written for other engines."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from treadle import LLM, TreadleError
 from treadle.cli import app, foreign
 
 SERVE = typer.main.get_command(app).commands["serve"]
-FASTDEPLOY = """
+FASTDEPLOY_LINE = """
     --port 0 --engine-worker-queue-port 8302 --metrics-port 0 --cache-queue-port 8303
     --max-model-len 16384 --max-num-seqs 128 --tensor-parallel-size 1 --load-choices default_v1
     --num-gpu-blocks-override 5000 --block-size 64 --kv-cache-ratio 0.5 --no-enable-prefix-caching
@@ -21,15 +21,16 @@ FASTDEPLOY = """
 """
 
 
-def settings(line):
-    """Those that differ from the defaults."""
-    given, default = (SERVE.make_context("serve", shlex.split(own)).params for own in (line, ""))
-    return {name: value for name, value in given.items() if value != default[name]}
+def parse_settings(line):
+    """Parse the arguments of `treadle serve`, and return those that differ from the defaults."""
+    parsed = SERVE.make_context("serve", shlex.split(line)).params
+    defaults = SERVE.make_context("serve", []).params
+    return {name: value for name, value in parsed.items() if value != defaults[name]}
 
 
-def test_fastdeploys_line_for_gaudi(tiny_copy):
+def test_fastdeploys_line_for_gaudi_starts_a_server(tiny_copy):
     edit_json(tiny_copy / "config.json", max_position_embeddings=131072)
-    with launch("--model", tiny_copy, *shlex.split(FASTDEPLOY)) as (_, server, log):
+    with launch("--model", tiny_copy, *shlex.split(FASTDEPLOY_LINE)) as (_, server, log):
         body = {"messages": [{"role": "user", "content": "Hi"}], "do_sample": True, "max_tokens": 3}
         assert server.fetch("/v1/chat/completions", body)[0] == 200
         metrics = Server(None, None, int(re.search(r":(\d+)/metrics", log)[1]))
@@ -75,18 +76,18 @@ def test_fastdeploys_line_for_gaudi(tiny_copy):
         ("M --enable-auto-tool-choice --tool-call-parser hermes", {"tool_call_parser": "hermes"}),
     ],
 )
-def test_vllms_spellings(line, expected):
-    assert settings(line) == {"name": "M", **expected}
+def test_vllms_spellings_are_translated(line, expected):
+    assert parse_settings(line) == {"name": "M", **expected}
 
 
-def test_a_config_file_yields_to_the_line(tmp_path):
+def test_the_command_line_overrides_a_config_file(tmp_path):
     path = tmp_path / "config.yaml"
     path.write_bytes(
         b"\xef\xbb\xbfmodel: M\r\nport: 1\r\nmax_num_seqs: 2\r\ntrust-remote-code: true\r\n"
         b"served-model-name: [a, b]\r\nenable-prefix-caching: false\r\nhf-overrides: {a: 1}\r\n"
         b"api-key: [0123]\r\nrevision: 3.10\r\n"
     )
-    assert settings(f"--config {path} --port 3") == {
+    assert parse_settings(f"--config {path} --port 3") == {
         "model": "M",
         "port": 3,
         "max_num_seqs": 2,
@@ -110,17 +111,17 @@ def test_a_config_file_yields_to_the_line(tmp_path):
         ("M --tokenizer N", "not supported"),
     ],
 )
-def test_what_is_refused(line, message):
+def test_a_bad_line_is_refused_with_its_reason(line, message):
     with pytest.raises(TreadleError, match=re.escape(message)):
-        settings(line)
+        parse_settings(line)
 
 
-def test_no_flag_is_both_ours_and_ignored():
-    ours = {name for option in SERVE.params for name in option.opts}
-    assert not ours & (foreign.IGNORED | set(foreign.REFUSED))
+def test_no_flag_of_treadles_is_listed_as_ignored_or_refused():
+    treadle_flags = {name for option in SERVE.params for name in option.opts}
+    assert not treadle_flags & (foreign.IGNORED | set(foreign.REFUSED))
 
 
-def test_overrides_of_the_checkpoints_configs(tiny_copy):
+def test_options_override_the_checkpoints_configs(tiny_copy):
     (tiny_copy / "generation_config.json").write_text(json.dumps({"temperature": 0.5, "top_k": 3}))
     for options, expected in [
         ({"override_generation_config": {"top_k": 9}}, {"temperature": 0.5, "top_k": 9}),

@@ -1,4 +1,4 @@
-"""`treadle bench`, `doctor`, `eval divergence` and `--profile`."""
+"""Checks `treadle bench`, `doctor`, `eval divergence` and `--profile`."""
 
 import json
 import re
@@ -21,6 +21,7 @@ from treadle.measure.divergence import measure_divergence
 
 @pytest.fixture(scope="module")
 def server(tiny):
+    """Yield a server of the small Llama, with a context of 256 tokens."""
     with serve(tiny, max_model_len=256) as running:
         yield running
 
@@ -46,9 +47,9 @@ def test_bench_writes_a_table_json_and_a_plot(server, tmp_path):
 def test_bench_names_what_went_wrong(server, tmp_path):
     assert_clean_error(run("bench", server.port, "--output-len", 999), "400.*maximum context")
     assert_clean_error(run("bench", server.port, "--json", tmp_path / "no/x.json"), "Cannot write")
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
-        assert_clean_error(run("bench", unheard.getsockname()[1]), "did not answer")
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        assert_clean_error(run("bench", not_listening.getsockname()[1]), "did not answer")
 
 
 @pytest.mark.parametrize(
@@ -60,37 +61,37 @@ def test_bench_names_what_went_wrong(server, tmp_path):
         ("https://box/api/v3/", "https://box/api/v3"),
     ],
 )
-def test_addresses(address, url):
+def test_an_address_becomes_a_base_url(address, url):
     assert Client(address).url == url
 
 
 @pytest.mark.parametrize("address", ["file:///etc/hosts", "http://[zz]:80", "99999", "a b"])
-def test_bad_addresses(address):
+def test_a_bad_address_is_refused(address):
     with pytest.raises(ServerError, match="neither a port nor"):
         Client(address)
 
 
-def test_doctor():
+def test_doctor_prints_the_kernels_and_three_measured_limits():
     printed = run("doctor").stdout
     assert re.search(r"would use +CPU, \w+ kernels, \d+ thread", printed)
     figures = re.findall(r"([\d.,]+) (?:GB|GFLOP|GOP)/s", printed)
     assert [float(figure.replace(",", "")) > 0 for figure in figures] == [True] * 3
 
 
-def test_profile_accounts_for_a_whole_busy_spell(tiny, capsys):
-    llm = LLM(tiny, profile=True)
+def test_profile_accounts_for_all_the_time_since_the_engine_was_idle(tiny, capsys):
+    llm = LLM(tiny, profile=True, speculation=False)  # drafting depends on measured times
     for _ in range(2):
         llm.generate([1, 2, 3, 4, 5], SamplingParams(max_tokens=4, ignore_eos=True))
-        title, _, *lines, whole = capsys.readouterr().err.splitlines()
+        title, _, *lines, total_line = capsys.readouterr().err.splitlines()
         assert title == "Profile of 4 steps of 2.0 tokens"
         shares = {line[:32].strip(): float(line[41:47]) for line in lines}
         assert {"attention", "linear 84 to 139, gated", "outside the kernels"} < set(shares)
         assert sum(shares.values()) == pytest.approx(100, abs=1)
-        assert whole.startswith("whole step")
+        assert total_line.startswith("whole step")
 
 
 def test_divergence_matches_transformers(tmp_path):
-    """Rounding to bfloat16 is the one kind that both can do."""
+    """It rounds to bfloat16, because that is the only rounding that both libraries can do."""
     folder = save_tiny(tmp_path, dtype=torch.float32)
     result = measure_divergence(str(folder), EngineOptions(dtype="bfloat16"), PASSAGE, 100, 3)
 
@@ -107,7 +108,7 @@ def test_divergence_matches_transformers(tmp_path):
     assert np.corrcoef(result.kl, expected)[0, 1] > 0.9
 
 
-def test_divergence_command(tiny, tmp_path):
+def test_the_divergence_command_scores_a_text_and_refuses_bad_input(tiny, tmp_path):
     text = tmp_path / "text.txt"
     command = "eval", "divergence", tiny, "--text", text, "--window-size", 64, "--quantization=int4"
     text.write_text(PASSAGE)

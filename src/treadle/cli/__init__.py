@@ -1,4 +1,4 @@
-"""The `treadle` command."""
+"""Defines the `treadle` command. Each subcommand has a module of its own."""
 
 import logging
 import os
@@ -33,24 +33,26 @@ app.command()(doctor)
 app.command()(selftest)
 app.command()(ranktable)
 
-evaluations = typer.Typer(help="Measure a model's quality.", no_args_is_help=True)
-evaluations.command()(gsm8k)
-evaluations.command()(divergence)
-app.add_typer(evaluations, name="eval")
+eval_app = typer.Typer(help="Measure a model's quality.", no_args_is_help=True)
+eval_app.command()(gsm8k)
+eval_app.command()(divergence)
+app.add_typer(eval_app, name="eval")
 
 
 def main() -> None:
+    """Run the command in sys.argv. A TreadleError exits with its message and no traceback."""
     # Prompts are tokenized one at a time, and the cores belong to the kernels.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("treadle").setLevel(logging.INFO)
-    words = sys.argv[1:]
-    if words == ["--version"]:
-        return print("treadle", version("treadle"))
-    if words and words[0].startswith("-") and words[0] != "--help":
-        words.insert(0, "serve")  # the other engines' server modules and images take flags alone
+    args = sys.argv[1:]
+    if args == ["--version"]:
+        print("treadle", version("treadle"))
+        return
+    if args and args[0].startswith("-") and args[0] != "--help":
+        args.insert(0, "serve")  # the other engines' server modules and images take flags alone
     try:
-        app(words, prog_name="treadle")
+        app(args, prog_name="treadle")
     except TreadleError as error:
         sys.exit(f"Error: {error}")
     except MemoryError:

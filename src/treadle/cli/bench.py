@@ -1,3 +1,5 @@
+"""Defines `treadle bench`, which measures servers' throughput and latency."""
+
 import json
 import os
 import re
@@ -18,47 +20,65 @@ COLUMNS = ("clients", "tokens/s", "first ms", "p99", "between ms", "p99")
 def bench(
     servers: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[NAME=]ADDRESS...", help="Ports or URLs. Default: 8000."),
+        typer.Argument(
+            metavar="[NAME=]ADDRESS...",
+            help="The servers to time, as ports or URLs. Default: 8000.",
+        ),
     ] = None,
     concurrency: Annotated[str, typer.Option(help="The numbers of clients to try.")] = "1,4,16",
-    input_len: Annotated[int, typer.Option(min=1, help="Tokens in a prompt, about.")] = 64,
-    output_len: Annotated[int, typer.Option(min=1, help="Tokens in an answer.")] = 64,
-    rounds: Annotated[int, typer.Option(min=1, help="Requests from each client.")] = 3,
-    model: Annotated[str | None, typer.Option(help="Default: each server's first.")] = None,
-    api_key: Annotated[str | None, typer.Option(help="Sent to every server.")] = None,
+    input_len: Annotated[
+        int, typer.Option(min=1, help="The approximate number of tokens in a prompt.")
+    ] = 64,
+    output_len: Annotated[int, typer.Option(min=1, help="The number of tokens in an answer.")] = 64,
+    rounds: Annotated[
+        int, typer.Option(min=1, help="The number of requests that each client sends.")
+    ] = 3,
+    model: Annotated[
+        str | None, typer.Option(help="The model to ask for. Default: each server's first.")
+    ] = None,
+    api_key: Annotated[
+        str | None, typer.Option(help="The API key to send to every server.")
+    ] = None,
     json_file: Annotated[
-        Path | None, typer.Option("--json", dir_okay=False, help="Write the results here.")
+        Path | None,
+        typer.Option("--json", dir_okay=False, help="Write the results to this JSON file."),
     ] = None,
     plot: Annotated[
-        Path | None, typer.Option(dir_okay=False, help="Draw them here: .png, .svg or .pdf.")
+        Path | None,
+        typer.Option(dir_okay=False, help="Plot the results in this .png, .svg or .pdf file."),
     ] = None,
 ) -> None:
-    """Time OpenAI-compatible servers on the same work, taking turns."""
+    """Time OpenAI-compatible servers, which take turns on the same requests."""
     from treadle.measure.client import Client
-    from treadle.measure.speed import Server, Workload, sweep
+    from treadle.measure.speed import TimedServer, Workload, sweep_concurrency
 
-    levels, addresses = _levels(concurrency), _addresses(servers or ["8000"])
-    _check_outputs(json_file, plot)
-    named = {name: Server(Client(address, api_key), model) for name, address in addresses.items()}
-    workload, width = Workload(input_len, output_len, rounds), max(map(len, ["server", *named]))
+    concurrencies = _parse_concurrencies(concurrency)
+    addresses = _parse_addresses(servers or ["8000"])
+    _check_output_paths(json_file, plot)
+    timed_servers = {
+        name: TimedServer(Client(address, api_key), model) for name, address in addresses.items()
+    }
+    workload = Workload(input_len, output_len, rounds)
+    name_width = max(map(len, ["server", *timed_servers]))
 
-    print("server".ljust(width), *(f"{title:>10}" for title in COLUMNS))
+    print("server".ljust(name_width), *(f"{title:>10}" for title in COLUMNS))
     results = []
-    for result in sweep(named, workload, levels):
-        name, clients, *figures = astuple(result)
-        cells = [f"{clients}", *("-" if value is None else f"{value:.1f}" for value in figures)]
-        print(name.ljust(width), *(f"{cell:>10}" for cell in cells), flush=True)
+    for result in sweep_concurrency(timed_servers, workload, concurrencies):
+        name, num_clients, *figures = astuple(result)
+        cells = [str(num_clients), *("-" if value is None else f"{value:.1f}" for value in figures)]
+        print(name.ljust(name_width), *(f"{cell:>10}" for cell in cells), flush=True)
         results.append(result)
-        if json_file:  # as they come, so that a server's failure loses nothing
+        if json_file:  # after every result, so that a server's failure loses none
             report = {"version": 1, **asdict(workload), "results": list(map(asdict, results))}
             json_file.write_text(json.dumps(report, indent=2) + "\n")
     if plot:
-        from treadle.measure.plot import draw
+        from treadle.measure.plot import plot_results
 
-        draw(results, plot)
+        plot_results(results, plot)
 
 
-def _levels(text: str) -> list[int]:
+def _parse_concurrencies(text: str) -> list[int]:
+    """Return the distinct numbers of clients in a list such as "1,4,16", in ascending order."""
     parts = [part.strip() for part in text.split(",")]
     if not all(re.fullmatch("[0-9]{1,9}", part) and 0 < int(part) <= MAX_CLIENTS for part in parts):
         problem = f"Give numbers from 1 to {MAX_CLIENTS} with commas between, such as 1,4,16."
@@ -66,7 +86,8 @@ def _levels(text: str) -> list[int]:
     return sorted(set(map(int, parts)))
 
 
-def _addresses(servers: list[str]) -> dict[str, str]:
+def _parse_addresses(servers: list[str]) -> dict[str, str]:
+    """Parse [NAME=]ADDRESS arguments into addresses by name. The name defaults to the address."""
     parts = [server.rpartition("=") for server in servers]
     addresses = {name or address: address for name, _, address in parts}
     if len(addresses) < len(servers):
@@ -74,8 +95,8 @@ def _addresses(servers: list[str]) -> dict[str, str]:
     return addresses
 
 
-def _check_outputs(json_file: Path | None, plot: Path | None) -> None:
-    """Before the run, which can be long."""
+def _check_output_paths(json_file: Path | None, plot: Path | None) -> None:
+    """Raise TreadleError if an output could not be written, so that a long run is not wasted."""
     for path in filter(None, (json_file, plot)):
         if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
             raise TreadleError(f"Cannot write {path}: its folder is missing or read-only.")

@@ -1,3 +1,5 @@
+"""Defines `treadle chat`, a conversation with a model in the terminal."""
+
 import contextlib
 import io
 import re
@@ -6,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from treadle.cli.flags import ModelFlags, takes_model
+from treadle.cli.flags import ModelFlags, with_model_flags
 from treadle.engine.engine import Engine
 from treadle.errors import LoadError, RequestError
 from treadle.llm import stream_choices
@@ -17,15 +19,16 @@ from treadle.text.choice import Choice
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-@takes_model
+@with_model_flags
 def chat(
     model: ModelFlags,
     system_prompt: Annotated[str | None, typer.Option(help="The system message.")] = None,
     temperature: Annotated[
-        float | None, typer.Option(help="0 is greedy. Default: the model's own, or 0.7.")
+        float | None,
+        typer.Option(help="The sampling temperature; 0 is greedy. Default: the model's, or 0.7."),
     ] = None,
     max_tokens: Annotated[
-        int | None, typer.Option(min=1, help="The longest answer. Default: no limit.")
+        int | None, typer.Option(min=1, help="The most tokens in an answer. Default: no limit.")
     ] = None,
 ) -> None:
     """Talk to a model in the terminal."""
@@ -36,39 +39,46 @@ def chat(
     if temperature is not None:
         settings["temperature"] = temperature
     params = SamplingParams(**settings, max_tokens=max_tokens)
-    opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
+    system_messages = [{"role": "system", "content": system_prompt}] if system_prompt else []
 
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="replace")
-    if interactive := sys.stdin.isatty():
+    interactive = sys.stdin.isatty()
+    if interactive:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (gives input() editing and history)
         print("Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D or /exit leaves.")
-    history = opening
+    history = system_messages
     while (line := _read_line("\n> " if interactive else "")) != "/exit":
         if line == "/clear":
-            history = opening
+            history = system_messages
         elif line:
-            asked = [*history, {"role": "user", "content": line}]
+            messages = [*history, {"role": "user", "content": line}]
             try:
-                [choice] = frontend.create_choices(frontend.chat_prompt(asked), params)
+                [choice] = frontend.create_choices(frontend.chat_prompt(messages), params)
             except RequestError as error:
                 print(f"Error: {error} /clear starts afresh.", file=sys.stderr)
                 continue
             _print_answer(engine, choice)
-            history = [*asked, {"role": "assistant", "content": choice.answer.text}]
+            history = [*messages, {"role": "assistant", "content": choice.answer.text}]
 
 
 def _read_line(prompt: str) -> str:
+    """Return the user's next line, or "/exit" at the end of the input.
+
+    `prompt` is empty unless the input is a terminal. In a terminal Ctrl-C gives an empty line,
+    and elsewhere it gives "/exit".
+    """
     try:
         return input(prompt).strip()
-    except (EOFError, KeyboardInterrupt) as ending:
+    except (EOFError, KeyboardInterrupt) as error:
         if prompt:
             print()
-        return "" if prompt and isinstance(ending, KeyboardInterrupt) else "/exit"
+        return "" if prompt and isinstance(error, KeyboardInterrupt) else "/exit"
 
 
 def _print_answer(engine: Engine, choice: Choice) -> None:
+    """Generate an answer, and print it as it streams. Ctrl-C stops it early."""
     deltas = stream_choices(engine, [choice])
     with contextlib.suppress(KeyboardInterrupt), contextlib.closing(deltas):
         for delta in deltas:

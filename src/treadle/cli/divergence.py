@@ -1,3 +1,5 @@
+"""Defines `treadle eval divergence`, which measures the quality that quantisation loses."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -5,19 +7,28 @@ import numpy as np
 import typer
 
 from treadle.checkpoint.files import read_text
-from treadle.cli.flags import ModelFlags, takes_model
+from treadle.cli.flags import ModelFlags, with_model_flags
 from treadle.errors import TreadleError
 from treadle.measure.divergence import measure_divergence
 
 
-@takes_model
+@with_model_flags
 def divergence(
     model: ModelFlags,
     *,
-    text: Annotated[Path, typer.Option(exists=True, dir_okay=False, help="A UTF-8 text file.")],
-    windows: Annotated[int, typer.Option(min=1, help="How many to score.")] = 4,
-    window_size: Annotated[int, typer.Option(min=4, help="Tokens in a window.")] = 512,
-    reference: Annotated[str | None, typer.Option(help="The exact model. Default: MODEL.")] = None,
+    text: Annotated[
+        Path, typer.Option(exists=True, dir_okay=False, help="The UTF-8 text file to score.")
+    ],
+    windows: Annotated[
+        int, typer.Option(min=1, help="The number of windows of the text to score.")
+    ] = 4,
+    window_size: Annotated[
+        int, typer.Option(min=4, help="The number of tokens in a window.")
+    ] = 512,
+    reference: Annotated[
+        str | None,
+        typer.Option(help="The model to compare with, at its exact weights. Default: MODEL."),
+    ] = None,
 ) -> None:
     """Compare a model under --quantization, --kv-cache-dtype or --dtype with its exact weights."""
     options = model.options
@@ -29,8 +40,9 @@ def divergence(
     result = measure_divergence(
         model.name, options, read_text(text), window_size, windows, reference
     )
-    count = len(result.kl)
-    print(f"Positions scored     {count:,}")
-    print(f"Mean KL divergence   {result.kl.mean():.5f} +/- {result.kl.std() / count**0.5:.5f}")
+    num_positions = len(result.kl)
+    standard_error = result.kl.std() / num_positions**0.5
+    print(f"Positions scored     {num_positions:,}")
+    print(f"Mean KL divergence   {result.kl.mean():.5f} +/- {standard_error:.5f}")
     print(f"99th percentile      {np.percentile(result.kl, 99):.5f}")
     print(f"Same top token       {result.same_top_token.mean():.1%}")

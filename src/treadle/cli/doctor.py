@@ -1,17 +1,26 @@
+"""Defines `treadle doctor`, which reports the machine's cores, memory and speed limits."""
+
 from treadle.backends.cpu import _kernels, machine
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.engine.loading.memory import format_bytes
 
+BITS_PER_WEIGHT = {"bfloat16": 16, "int8": 8.25, "int4": 4.75}  # including the scales
+
 
 def doctor() -> None:
-    """Show what this machine offers, measured, and what Treadle would choose."""
-    backend, cores = CpuBackend(), machine.cores()
+    """Measure this machine, and show the settings that Treadle would choose on it."""
+    backend = CpuBackend()
+    cores = machine.cores()
     limits = backend.measure_limits()
-    cpus, nodes = sum(len(core.cpus) for core in cores), len({core.node for core in cores})
-    speeds = {"bfloat16": 16, "int8": 8.25, "int4": 4.75}  # bits a weight
+    num_cpus = sum(len(core.cpus) for core in cores)
+    num_nodes = len({core.node for core in cores})
+    nodes = f"{num_nodes} NUMA nodes" if num_nodes > 1 else f"{num_nodes} NUMA node"
+    decode_limits = ", ".join(
+        f"{limits.bytes * 8e-9 / bits:.0f} in {dtype}" for dtype, bits in BITS_PER_WEIGHT.items()
+    )
     facts = {
         "Processor": machine.processor_name(),
-        "Cores": f"{len(cores)} physical, {cpus} logical, on {nodes} NUMA node{'s' * (nodes > 1)}",
+        "Cores": f"{len(cores)} physical, {num_cpus} logical, on {nodes}",
         "Instruction sets": ", ".join(_kernels.instruction_sets()),
         "Memory available": format_bytes(backend.free_memory()),
         "Huge pages": "on" if machine.huge_pages() else "off, which slows decoding on Linux",
@@ -19,8 +28,7 @@ def doctor() -> None:
         "Memory bandwidth": f"{limits.bytes / 1e9:.1f} GB/s",
         "Vector float32 peak": f"{limits.float_operations / 1e9:,.0f} GFLOP/s",
         "Vector int8 peak": f"{limits.integer_operations / 1e9:,.0f} GOP/s",
-        "Limit for one client": "tokens/s with a billion active weights: "
-        + ", ".join(f"{limits.bytes * 8e-9 / bits:.0f} in {name}" for name, bits in speeds.items()),
+        "Limit for one client": f"tokens/s with a billion active weights: {decode_limits}",
     }
     for name, value in facts.items():
         print(f"{name:22}{value}")

@@ -1,4 +1,4 @@
-"""The flags of every command that loads a model."""
+"""Defines the flags that every command which loads a model takes, from EngineOptions."""
 
 import functools
 import inspect
@@ -14,43 +14,60 @@ from treadle.engine.options import EngineOptions, Json
 from treadle.frontend import Frontend
 from treadle.launch import load_model
 
-VARIABLES = {"skip_warmup": "VLLM_SKIP_WARMUP", "device": "TREADLE_DEVICE"}
+ENV_VARS = {"skip_warmup": "VLLM_SKIP_WARMUP", "device": "TREADLE_DEVICE"}
+# There is one entry for each field of EngineOptions.
 HELP = {
-    "revision": "A branch, tag or commit on the hub.",
+    "revision": "The model's branch, tag or commit on the hub.",
     "download_dir": "Where hub files are kept. Default: the Hugging Face cache.",
-    "hf_overrides": "JSON to lay over config.json.",
-    "generation_config": "Sampling defaults: auto is the model's, vllm none. Or a folder.",
-    "override_generation_config": "JSON to lay over those defaults.",
+    "hf_overrides": "Override fields of config.json with this JSON object.",
+    "generation_config": (
+        "Take sampling defaults from the model (auto), from nowhere (vllm), or from a folder."
+    ),
+    "override_generation_config": "Override the sampling defaults with this JSON object.",
     "default_chat_template_kwargs": "The chat template's variables, unless a request sets them.",
-    "reasoning_parser": "Overrides what the chat template implies. none turns it off.",
-    "tool_call_parser": "Overrides what the chat template implies. none turns it off.",
-    "dtype": "bfloat16, float16 or float32. auto is the checkpoint's, or on a device its own.",
-    "quantization": "int16, int8 or int4: quantise the weights as they load.",
-    "kv_cache_dtype": "auto, float16, int16 or int8, which holds about twice the tokens.",
-    "load_format": "auto or safetensors; dummy makes random weights from config.json alone.",
+    "reasoning_parser": "The parser for reasoning, or none. Default: from the chat template.",
+    "tool_call_parser": "The parser for tool calls, or none. Default: from the chat template.",
+    "dtype": (
+        "Store the weights as bfloat16, float16 or float32. "
+        "auto keeps the checkpoint's dtype, or with PyTorch takes the device's."
+    ),
+    "quantization": "Quantise the weights to int16, int8 or int4 as they load.",
+    "kv_cache_dtype": (
+        "Store the KV cache as auto, float16, int16 or int8. int8 holds about twice the tokens."
+    ),
+    "load_format": (
+        "auto and safetensors read the checkpoint; dummy makes random weights from config.json."
+    ),
     "max_model_len": "The most tokens of prompt and answer. Default: the model's context.",
     "max_num_seqs": "The most requests that run at once.",
     "max_num_batched_tokens": "The most tokens in a step. Longer prompts are read in chunks.",
     "prefill_chunk_ms": "While answers are streaming, size a prompt's chunks to take this long.",
-    "block_size": "Tokens in a KV block: a multiple of 16.",
-    "num_gpu_blocks_override": "KV blocks. Default: half of the memory that the weights leave.",
+    "block_size": "The number of tokens in a KV block, which must be a multiple of 16.",
+    "num_gpu_blocks_override": (
+        "The number of KV blocks. Default: those that fill half of the memory left by the weights."
+    ),
     "enable_prefix_caching": "Reuse the KV blocks of prompts that start alike.",
     "speculation": "Draft tokens, and check several in a step. Default: on, except with PyTorch.",
-    "speculative_model": "A smaller model with the same tokenizer, to draft with.",
+    "speculative_model": "The draft model: a smaller model with the same tokenizer.",
     "num_speculative_tokens": "The most tokens to draft for a request in a step.",
     "max_image_tokens": "Shrink larger images to this many tokens.",
-    "allowed_media_domains": "Hosts that images may be fetched from.",
-    "threads": "For each rank. Default: its share of the cores that this process may use.",
+    "allowed_media_domains": "The hosts that images may be fetched from.",
+    "threads": "The number of threads for each rank. Default: its share of the usable cores.",
     "profile": "Whenever the engine falls idle, log where its time went.",
     "backend": "cpu is Treadle's own kernels, and torch is PyTorch. auto follows --device.",
-    "device": "auto, cpu, cuda, xpu, hpu or npu. Default: cpu, or auto with --backend torch.",
-    "graph_mode": "auto is the device's own way; padded only fixes shapes; compile compiles them.",
+    "device": "Use auto, cpu, cuda, xpu, hpu or npu. Default: cpu, or auto with --backend torch.",
+    "graph_mode": (
+        "auto uses the device's default; padded only pads batches to fixed shapes; "
+        "compile also compiles them with torch.compile."
+    ),
     "enforce_eager": "Neither capture graphs nor compile.",
     "skip_warmup": "Compile or capture each shape when a request first needs it.",
-    "fp8_activations": "For an FP8 checkpoint on a device: auto, none, dynamic or static.",
-    "experts": "On a device: auto, masked (all experts take all tokens) or routed.",
-    "gpu_memory_utilization": "The share of a card's memory to use.",
-    "tensor_parallel_size": "Ranks that share the model: processes, or cards.",
+    "fp8_activations": (
+        "How PyTorch scales activations for an FP8 checkpoint: auto, none, dynamic or static."
+    ),
+    "experts": "How PyTorch runs experts: auto, masked (all experts take all tokens) or routed.",
+    "gpu_memory_utilization": "The share of an accelerator's memory to use.",
+    "tensor_parallel_size": "The number of ranks (processes or devices) that share the model.",
     "enable_expert_parallel": "Give each rank whole experts, in place of a part of each.",
     "distributed_executor_backend": "mp starts the ranks on this machine; ray, on a Ray cluster.",
 }
@@ -58,59 +75,81 @@ HELP = {
 
 @dataclass(frozen=True)
 class ModelFlags:
-    name: str
+    """Holds the parsed model flags: which model to load, and how."""
+
+    name: str  # a hub name or a folder
     options: EngineOptions
     chat_template: str | None
 
     def load(self) -> tuple[Frontend, Engine]:
+        """Load the model, and return its frontend and its engine."""
         return load_model(self.name, self.options, self.chat_template)
 
 
-def takes_model(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces a command's first parameter, a ModelFlags, with the flags that make one."""
+def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Decorate a command so that it takes MODEL and a flag for each field of EngineOptions.
+
+    The command's first parameter must be a ModelFlags, which receives their values.
+    """
 
     @functools.wraps(command)
     def wrapper(
         name: str | None, model: str | None, chat_template: str | None, **flags: Any
     ) -> None:
-        if not (chosen := name or model) or (name and model):
+        """Collect the model flags into a ModelFlags, and call the command with it."""
+        model_name = name or model
+        if not model_name or (name and model):
             raise typer.BadParameter("Name one model: a hub name or a folder.", param_hint="MODEL")
         options = EngineOptions(**{option: flags.pop(option) for option in HELP})
-        command(ModelFlags(chosen, options, chat_template), **flags)
+        command(ModelFlags(model_name, options, chat_template), **flags)
 
-    kinds = get_type_hints(EngineOptions)
-    _, *own = inspect.signature(command).parameters.values()
+    field_types = get_type_hints(EngineOptions)
+    _, *command_parameters = inspect.signature(command).parameters.values()
+    model_argument = typer.Argument(metavar="MODEL", help="The model: a hub name or a folder.")
+    template_help = "Replace the model's chat template with this Jinja file or text."
     parameters = [
-        _parameter("name", typer.Argument(metavar="MODEL", help="A hub name or a folder.")),
-        *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own),
-        _parameter("model", _option("The same as MODEL.")),
-        _parameter("chat_template", _option("A Jinja file, or its text, to replace the model's.")),
-        *(_field(field.name, kinds[field.name], field.default) for field in fields(EngineOptions)),
+        _make_parameter("name", model_argument),
+        *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in command_parameters),
+        _make_parameter("model", _model_option("Name the model here, in place of MODEL.")),
+        _make_parameter("chat_template", _model_option(template_help)),
+        *(
+            _make_engine_parameter(field.name, field_types[field.name], field.default)
+            for field in fields(EngineOptions)
+        ),
     ]
+    # Typer reads a command's flags from these two.
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
 
 
-def _field(name: str, kind: Any, default: object) -> inspect.Parameter:
-    if kind == Json | None:
-        return _parameter(name, _option(HELP[name], parser=_json_object, metavar="JSON"), Any)
-    return _parameter(name, _option(HELP[name], envvar=VARIABLES.get(name)), kind, default)
+def _make_engine_parameter(name: str, value_type: Any, default: object) -> inspect.Parameter:
+    """Return the command parameter that makes one field of EngineOptions a flag."""
+    if value_type == Json | None:
+        option = _model_option(HELP[name], parser=_parse_json_object, metavar="JSON")
+        return _make_parameter(name, option, Any)
+    option = _model_option(HELP[name], envvar=ENV_VARS.get(name))
+    return _make_parameter(name, option, value_type, default)
 
 
-def _json_object(text: str) -> Json:
+def _parse_json_object(text: str) -> Json:
+    """Parse a flag's value as a JSON object, or raise typer.BadParameter."""
     try:
         return msgspec.json.decode(text, type=Json)
     except msgspec.DecodeError as error:
         raise typer.BadParameter(f"It must be a JSON object. {error}") from None
 
 
-def _option(help: str, **more: Any) -> Any:
-    return typer.Option(help=help, rich_help_panel="Model", **more)
+def _model_option(help: str, **settings: Any) -> Any:
+    """Return a Typer option that --help lists under "Model"."""
+    return typer.Option(help=help, rich_help_panel="Model", **settings)
 
 
-def _parameter(
-    name: str, info: Any, kind: Any = str | None, default: object = None
+def _make_parameter(
+    name: str, typer_info: Any, value_type: Any = str | None, default: object = None
 ) -> inspect.Parameter:
-    place = inspect.Parameter.KEYWORD_ONLY
-    return inspect.Parameter(name, place, default=default, annotation=Annotated[kind, info])
+    """Return a keyword-only parameter that is annotated with a Typer option or argument."""
+    annotation = Annotated[value_type, typer_info]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+    )

@@ -1,14 +1,20 @@
-"""What vLLM's and FastDeploy's flags and values come to here."""
+"""Lists the flags of vLLM and FastDeploy that Treadle ignores, refuses or translates."""
 
 import re
 from importlib import resources
 
-_SECTIONS = resources.files(__package__).joinpath("foreign_flags.txt").read_text().split("\n\n")
 
-# Flags that mean nothing here, by what follows them: nothing, one value, or several.
-SWITCHES, _SINGLE, LISTS = ({f"--{name}" for name in own.split()[1:]} for own in _SECTIONS)
-SWITCHES |= {name.replace("--", "--no-") for name in SWITCHES}
-IGNORED = SWITCHES | _SINGLE | LISTS
+def _read_ignored_flags() -> list[set[str]]:
+    """Return the flags in each section of foreign_flags.txt, which starts with a [heading]."""
+    text = resources.files(__package__).joinpath("foreign_flags.txt").read_text()
+    return [{f"--{name}" for name in section.split()[1:]} for section in text.split("\n\n")]
+
+
+# The ignored flags are grouped by what follows them: no value, one value, or several.
+IGNORED_SWITCHES, _IGNORED_SINGLE_VALUES, IGNORED_LISTS = _read_ignored_flags()
+IGNORED_SWITCHES |= {name.replace("--", "--no-") for name in IGNORED_SWITCHES}
+IGNORED = IGNORED_SWITCHES | _IGNORED_SINGLE_VALUES | IGNORED_LISTS
+# Each refused flag maps to what ignoring it would do, for the error message.
 REFUSED = {
     **dict.fromkeys(
         (
@@ -24,7 +30,8 @@ REFUSED = {
         ("--middleware", "--ssl-cert-reqs", "--uds"), "change who can reach the server"
     ),
 }
-RENAMED = {
+# Each alias maps to its long flag. Text after a dot is a key in that flag's JSON value.
+ALIASES = {
     "-q": "--quantization",
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
@@ -40,8 +47,9 @@ RENAMED = {
     "--rope-scaling": "--hf-overrides.rope_scaling",
     "--rope-theta": "--hf-overrides.rope_theta",
 }
-# None leaves the flag out. A checkpoint says for itself whether it is FP8.
-_VALUES: dict[str, dict[str, str | None]] = {
+# For each flag, this maps other engines' values to Treadle's. None leaves the flag out.
+# The FP8 methods need no flag, because a checkpoint says for itself whether it is FP8.
+_TRANSLATED_VALUES: dict[str, dict[str, str | None]] = {
     "--quantization": {
         **{"wint8": "int8", "wint4": "int4", "None": None},
         **dict.fromkeys(("fp8", "block_wise_fp8", "compressed-tensors", "inc", "ascend")),
@@ -62,9 +70,16 @@ _VALUES: dict[str, dict[str, str | None]] = {
     "--speculative-model": {"[ngram]": None, "ngram": None},
     "--block-size": {"1": "16", "8": "16"},
 }
+_SIZE_SUFFIXES = {"k": 1e3, "K": 2**10, "m": 1e6, "M": 2**20}
 
 
-def our_value(name: str, value: str) -> str | None:
-    if name.startswith("--max-") and (size := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", value)):
-        return str(int(float(size[1]) * {"k": 1e3, "K": 2**10, "m": 1e6, "M": 2**20}[size[2]]))
-    return _VALUES.get(name, {}).get(value, value)
+def translate_value(flag_name: str, value: str) -> str | None:
+    """Return Treadle's equivalent of a flag's value, or None if the flag should be left out.
+
+    A size such as 32K is expanded for the --max-* flags. Any other value is returned unchanged.
+    """
+    size = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", value)
+    if size and flag_name.startswith("--max-"):
+        number, suffix = size.groups()
+        return str(int(float(number) * _SIZE_SUFFIXES[suffix]))
+    return _TRANSLATED_VALUES.get(flag_name, {}).get(value, value)

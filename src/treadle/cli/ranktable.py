@@ -1,3 +1,5 @@
+"""Defines `treadle ranktable`, which writes a rank table in Ascend's format."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -11,15 +13,27 @@ from treadle.kv_transfer.rank_table import RankTable
 def ranktable(
     servers: Annotated[
         list[str],
-        Argument(metavar="SERVER=ADDRESS,...", help="A host's address, and its devices' in order."),
+        Argument(
+            metavar="SERVER=ADDRESS,...",
+            help="Each server's IP address, and then its devices' addresses in order.",
+        ),
     ],
-    prefill_device_cnt: Annotated[int, Option(min=0, help="The first devices read prompts.")],
-    decode_device_cnt: Annotated[int, Option(min=0, help="The next ones answer.")],
-    output: Annotated[Path, Option(help="A new file.")] = Path("ranktable.json"),
+    prefill_device_cnt: Annotated[
+        int, Option(min=0, help="Give this many of the first devices to prefill.")
+    ],
+    decode_device_cnt: Annotated[
+        int, Option(min=0, help="Give this many of the next devices to decode.")
+    ],
+    output: Annotated[Path, Option(help="The file to write, which must not exist.")] = Path(
+        "ranktable.json"
+    ),
 ) -> None:
     """Write a rank table for --rank-table."""
-    pairs = [own.replace(" ", "").partition("=")[::2] for own in servers]
-    devices = {host: listed.split(",") for host, listed in pairs if listed}
+    devices = {}
+    for server in servers:
+        host, _, addresses = server.replace(" ", "").partition("=")
+        if addresses:
+            devices[host] = addresses.split(",")
     if len(devices) < len(servers):
         raise TreadleError("Give each server once, as SERVER=ADDRESS,ADDRESS...")
     try:

@@ -1,3 +1,5 @@
+"""Defines `treadle selftest`, which checks a PyTorch device against the CPU kernels."""
+
 import platform
 from importlib import metadata
 from typing import Annotated
@@ -11,11 +13,13 @@ from treadle.errors import TreadleError
 
 
 def selftest(
-    device: Annotated[str, Option(help="auto, cpu, cuda, xpu, hpu or npu.")] = "auto",
+    device: Annotated[
+        str, Option(help="The device to check: auto, cpu, cuda, xpu, hpu or npu.")
+    ] = "auto",
     dtype: Annotated[str, Option(help=HELP["dtype"])] = "auto",
     graph_mode: Annotated[str, Option(help=HELP["graph_mode"])] = "auto",
     enforce_eager: Annotated[bool, Option(help=HELP["enforce_eager"])] = False,
-    only: Annotated[str, Option(help="Run the checks whose names hold this.")] = "",
+    only: Annotated[str, Option(help="Run only the checks whose names contain this text.")] = "",
 ) -> None:
     """Check a PyTorch device against the CPU kernels, and print a report. It needs no model."""
     from treadle.selftest.checks import run_checks
@@ -27,18 +31,20 @@ def selftest(
         graph_mode=graph_mode,
         enforce_eager=enforce_eager,
     )
-    described = choose_backend(options).describe()
+    description = choose_backend(options).describe()
     versions = f"Treadle {metadata.version('treadle')}, Python {platform.python_version()}"
     print(f"{versions}, {platform.platform()}")
-    print(f"Device: {described}\n\n{'':40}{'error':>9}{'allowed':>9}{'step ms':>9}")
-    count = failed = 0
-    for own in run_checks(options, only):
-        figures = f"{own.error:9.5f}{own.tolerance:9.3f}{own.milliseconds:9.2f}"
-        verdict = "ok" if own.passed else f"FAILED {own.failure}"
-        print(f"{own.name:40}{figures}  {verdict}", flush=True)
-        count, failed = count + 1, failed + (not own.passed)
-    if failed or not count:
-        raise TreadleError(
-            f"{failed} of {count} checks failed." if count else f"No check is named {only!r}."
-        )
-    print(f"\nAll {count} checks passed.")
+    print(f"Device: {description}\n\n{'':40}{'error':>9}{'allowed':>9}{'step ms':>9}")
+    num_checks = num_failed = 0
+    for check in run_checks(options, only):
+        figures = f"{check.error:9.5f}{check.tolerance:9.3f}{check.milliseconds:9.2f}"
+        verdict = "ok" if check.passed else f"FAILED {check.failure}"
+        print(f"{check.name:40}{figures}  {verdict}", flush=True)
+        num_checks += 1
+        if not check.passed:
+            num_failed += 1
+    if not num_checks:
+        raise TreadleError(f"No check is named {only!r}.")
+    if num_failed:
+        raise TreadleError(f"{num_failed} of {num_checks} checks failed.")
+    print(f"\nAll {num_checks} checks passed.")

@@ -1,3 +1,5 @@
+"""Defines `treadle serve`, which loads a model and serves it over HTTP."""
+
 import gc
 import logging
 import signal
@@ -11,7 +13,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from treadle.cli.flags import ModelFlags, takes_model
+from treadle.cli.flags import ModelFlags, with_model_flags
 from treadle.engine.core import EngineCore
 from treadle.errors import TreadleError
 from treadle.frontend import Frontend
@@ -22,92 +24,129 @@ from treadle.server.options import ServerOptions
 log = logging.getLogger(__name__)
 
 DEFAULTS = ServerOptions()
-Names = list[str] | None
+StringList = list[str] | None
 
 
-class Role(StrEnum):
+class KVRole(StrEnum):
+    """Says whether an instance sends KV blocks (prefill), receives them (decode), or does both."""
+
     prefill = "prefill"
     decode = "decode"
     both = "both"
 
 
-def _scaling(help: str, **more: Any) -> Any:
-    return Option(help=help, rich_help_panel="Scaling out", **more)
+def _scaling_option(help: str, **settings: Any) -> Any:
+    """Return a Typer option that --help lists under "Scaling out"."""
+    return Option(help=help, rich_help_panel="Scaling out", **settings)
 
 
-@takes_model
+@with_model_flags
 def serve(
     model: ModelFlags,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     # Not TREADLE_PORT, which Kubernetes sets to a URL where a service is called treadle.
     port: Annotated[
-        int, Option(min=0, max=65535, envvar="TREADLE_HTTP_PORT", help="0 takes any free port.")
+        int,
+        Option(
+            min=0,
+            max=65535,
+            envvar="TREADLE_HTTP_PORT",
+            help="The port to listen on. 0 takes any free port.",
+        ),
     ] = 8000,
     metrics_port: Annotated[
-        int | None, Option(min=0, max=65535, help="Another port, with /metrics and /health only.")
+        int | None, Option(min=0, max=65535, help="Also serve /metrics and /health on this port.")
     ] = None,
     served_model_name: Annotated[
-        Names, Option(help="The model's names in the API. Default: MODEL.")
+        StringList, Option(help="The model's names in the API. Default: MODEL.")
     ] = None,
     api_key: Annotated[
-        Names,
-        Option(envvar=["TREADLE_API_KEY", "VLLM_API_KEY"], help="Requests must bear one of these."),
+        StringList,
+        Option(
+            envvar=["TREADLE_API_KEY", "VLLM_API_KEY"],
+            help="Require one of these keys as a bearer token.",
+        ),
     ] = None,
-    allowed_origins: Annotated[Names, Option(help="Turns CORS on, for these origins.")] = None,
-    allowed_methods: Annotated[Names, Option(help="For CORS. Default: all.")] = None,
-    allowed_headers: Annotated[Names, Option(help="For CORS. Default: all.")] = None,
-    allow_credentials: Annotated[bool, Option(help="For CORS.")] = False,
-    ssl_certfile: Annotated[Path | None, Option(help="Serve HTTPS, with this chain.")] = None,
-    ssl_keyfile: Annotated[Path | None, Option(help="Its key, unless the chain holds it.")] = None,
+    allowed_origins: Annotated[StringList, Option(help="Turn CORS on, for these origins.")] = None,
+    allowed_methods: Annotated[
+        StringList, Option(help="The HTTP methods that CORS allows. Default: all.")
+    ] = None,
+    allowed_headers: Annotated[
+        StringList, Option(help="The request headers that CORS allows. Default: all.")
+    ] = None,
+    allow_credentials: Annotated[bool, Option(help="Let CORS requests carry credentials.")] = False,
+    ssl_certfile: Annotated[
+        Path | None, Option(help="Serve HTTPS, with this certificate chain.")
+    ] = None,
+    ssl_keyfile: Annotated[
+        Path | None, Option(help="The private key, unless --ssl-certfile holds it.")
+    ] = None,
     root_path: Annotated[str, Option(help="The prefix that a proxy strips from paths.")] = "",
     max_num_queued_reqs: Annotated[
-        int, Option(min=1, help="The most choices, waiting or running. More get a 429.")
+        int, Option(min=1, help="The most choices that may wait or run. More get a 429.")
     ] = DEFAULTS.max_num_queued_reqs,
     max_num_queued_tokens: Annotated[
-        int, Option(min=1, help="The most tokens in their prompts.")
+        int, Option(min=1, help="The most prompt tokens that may wait or run. More get a 429.")
     ] = DEFAULTS.max_num_queued_tokens,
     step_timeout: Annotated[
-        float, Option(min=1, help="Seconds in one step after which the engine counts as stuck.")
+        float, Option(min=1, help="Count the engine as stuck after this many seconds in one step.")
     ] = DEFAULTS.step_timeout,
     shutdown_timeout: Annotated[
-        int, Option(min=0, help="Seconds that requests get to finish after SIGTERM.")
+        int, Option(min=0, help="Give requests this many seconds to finish after SIGTERM.")
     ] = 25,
     prompt_cache_dir: Annotated[
         str | None, Option(help="Keep prompts' KV blocks in this folder, across restarts.")
     ] = None,
     prompt_cache_size: Annotated[
-        float, Option(min=0.001, max=2**20, help="The most GiB to keep there.")
+        float, Option(min=0.001, max=2**20, help="The most GiB to keep in --prompt-cache-dir.")
     ] = KVTransferOptions.prompt_cache_size,
     data_parallel_size: Annotated[
-        int, _scaling("Engines behind the one port.", min=1, max=256)
+        int, _scaling_option("The number of engine replicas behind the one port.", min=1, max=256)
     ] = 1,
-    kv_role: Annotated[Role | None, _scaling("Hand prompts' KV blocks over, or take them.")] = None,
+    kv_role: Annotated[
+        KVRole | None,
+        _scaling_option("Send prompts' KV blocks (prefill), receive them (decode), or both."),
+    ] = None,
     kv_host: Annotated[
-        str | None, _scaling("The address that peers fetch blocks from. Default: 127.0.0.1.")
+        str | None, _scaling_option("The address that peers fetch blocks from. Default: 127.0.0.1.")
     ] = None,
     kv_port: Annotated[
-        int, _scaling("The first replica's port for that. 0 takes any.", min=0, max=65535)
+        int,
+        _scaling_option(
+            "The port on which the first replica offers blocks. 0 takes any free port.",
+            min=0,
+            max=65535,
+        ),
     ] = 0,
     kv_peers: Annotated[
-        Names, _scaling("Addresses or networks to fetch blocks from. Default: loopback.")
+        StringList,
+        _scaling_option("Fetch blocks only from these addresses or networks. Default: loopback."),
     ] = None,
     kv_lease: Annotated[
-        float, _scaling("Seconds for which blocks are held for a peer.", min=0)
+        float, _scaling_option("Hold blocks for a peer for this many seconds.", min=0)
     ] = KVTransferOptions.kv_lease,
     kv_timeout: Annotated[
         float,
-        _scaling("Seconds to wait for a peer, before computing its blocks.", min=0.01, max=3600),
+        _scaling_option(
+            "Wait this many seconds for a peer, and then compute its blocks here.",
+            min=0.01,
+            max=3600,
+        ),
     ] = KVTransferOptions.kv_timeout,
     rank_table: Annotated[
         str | None,
-        _scaling("Devices' addresses.", envvar="DISAGGREGATED_PREFILL_RANK_TABLE_PATH"),
+        _scaling_option(
+            "Read the servers' and devices' addresses from this Ascend rank table.",
+            envvar="DISAGGREGATED_PREFILL_RANK_TABLE_PATH",
+        ),
     ] = None,
 ) -> None:
     """Serve a model over the OpenAI API.
 
     Launch lines for vLLM and FastDeploy work too, as does --config FILE.yaml.
     """
-    # This ends a load. uvicorn has its own handler, and raises the signal again after draining.
+    # This handler stops a model that is loading. While it serves, uvicorn installs its own, and
+    # raises the signal again once the requests have drained.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     from treadle.server.app import create_app
     from treadle.server.listener import Server, allow_many_connections, listen
@@ -139,44 +178,52 @@ def serve(
     if not kv_role and (kv_host or kv_port or kv_peers or rank_table):
         log.warning("Without --kv-role, the rank table and the other --kv flags are ignored")
     allow_many_connections()
-    wanted = [port] if metrics_port is None or metrics_port == port != 0 else [port, metrics_port]
-    with ExitStack() as stack:  # first, so that a busy port costs no load
-        sockets = [stack.enter_context(listen(host, own)) for own in wanted]
-        port, *other = (own.getsockname()[1] for own in sockets)
-        frontend, core = _load(model, kv_options, data_parallel_size, step_timeout)
+    ports = [port]
+    if metrics_port is not None and (metrics_port != port or port == 0):
+        ports.append(metrics_port)
+    with ExitStack() as stack:
+        # The ports are bound first, so that a busy one is reported before the model loads.
+        sockets = [stack.enter_context(listen(host, number)) for number in ports]
+        bound_port = sockets[0].getsockname()[1]
+        bound_metrics_port = sockets[1].getsockname()[1] if len(sockets) > 1 else None
+        frontend, core = _load_core(model, kv_options, data_parallel_size, step_timeout)
         names = served_model_name or [model.name]
         server = Server(
             create_app(frontend, core, names, options),
             shutdown_timeout,
-            *other,
+            bound_metrics_port,
             ssl_certfile=ssl_certfile,
             ssl_keyfile=ssl_keyfile,
             root_path=root_path,
         )
         gc.freeze()  # or a full collection would walk everything loaded so far, in mid-stream
-        origin = f"http{'s' * bool(ssl_certfile)}://{f'[{host}]' if ':' in host else host}"
-        if other:
-            log.info("Metrics at %s:%d/metrics", origin, other[0])
-        log.info("Serving %s at %s:%d/v1, with a page at /", names[0], origin, port)
+        scheme = "https" if ssl_certfile else "http"
+        origin = f"{scheme}://[{host}]" if ":" in host else f"{scheme}://{host}"
+        if bound_metrics_port is not None:
+            log.info("Metrics at %s:%d/metrics", origin, bound_metrics_port)
+        log.info("Serving %s at %s:%d/v1, with a page at /", names[0], origin, bound_port)
         server.run(sockets)
 
 
-def _load(
+def _load_core(
     model: ModelFlags, kv_options: KVTransferOptions, num_replicas: int, step_timeout: float
 ) -> tuple[Frontend, EngineCore]:
-    given = model.name, model.options, model.chat_template, kv_options
+    """Load the model as one engine or as a pool of replicas, and return it with its frontend."""
     if num_replicas == 1:
-        return load_engine_core(*given)
+        return load_engine_core(model.name, model.options, model.chat_template, kv_options)
     from treadle.replicas.pool import load_replicas
 
-    return load_replicas(*given, num_replicas, step_timeout)
+    return load_replicas(
+        model.name, model.options, model.chat_template, kv_options, num_replicas, step_timeout
+    )
 
 
-def _check_certificate(chain: Path | None, key: Path | None) -> None:
-    if key and not chain:
+def _check_certificate(certfile: Path | None, keyfile: Path | None) -> None:
+    """Raise TreadleError if the TLS certificate and its key cannot be loaded. Both may be None."""
+    if keyfile and not certfile:
         raise TreadleError("--ssl-keyfile needs --ssl-certfile.")
     try:
-        if chain:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(chain, key)
+        if certfile:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certfile, keyfile)
     except OSError as error:
         raise TreadleError(f"Cannot use --ssl-certfile and --ssl-keyfile: {error}.") from None

@@ -1,1 +1,1 @@
-"""Measuring a model's quality and a server's speed."""
+"""Measures a model's quality and a server's speed."""

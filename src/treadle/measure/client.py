@@ -1,4 +1,4 @@
-"""A small client for any OpenAI-compatible server."""
+"""Provides a small HTTP client for any OpenAI-compatible server."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from treadle.errors import TreadleError
 
-TIMEOUT = 900  # seconds of silence: a CPU can take minutes over a queue of long prompts
+TIMEOUT_SECONDS = 900  # of silence. A CPU can take minutes over a queue of long prompts.
 
 
 class ServerError(TreadleError):
@@ -20,7 +20,11 @@ class ServerError(TreadleError):
 
 
 class Client:
-    """`address` is a port on this machine, HOST:PORT, or a URL with or without its /v1."""
+    """Sends requests to one OpenAI-compatible server. Every failure raises ServerError.
+
+    `address` is a port on this machine, HOST:PORT, or a URL with or without its /v1. A loopback
+    address bypasses any proxy, and the API key is never sent on to the target of a redirect.
+    """
 
     def __init__(self, address: str, api_key: str | None = None) -> None:
         url = f"127.0.0.1:{address}" if address.isdigit() else address.rstrip("/")
@@ -36,25 +40,27 @@ class Client:
         except ValueError:
             raise ServerError(f"{address!r} is neither a port nor an http address.") from None
         self.url = url if parts.path else f"{url}/v1"
-        local = re.fullmatch(r"localhost|127\.[\d.]+|::1", parts.hostname or "")
+        is_loopback = re.fullmatch(r"localhost|127\.[\d.]+|::1", parts.hostname or "")
         self._opener = urllib.request.build_opener(
-            urllib.request.ProxyHandler({} if local else None)
+            urllib.request.ProxyHandler({} if is_loopback else None)
         )
         self._api_key = api_key
 
-    def first_model(self) -> str:
-        with self._open("/models") as reply:
+    def fetch_default_model(self) -> str:
+        """Return the name of the first model that the server lists."""
+        with self._request("/models") as reply:
             return str(json.load(reply)["data"][0]["id"])
 
     def answer(self, route: str, body: dict[str, Any]) -> tuple[str, str]:
-        """The first choice's text, and why it ended."""
-        with self._open(route, body) as reply:
+        """Post a request, and return the text and the finish reason of its first choice."""
+        with self._request(route, body) as reply:
             choice = json.load(reply)["choices"][0]
             text = choice["message"]["content"] if "message" in choice else choice["text"]
             return str(text or ""), str(choice.get("finish_reason"))
 
     def stream(self, route: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        with self._open(route, body | {"stream": True}) as reply:
+        """Post a streaming request, and yield each of its server-sent events as parsed JSON."""
+        with self._request(route, body | {"stream": True}) as reply:
             for line in reply:
                 if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
                     continue
@@ -64,13 +70,18 @@ class Client:
                 yield event
 
     @contextmanager
-    def _open(self, route: str, body: dict[str, Any] | None = None) -> Iterator[HTTPResponse]:
-        url, data = self.url + route, json.dumps(body).encode() if body else None
+    def _request(self, route: str, body: dict[str, Any] | None = None) -> Iterator[HTTPResponse]:
+        """Send a GET, or a POST if there is a body, and yield the open response.
+
+        An error in reading or parsing it, inside the caller's block, also becomes ServerError.
+        """
+        url = self.url + route
+        data = json.dumps(body).encode() if body else None
         request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
         if self._api_key:
             request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
         try:
-            with self._opener.open(request, timeout=TIMEOUT) as reply:
+            with self._opener.open(request, timeout=TIMEOUT_SECONDS) as reply:
                 yield reply
         except HTTPError as error:
             text = error.read(300).decode(errors="replace")

@@ -1,4 +1,4 @@
-"""Draws a sweep of concurrency. Needs the `plot` extra."""
+"""Plots the results of `treadle bench`. It needs matplotlib, from the `plot` extra."""
 
 from pathlib import Path
 
@@ -6,8 +6,9 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-from treadle.measure.speed import Result
+from treadle.measure.speed import BenchResult
 
+# Each panel's title maps to the fields of BenchResult that hold its median and its p99.
 PANELS = {
     "Tokens per second": ("tokens_per_second", None),
     "First token, ms": ("first_token_ms_median", "first_token_ms_p99"),
@@ -16,22 +17,25 @@ PANELS = {
 
 
 @matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"})
-def draw(results: list[Result], path: Path) -> None:
+def plot_results(results: list[BenchResult], path: Path) -> None:
+    """Save a figure of each server's throughput and latencies against the number of clients."""
     figure = Figure(figsize=(11, 3.6), layout="constrained")
     servers = list(dict.fromkeys(result.server for result in results))
-    levels = sorted({result.concurrency for result in results})
-    for axes, (title, (median, worst)) in zip(figure.subplots(1, 3), PANELS.items(), strict=True):
+    concurrencies = sorted({result.concurrency for result in results})
+    for axes, title in zip(figure.subplots(1, 3), PANELS, strict=True):
+        median_field, p99_field = PANELS[title]
         for index, server in enumerate(servers):
-            own = [result for result in results if result.server == server]
-            for field, style in ((median, "o-"), (worst, ":")):
+            server_results = [result for result in results if result.server == server]
+            for field, style in ((median_field, "o-"), (p99_field, ":")):
                 if field:
-                    axes.plot(levels, [getattr(r, field) for r in own], style, color=f"C{index}")
+                    values = [getattr(result, field) for result in server_results]
+                    axes.plot(concurrencies, values, style, color=f"C{index}")
         axes.set_xscale("log")
-        axes.set_xticks(levels, map(str, levels))
+        axes.set_xticks(concurrencies, map(str, concurrencies))
         axes.set_xticks([], minor=True)
         axes.set(title=title, xlabel="Clients")
         axes.grid(alpha=0.3)
-        if worst:
+        if p99_field:
             axes.set(yscale="log", title=f"{title} (dotted: p99)")
             axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
             axes.yaxis.set_minor_formatter(NullFormatter())
