@@ -7,17 +7,22 @@ from treadle.checkpoint.config import Config
 from treadle.layers.linear import Linear
 from treadle.layers.norm import RMSNorm
 from treadle.layers.scope import Scope
-from treadle.layers.shard import scaled
+from treadle.layers.shard import head_features
 
 
 class Attention:
-    """Grouped-query attention."""
+    """An AttentionLayer that computes grouped-query attention over this rank's heads.
+
+    `qk_norm` normalises each query and key head. `adjacent_rope` rotates neighbouring values
+    together, instead of the two halves of a head. `window` is a sliding window in tokens, and
+    `scale` multiplies the scores in place of 1 / sqrt(head_dim).
+    """
 
     def __init__(
         self,
         config: Config,
         scope: Scope,
-        layer: int,
+        layer_index: int,
         *,
         qkv_bias: bool = False,
         output_bias: bool = False,
@@ -26,37 +31,55 @@ class Attention:
         window: int | None = None,
         scale: float | None = None,
     ) -> None:
-        hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
-        kv_heads = config.size("num_key_value_heads", heads)
-        if heads % kv_heads:
+        hidden_size = config.size("hidden_size")
+        num_heads = config.size("num_attention_heads")
+        num_kv_heads = config.size("num_key_value_heads", num_heads)
+        if num_heads % num_kv_heads:
             raise config.error("num_attention_heads must be a multiple of num_key_value_heads")
-        if not config.has("head_dim") and hidden % heads:
+        if not config.has("head_dim") and hidden_size % num_heads:
             raise config.error("hidden_size must be a multiple of num_attention_heads")
-        self.rope_dim = size = config.size("head_dim", hidden // heads)
-        own_heads, own_kv = scope.shard.heads(heads, kv_heads)
-        self.cache_shape, self.total_kv_heads = CacheShape(1, len(own_kv), size), kv_heads
+        head_dim = config.size("head_dim", hidden_size // num_heads)
+        local_heads, local_kv_heads = scope.shard.partition_heads(num_heads, num_kv_heads)
+        self.cache_shape = CacheShape(1, len(local_kv_heads), head_dim)
+        self.total_kv_heads = num_kv_heads
+        self.rope_dim = head_dim
         self.adjacent_rope = adjacent_rope
-        self.layer, self.window, self.scale = layer, window, scale or size**-0.5
+        self.layer_index = layer_index
+        self.window = window
+        self.scale = scale or head_dim**-0.5
 
         scope /= "self_attn"
-        own = [scaled(run, size) for run in (own_heads, own_kv, own_kv)]
-        self.widths = [len(run) for run in own]
-        parts = {"q_proj": heads * size, "k_proj": kv_heads * size, "v_proj": kv_heads * size}
-        self.qkv = Linear(
-            scope, parts, hidden, Split.COLUMN, bias=qkv_bias, precision=Precision.HIGH, own=own
+        q_size, kv_size = num_heads * head_dim, num_kv_heads * head_dim
+        q_range = head_features(local_heads, head_dim)
+        kv_range = head_features(local_kv_heads, head_dim)
+        self.qkv_sizes = [len(q_range), len(kv_range), len(kv_range)]
+        self.qkv_proj = Linear(
+            scope,
+            {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size},
+            hidden_size,
+            Split.COLUMN,
+            bias=qkv_bias,
+            precision=Precision.HIGH,
+            shard_ranges=[q_range, kv_range, kv_range],
         )
-        self.q_norm = RMSNorm(config, scope, "q_norm", size) if qk_norm else None
-        self.k_norm = RMSNorm(config, scope, "k_norm", size) if qk_norm else None
+        self.q_norm = RMSNorm(config, scope, "q_norm", head_dim) if qk_norm else None
+        self.k_norm = RMSNorm(config, scope, "k_norm", head_dim) if qk_norm else None
         self.o_proj = Linear(
-            scope, {"o_proj": hidden}, heads * size, Split.ROW, bias=output_bias, own=own[:1]
+            scope,
+            {"o_proj": hidden_size},
+            q_size,
+            Split.ROW,
+            bias=output_bias,
+            shard_ranges=[q_range],
         )
 
     def __call__(self, ops: Ops[T], x: T, cos_sin: T) -> T:
-        queries, keys, values = ops.split(self.qkv(ops, x), self.widths)
+        queries, keys, values = ops.split(self.qkv_proj(ops, x), self.qkv_sizes)
         if self.q_norm and self.k_norm:
             queries, keys = self.q_norm(ops, queries), self.k_norm(ops, keys)
-        queries, keys = (ops.rope(part, cos_sin, self.adjacent_rope) for part in (queries, keys))
-        return ops.attention(queries, keys, values, self.layer, self.scale, self.window)
+        queries = ops.rope(queries, cos_sin, self.adjacent_rope)
+        keys = ops.rope(keys, cos_sin, self.adjacent_rope)
+        return ops.attention(queries, keys, values, self.layer_index, self.scale, self.window)
 
     def output(self, ops: Ops[T], x: T) -> T:
         return self.o_proj(ops, x)

@@ -1,7 +1,4 @@
-"""Defines the interfaces that a decoder expects of its layers.
-
-Building a layer declares its weights, and calling it computes.
-"""
+"""Defines the interfaces that a decoder expects of its layers."""
 
 from typing import Protocol
 
@@ -10,16 +7,24 @@ from treadle.backends.ops import Ops, T
 
 
 class Layer(Protocol):
-    def __call__(self, ops: Ops[T], x: T) -> T: ...
+    """The feed-forward half of a decoder layer: an MLP, or a mixture of experts."""
+
+    def __call__(self, ops: Ops[T], x: T) -> T:
+        """Return this rank's term of the layer's output. The caller sums it over the ranks."""
 
 
 class AttentionLayer(Protocol):
-    """Its caller applies `output`, perhaps to fewer rows."""
+    """The attention half of a decoder layer.
+
+    The output projection is a separate call, so that the caller may apply it to fewer rows.
+    """
 
     cache_shape: CacheShape  # of this layer alone
-    total_kv_heads: int  # of all the ranks, without the copies
-    rope_dim: int
+    total_kv_heads: int  # over all ranks, counting a replicated head once
+    rope_dim: int  # how many values of each head rope rotates
 
-    def __call__(self, ops: Ops[T], x: T, cos_sin: T) -> T: ...
+    def __call__(self, ops: Ops[T], x: T, cos_sin: T) -> T:
+        """Cache the keys and values of `x`, attend, and return the heads' results side by side."""
 
-    def output(self, ops: Ops[T], x: T) -> T: ...
+    def output(self, ops: Ops[T], x: T) -> T:
+        """Project the heads' results to the hidden size. The caller sums it over the ranks."""

@@ -1,4 +1,4 @@
-"""The decoder-only transformer that every family fills with its own layers."""
+"""Defines the decoder-only transformer, which each family fills with its choice of layers."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,43 +18,68 @@ from treadle.layers.vision import VisionTower
 
 MAX_LAYERS = 1024
 
+# Takes a decoder layer's scope and index, and returns its attention and its MLP.
 BuildLayer = Callable[[Scope, int], tuple[AttentionLayer, Layer]]
 
 
 class MTPSpec(NamedTuple):
-    """Where a family's checkpoints may have a multi-token-prediction layer."""
+    """Says how to build a family's multi-token-prediction layer, if a checkpoint has one.
+
+    The strings are the names of its modules in the checkpoint.
+    """
 
     build_layer: BuildLayer
-    block: str
+    decoder_layer: str
     embedding_norm: str
-    state_norm: str
+    hidden_norm: str
     projection: str
     final_norm: str
 
 
 class DecoderLayer:
+    """One transformer layer: attention and then an MLP, each with a pre-norm and a residual."""
+
     def __init__(
-        self, config: Config, scope: Scope, index: int, build: BuildLayer, scale: float = 1.0
+        self,
+        config: Config,
+        scope: Scope,
+        index: int,
+        build_layer: BuildLayer,
+        residual_scale: float = 1.0,
     ) -> None:
-        hidden = config.size("hidden_size")
-        self.attention_norm = RMSNorm(config, scope, "input_layernorm", hidden)
-        self.mlp_norm = RMSNorm(config, scope, "post_attention_layernorm", hidden)
-        self.attention, self.mlp = build(scope, index)
-        self._shared, self._scale = scope.shard.world_size > 1, scale
+        hidden_size = config.size("hidden_size")
+        self.attention_norm = RMSNorm(config, scope, "input_layernorm", hidden_size)
+        self.mlp_norm = RMSNorm(config, scope, "post_attention_layernorm", hidden_size)
+        self.attention, self.mlp = build_layer(scope, index)
+        self._is_sharded = scope.shard.world_size > 1
+        self._residual_scale = residual_scale
 
-    def __call__(self, ops: Ops[T], x: T, cos_sin: T, *, last: bool) -> T:
-        """The last returns only the selected rows: the others have no more to give to the cache."""
+    def __call__(self, ops: Ops[T], x: T, cos_sin: T, *, is_last: bool) -> T:
+        """Run the layer on the hidden states `x`, and return the new ones.
+
+        The model's last layer returns only the rows that need logits, since the other rows have by
+        then written all their keys and values to the cache.
+        """
         attended = self.attention(ops, self.attention_norm(ops, x), cos_sin)
-        if last:
+        if is_last:
             x, attended = ops.select_rows(x), ops.select_rows(attended)
-        x = self._add(ops, x, self.attention.output(ops, attended))
-        return self._add(ops, x, self.mlp(ops, self.mlp_norm(ops, x)))
+        x = self._add_residual(ops, x, self.attention.output(ops, attended))
+        return self._add_residual(ops, x, self.mlp(ops, self.mlp_norm(ops, x)))
 
-    def _add(self, ops: Ops[T], x: T, update: T) -> T:
-        return ops.add(x, ops.all_reduce(update) if self._shared else update, self._scale)
+    def _add_residual(self, ops: Ops[T], x: T, update: T) -> T:
+        """Sum `update` over the ranks, scale it, and add it to the residual stream `x`."""
+        if self._is_sharded:
+            update = ops.all_reduce(update)
+        return ops.add(x, update, self._residual_scale)
 
 
 class Decoder:
+    """A decoder-only transformer, or one rank's shard of it: embedding, layers, norm and head.
+
+    `build_layer` is called once for each layer. Afterwards `weights` lists all that a backend must
+    load, and `unused_prefixes` names the layers that a checkpoint may hold beyond those.
+    """
+
     def __init__(
         self,
         config: Config,
@@ -67,8 +92,11 @@ class Decoder:
         mtp_spec: MTPSpec | None = None,
         shard: ShardSpec = UNSHARDED,
     ) -> None:
-        self.config, self.shard, self.mtp_spec = config, shard, mtp_spec
-        self.sharded: Callable[..., Decoder] = partial(  # takes `shard`
+        self.config = config
+        self.shard = shard
+        self.mtp_spec = mtp_spec
+        # sharded(shard=...) builds the same model again, as one rank's part of it.
+        self.sharded: Callable[..., Decoder] = partial(
             Decoder,
             config,
             build_layer,
@@ -80,63 +108,73 @@ class Decoder:
         )
         if (activation := config.get("hidden_act", str, "silu")) not in ("silu", "swish"):
             raise config.error(f"hidden_act {activation!r} is not supported. Treadle runs silu")
-        self.vocab_size = vocab = config.size("vocab_size")
-        self.hidden_size = hidden = config.size("hidden_size")
+        self.vocab_size = config.size("vocab_size")
+        self.hidden_size = config.size("hidden_size")
         self.context_length = context_length(config)
         self.embedding_scale = embedding_scale
         self.logit_scale = logit_scale
 
         root = Scope(shard=shard)
         self.weights = root.weights
-        self.vocab_widths = [len(shard.partition(vocab, rank)) for rank in range(shard.world_size)]
-
-        def table(name: str) -> Matrix:
-            [rows], own = root.stack({name: vocab}, hidden), shard.partition(vocab)
-            stack, first = (
-                (rows.shard(own, Split.COLUMN),),
-                own.start if shard.world_size > 1 else None,
-            )
-            return root.declare(
-                Matrix((stack,), Split.COLUMN, False, Precision.HIGH, shard_start=first)
-            )
-
-        self.embedding = table("model.embed_tokens")
+        self.vocab_shard_sizes = [
+            len(shard.partition(self.vocab_size, rank)) for rank in range(shard.world_size)
+        ]
+        self.embedding = self._declare_vocab_matrix(root, "model.embed_tokens")
+        num_layers = config.size("num_hidden_layers", maximum=MAX_LAYERS)
         self.blocks = [
             DecoderLayer(config, root / "model.layers" / index, index, build_layer, residual_scale)
-            for index in range(config.size("num_hidden_layers", maximum=MAX_LAYERS))
+            for index in range(num_layers)
         ]
-        self.norm = RMSNorm(config, root, "model.norm", hidden)
+        self.norm = RMSNorm(config, root, "model.norm", self.hidden_size)
         self.lm_head = self.embedding
         if not config.flag("tie_word_embeddings"):
-            self.lm_head = table("lm_head")
+            self.lm_head = self._declare_vocab_matrix(root, "lm_head")
 
-        # The first rank encodes the images, alone.
-        self.vision = (
-            build_vision(Scope("", [] if shard.rank else self.weights)) if build_vision else None
-        )
+        # Rank 0 alone encodes images, so the other ranks leave the tower out of their weights.
+        vision_scope = Scope(weights=self.weights if shard.rank == 0 else [])
+        self.vision = build_vision(vision_scope) if build_vision else None
 
-        attention, count = self.blocks[0].attention, len(self.blocks)
+        attention = self.blocks[0].attention
         self.total_kv_heads = attention.total_kv_heads
         self.rope = build_rope(config, attention.rope_dim)
-        routed = any(isinstance(block.mlp, MixtureOfExperts) for block in self.blocks)
-        self.cache_shape = replace(attention.cache_shape, num_layers=count, high_precision=routed)
-        # Layers for drafting further tokens follow the model's own in the checkpoint.
-        drafting = range(count, count + min(config.count("num_nextn_predict_layers"), MAX_LAYERS))
-        self.unused_prefixes = tuple(f"model.layers.{index}." for index in drafting)
-
-    def embed(self, ops: Ops[T]) -> T:
-        x = ops.embed(self.embedding)
-        return ops.scale(
-            ops.all_reduce(x) if self.shard.world_size > 1 else x, self.embedding_scale
+        has_experts = any(isinstance(block.mlp, MixtureOfExperts) for block in self.blocks)
+        self.cache_shape = replace(
+            attention.cache_shape, num_layers=num_layers, high_precision=has_experts
+        )
+        # Multi-token-prediction layers follow the model's layers in the checkpoint.
+        num_mtp_layers = min(config.count("num_nextn_predict_layers"), MAX_LAYERS)
+        self.unused_prefixes = tuple(
+            f"model.layers.{num_layers + index}." for index in range(num_mtp_layers)
         )
 
+    def embed(self, ops: Ops[T]) -> T:
+        """Return the scaled embedding of each token in the batch."""
+        x = ops.embed(self.embedding)
+        if self.shard.world_size > 1:
+            x = ops.all_reduce(x)
+        return ops.scale(x, self.embedding_scale)
+
     def trunk(self, ops: Ops[T]) -> T:
-        """The final hidden states of the batch's selected rows."""
-        x, cos_sin = self.embed(ops), ops.rope_cos_sin(self.rope)
+        """Run all the layers, and return the final hidden states of the rows that need logits."""
+        x = self.embed(ops)
+        cos_sin = ops.rope_cos_sin(self.rope)
         for block in self.blocks:
-            x = block(ops, x, cos_sin, last=block is self.blocks[-1])
+            x = block(ops, x, cos_sin, is_last=block is self.blocks[-1])
         return self.norm(ops, x)
 
-    def head(self, ops: Ops[T], hidden: T) -> T:
-        logits = ops.linear(ops.scale(hidden, self.logit_scale), self.lm_head)
-        return ops.all_gather(logits, self.vocab_widths) if self.shard.world_size > 1 else logits
+    def head(self, ops: Ops[T], hidden_states: T) -> T:
+        """Return the logits for final hidden states. Among ranks, only rank 0's are valid."""
+        logits = ops.linear(ops.scale(hidden_states, self.logit_scale), self.lm_head)
+        if self.shard.world_size > 1:
+            return ops.all_gather(logits, self.vocab_shard_sizes)
+        return logits
+
+    def _declare_vocab_matrix(self, root: Scope, name: str) -> Matrix:
+        """Declare this rank's rows of an embedding table or a head, which has a row per token."""
+        [all_rows] = root.stack({name: self.vocab_size}, self.hidden_size)
+        local_tokens = self.shard.partition(self.vocab_size)
+        parts = (all_rows.shard(local_tokens, Split.COLUMN),)
+        shard_start = local_tokens.start if self.shard.world_size > 1 else None
+        return root.declare(
+            Matrix((parts,), Split.COLUMN, precision=Precision.HIGH, shard_start=shard_start)
+        )

@@ -1,5 +1,8 @@
-"""Multi-head latent attention, always in the absorbed form, so that prompts and answers share one
-arithmetic. Queries go into the latent's space, and what they attend to comes back out of it."""
+"""Defines DeepSeek's multi-head latent attention (MLA).
+
+It always runs in the absorbed form, so that prefill and decode share one arithmetic: queries are
+projected into the latent's space, and the attended latents are projected out to values.
+"""
 
 from treadle.backends.base import CacheShape
 from treadle.backends.ops import Ops, T
@@ -8,74 +11,103 @@ from treadle.checkpoint.config import Config
 from treadle.layers.linear import Linear
 from treadle.layers.moe import MAX_EXPERTS
 from treadle.layers.norm import RMSNorm
-from treadle.layers.rope import yarn_gain
+from treadle.layers.rope import yarn_get_mscale
 from treadle.layers.scope import Scope
-from treadle.layers.shard import scaled
+from treadle.layers.shard import head_features
 
 
 class LatentAttention:
-    def __init__(self, config: Config, scope: Scope, layer: int) -> None:
+    """An AttentionLayer that caches one latent for each token, which all heads and ranks share."""
+
+    def __init__(self, config: Config, scope: Scope, layer_index: int) -> None:
         scope /= "self_attn"
-        hidden, bias = config.size("hidden_size"), config.flag("attention_bias")
-        heads, self.total_kv_heads = config.size("num_attention_heads", maximum=MAX_EXPERTS), 1
-        own, _ = scope.shard.heads(heads, 1)
-        self.heads = len(own)
-        self.rank, self.rope_dim = config.size("kv_lora_rank"), config.size("qk_rope_head_dim")
-        plain, value = config.size("qk_nope_head_dim"), config.size("v_head_dim")
-        self.layer, self.adjacent_rope = layer, config.flag("rope_interleave", True)
-        self.cache_shape = CacheShape(1, 1, self.rank + self.rope_dim, self.rank)
-        gain = yarn_gain(config.rope, config.rope.get("mscale_all_dim", float, 0))
-        self.scale = (plain + self.rope_dim) ** -0.5 * gain**2
+        hidden_size = config.size("hidden_size")
+        bias = config.flag("attention_bias")
+        # A per-head matrix stores each head as an expert, so the limit on experts applies.
+        num_heads = config.size("num_attention_heads", maximum=MAX_EXPERTS)
+        local_heads, _ = scope.shard.partition_heads(num_heads, 1)
+        self.num_local_heads = len(local_heads)
+        self.total_kv_heads = 1
+        self.kv_lora_rank = config.size("kv_lora_rank")
+        self.rope_dim = config.size("qk_rope_head_dim")
+        qk_nope_head_dim = config.size("qk_nope_head_dim")
+        v_head_dim = config.size("v_head_dim")
+        self.layer_index = layer_index
+        self.adjacent_rope = config.flag("rope_interleave", True)
+        self.cache_shape = CacheShape(1, 1, self.kv_lora_rank + self.rope_dim, self.kv_lora_rank)
+        mscale = yarn_get_mscale(config.rope, config.rope.get("mscale_all_dim", float, 0))
+        self.scale = (qk_nope_head_dim + self.rope_dim) ** -0.5 * mscale**2
 
-        def by_head(name: str, inputs: int, first: int, second: int) -> list[list[TensorSlice]]:
-            """Every head's first rows, and every head's second."""
-            [whole] = scope.stack({name: heads * (first + second)}, inputs)
-            starts = [head * (first + second) for head in own]
-            return [
-                [whole.slice_rows(s + offset, n) for s in starts]
-                for offset, n in ((0, first), (first, second))
-            ]
-
-        def declare(
-            *experts: tuple[TensorSlice, ...], per_head: bool = True, transposed: bool = False
-        ) -> Matrix:
-            split = Split.EXPERT if per_head else Split.COLUMN
-            return scope.declare(
-                Matrix(experts, split, False, Precision.HIGH, transposed, per_head)
+        def split_head_rows(
+            name: str, input_size: int, first_dim: int, second_dim: int
+        ) -> tuple[list[TensorSlice], list[TensorSlice]]:
+            """Return each local head's first `first_dim` rows of a module, and its other rows."""
+            [all_rows] = scope.stack({name: num_heads * (first_dim + second_dim)}, input_size)
+            starts = [head * (first_dim + second_dim) for head in local_heads]
+            return (
+                [all_rows.slice_rows(start, first_dim) for start in starts],
+                [all_rows.slice_rows(start + first_dim, second_dim) for start in starts],
             )
 
-        self.query_rank = config.count("q_lora_rank")
-        parts = {"q_a_proj": self.query_rank} if self.query_rank else {}
-        parts["kv_a_proj_with_mqa"] = self.rank + self.rope_dim
-        self.compress = Linear(
-            scope, parts, hidden, Split.REPLICATED, bias=bias, precision=Precision.HIGH
+        self.q_lora_rank = config.count("q_lora_rank")  # 0 if queries are not compressed
+        output_sizes = {"q_a_proj": self.q_lora_rank} if self.q_lora_rank else {}
+        output_sizes["kv_a_proj_with_mqa"] = self.kv_lora_rank + self.rope_dim
+        self.fused_qkv_a_proj = Linear(
+            scope, output_sizes, hidden_size, Split.REPLICATED, bias=bias, precision=Precision.HIGH
         )
-        self.query_norm = (
-            RMSNorm(config, scope, "q_a_layernorm", self.query_rank) if self.query_rank else None
+        self.q_a_layernorm = (
+            RMSNorm(config, scope, "q_a_layernorm", self.q_lora_rank) if self.q_lora_rank else None
         )
-        self.latent_norm = RMSNorm(config, scope, "kv_a_layernorm", self.rank)
+        self.kv_a_layernorm = RMSNorm(config, scope, "kv_a_layernorm", self.kv_lora_rank)
 
-        name = "q_b_proj" if self.query_rank else "q_proj"
-        plain_rows, rope_rows = by_head(name, self.query_rank or hidden, plain, self.rope_dim)
-        self.query_widths = self.heads * plain, self.heads * self.rope_dim
-        self.queries = declare((*plain_rows, *rope_rows), per_head=False)
-        key_rows, value_rows = by_head("kv_b_proj", self.rank, plain, value)
-        self.into_latent = declare(*zip(key_rows), transposed=True)
-        self.out_of_latent = declare(*zip(value_rows))
+        # The query projection's rows are reordered: every head's nope rows, then their rope rows.
+        q_name = "q_b_proj" if self.q_lora_rank else "q_proj"
+        nope_rows, rope_rows = split_head_rows(
+            q_name, self.q_lora_rank or hidden_size, qk_nope_head_dim, self.rope_dim
+        )
+        self.q_sizes = self.num_local_heads * qk_nope_head_dim, self.num_local_heads * self.rope_dim
+        self.q_proj = scope.declare(
+            Matrix(((*nope_rows, *rope_rows),), Split.COLUMN, precision=Precision.HIGH)
+        )
+        key_rows, value_rows = split_head_rows(
+            "kv_b_proj", self.kv_lora_rank, qk_nope_head_dim, v_head_dim
+        )
+        self.query_to_latent = _declare_per_head(scope, key_rows, transposed=True)  # W_UK
+        self.latent_to_value = _declare_per_head(scope, value_rows, transposed=False)  # W_UV
         self.o_proj = Linear(
-            scope, {"o_proj": hidden}, heads * value, Split.ROW, bias=bias, own=[scaled(own, value)]
+            scope,
+            {"o_proj": hidden_size},
+            num_heads * v_head_dim,
+            Split.ROW,
+            bias=bias,
+            shard_ranges=[head_features(local_heads, v_head_dim)],
         )
 
     def __call__(self, ops: Ops[T], x: T, cos_sin: T) -> T:
-        widths = [width for width in (self.query_rank, self.rank, self.rope_dim) if width]
-        *compressed, latent, key = ops.split(self.compress(ops, x), widths)
-        if self.query_norm:
-            x = self.query_norm(ops, compressed[0])
-        plain, turning = ops.split(ops.linear(x, self.queries), self.query_widths)
-        turning, key = (ops.rope(part, cos_sin, self.adjacent_rope) for part in (turning, key))
-        queries = ops.concat(ops.linear_per_head(plain, self.into_latent), turning, self.heads)
-        latents = ops.concat(self.latent_norm(ops, latent), key)
-        return ops.latent_attention(queries, latents, self.layer, self.scale, self.rank)
+        compressed = self.fused_qkv_a_proj(ops, x)
+        kv_sizes = [self.kv_lora_rank, self.rope_dim]
+        if self.q_a_layernorm:
+            q_latent, kv_latent, k_rope = ops.split(compressed, [self.q_lora_rank, *kv_sizes])
+            x = self.q_a_layernorm(ops, q_latent)
+        else:
+            kv_latent, k_rope = ops.split(compressed, kv_sizes)
+        q_nope, q_rope = ops.split(ops.linear(x, self.q_proj), self.q_sizes)
+        q_rope = ops.rope(q_rope, cos_sin, self.adjacent_rope)
+        k_rope = ops.rope(k_rope, cos_sin, self.adjacent_rope)
+        q_absorbed = ops.linear_per_head(q_nope, self.query_to_latent)
+        queries = ops.concat(q_absorbed, q_rope, self.num_local_heads)
+        latents = ops.concat(self.kv_a_layernorm(ops, kv_latent), k_rope)
+        return ops.latent_attention(
+            queries, latents, self.layer_index, self.scale, self.kv_lora_rank
+        )
 
     def output(self, ops: Ops[T], x: T) -> T:
-        return self.o_proj(ops, ops.linear_per_head(x, self.out_of_latent))
+        return self.o_proj(ops, ops.linear_per_head(x, self.latent_to_value))
+
+
+def _declare_per_head(scope: Scope, head_rows: list[TensorSlice], *, transposed: bool) -> Matrix:
+    """Declare a matrix for `Ops.linear_per_head`, from one slice of rows for each head."""
+    heads = tuple((rows,) for rows in head_rows)
+    return scope.declare(
+        Matrix(heads, Split.EXPERT, precision=Precision.HIGH, transposed=transposed, per_head=True)
+    )

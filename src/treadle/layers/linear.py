@@ -3,27 +3,42 @@
 from collections.abc import Mapping, Sequence
 
 from treadle.backends.ops import Ops, T
-from treadle.backends.weights import Precision, Split
+from treadle.backends.weights import Precision, Split, Vector
 from treadle.layers.scope import Scope
 
 
 class Linear:
+    """A linear layer that fuses one or more of the checkpoint's modules, with an optional bias.
+
+    `output_sizes` maps each module's name to its number of outputs, before sharding. `shard_ranges`
+    is as for `Scope.matrix`. A `gated` layer has two modules, and returns silu(first) * second.
+    """
+
     def __init__(
         self,
         scope: Scope,
-        parts: Mapping[str, int],
-        inputs: int,
+        output_sizes: Mapping[str, int],
+        input_size: int,
         split: Split,
         *,
         bias: bool = False,
         gated: bool = False,
         precision: Precision = Precision.NORMAL,
-        own: Sequence[range] = (),
+        shard_ranges: Sequence[range] = (),
     ) -> None:
-        self.matrix = scope.matrix(parts, inputs, split, gated=gated, precision=precision, own=own)
-        if split is Split.ROW:  # the ranks' results are added, so only one adds the bias
-            split, own, bias = Split.REPLICATED, (), bias and not scope.shard.rank
-        self.bias = scope.vector(parts, "bias", split, own) if bias else None
+        self.matrix = scope.matrix(
+            output_sizes,
+            input_size,
+            split,
+            gated=gated,
+            precision=precision,
+            shard_ranges=shard_ranges,
+        )
+        self.bias: Vector | None = None
+        if bias and split is not Split.ROW:
+            self.bias = scope.vector(output_sizes, "bias", split, shard_ranges)
+        elif bias and scope.shard.rank == 0:  # the ranks' results are summed, so only one adds it
+            self.bias = scope.vector(output_sizes, "bias", Split.REPLICATED)
 
     def __call__(self, ops: Ops[T], x: T) -> T:
         return ops.linear(x, self.matrix, self.bias)

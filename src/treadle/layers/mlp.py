@@ -8,13 +8,34 @@ from treadle.layers.scope import Scope
 
 
 class GatedMLP:
-    def __init__(self, config: Config, scope: Scope, width: int = 0, *, bias: bool = False) -> None:
-        hidden, width = config.size("hidden_size"), width or config.size("intermediate_size")
-        parts, own = {"gate_proj": width, "up_proj": width}, [scope.shard.width(width)]
-        self.gate_up = Linear(
-            scope, parts, hidden, Split.COLUMN, bias=bias, gated=True, own=own * 2
+    """A Layer that computes down_proj(silu(gate_proj(x)) * up_proj(x)).
+
+    `intermediate_size` defaults to the config's, and is divided among the ranks.
+    """
+
+    def __init__(
+        self, config: Config, scope: Scope, intermediate_size: int = 0, *, bias: bool = False
+    ) -> None:
+        hidden_size = config.size("hidden_size")
+        intermediate_size = intermediate_size or config.size("intermediate_size")
+        local_range = scope.shard.partition_aligned(intermediate_size)
+        self.gate_up_proj = Linear(
+            scope,
+            {"gate_proj": intermediate_size, "up_proj": intermediate_size},
+            hidden_size,
+            Split.COLUMN,
+            bias=bias,
+            gated=True,
+            shard_ranges=[local_range, local_range],
         )
-        self.down = Linear(scope, {"down_proj": hidden}, width, Split.ROW, bias=bias, own=own)
+        self.down_proj = Linear(
+            scope,
+            {"down_proj": hidden_size},
+            intermediate_size,
+            Split.ROW,
+            bias=bias,
+            shard_ranges=[local_range],
+        )
 
     def __call__(self, ops: Ops[T], x: T) -> T:
-        return self.down(ops, self.gate_up(ops, x))
+        return self.down_proj(ops, self.gate_up_proj(ops, x))

@@ -1,4 +1,4 @@
-"""Mixtures of experts."""
+"""Defines the mixture-of-experts layer, and the functions that declare its weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,56 +11,80 @@ from treadle.layers.scope import Scope
 
 MAX_EXPERTS = 4095
 
-Stacks = Sequence[tuple[TensorSlice, ...]]  # for each expert
+ExpertSlices = Sequence[tuple[TensorSlice, ...]]  # for each expert, the parts of its matrix
 
 
 @dataclass(frozen=True)
 class MixtureOfExperts:
+    """A Layer that routes each token to a few gated MLPs, and sums their weighted outputs."""
+
     router: Matrix
     gate_up: Matrix
     down: Matrix
     routing: Routing
-    bias: Vector | None = None
-    shared: Layer | None = None  # every token goes through this as well
+    e_score_correction_bias: Vector | None = None  # affects the choice of experts, not the weights
+    shared_experts: Layer | None = None  # every token goes through this as well
 
     def __call__(self, ops: Ops[T], x: T) -> T:
-        routes = ops.route(ops.linear(x, self.router), self.routing, self.bias)
+        routes = ops.route(ops.linear(x, self.router), self.routing, self.e_score_correction_bias)
         routed = ops.experts(x, routes, self.gate_up, self.down)
-        return ops.add(routed, self.shared(ops, x)) if self.shared else routed
+        return ops.add(routed, self.shared_experts(ops, x)) if self.shared_experts else routed
 
 
-def declare_router(config: Config, scope: Scope, name: str, count: int) -> Matrix:
-    hidden = config.size("hidden_size")
-    return scope.matrix({name: count}, hidden, Split.REPLICATED, precision=Precision.EXACT)
+def declare_experts(
+    config: Config, scope: Scope, num_experts: int
+) -> tuple[Matrix, Matrix, Matrix]:
+    """Declare and return the router, gate_up and down matrices of a MixtureOfExperts.
+
+    It uses the module names that most families have: `gate` for the router, and `experts.N`.
+    """
+    expert_scopes = [scope / "experts" / expert for expert in range(num_experts)]
+    router = declare_router(config, scope, "gate", num_experts)
+    gate_up, down = declare_expert_mlps(config, expert_scopes, config.size("moe_intermediate_size"))
+    return router, gate_up, down
 
 
-def declare_mlps(config: Config, scopes: Sequence[Scope], width: int) -> tuple[Matrix, Matrix]:
-    """The fused gate and up, and the down, of experts that are each a module of their own."""
-    hidden = config.size("hidden_size")
-    gate_up = [own.stack({"gate_proj": width, "up_proj": width}, hidden) for own in scopes]
-    return declare_stacks(
-        scopes[0], gate_up, [own.stack({"down_proj": hidden}, width) for own in scopes]
+def declare_router(config: Config, scope: Scope, name: str, num_experts: int) -> Matrix:
+    """Declare the matrix that scores the experts. Every rank holds all of it, unquantised."""
+    hidden_size = config.size("hidden_size")
+    return scope.matrix(
+        {name: num_experts}, hidden_size, Split.REPLICATED, precision=Precision.EXACT
     )
 
 
-def declare_stacks(scope: Scope, gate_up: Stacks, down: Stacks) -> tuple[Matrix, Matrix]:
-    """A rank holds some of the experts whole, or a part of the width of each."""
-    shard, first = scope.shard, None
+def declare_expert_mlps(
+    config: Config, expert_scopes: Sequence[Scope], intermediate_size: int
+) -> tuple[Matrix, Matrix]:
+    """Declare the gate_up and down matrices of experts that are stored as one module each."""
+    hidden_size = config.size("hidden_size")
+    gate_up_sizes = {"gate_proj": intermediate_size, "up_proj": intermediate_size}
+    gate_up = [scope.stack(gate_up_sizes, hidden_size) for scope in expert_scopes]
+    down = [scope.stack({"down_proj": hidden_size}, intermediate_size) for scope in expert_scopes]
+    return declare_expert_slices(expert_scopes[0], gate_up, down)
+
+
+def declare_expert_slices(
+    scope: Scope, gate_up: ExpertSlices, down: ExpertSlices
+) -> tuple[Matrix, Matrix]:
+    """Declare this rank's shard of the gate_up and down matrices, from every expert's slices.
+
+    Under expert parallelism a rank holds some of the experts whole. Otherwise, or with fewer
+    experts than ranks, it holds a part of each expert's intermediate size.
+    """
+    shard = scope.shard
+    first_expert = None
     if shard.expert_parallel and 1 < shard.world_size <= len(down):
-        own = shard.partition(len(down))
-        first, gate_up, down = own.start, gate_up[own.start : own.stop], down[own.start : own.stop]
+        local_experts = shard.partition(len(down))
+        first_expert = local_experts.start
+        gate_up = gate_up[local_experts.start : local_experts.stop]
+        down = down[local_experts.start : local_experts.stop]
     else:
-        own = shard.width(down[0][0].width)
-        gate_up = [tuple(part.shard(own, Split.COLUMN) for part in stack) for stack in gate_up]
-        down = [(part.shard(own, Split.ROW),) for [part] in down]
+        local_range = shard.partition_aligned(down[0][0].width)
+        gate_up = [
+            tuple(part.shard(local_range, Split.COLUMN) for part in parts) for parts in gate_up
+        ]
+        down = [(part.shard(local_range, Split.ROW),) for [part] in down]
     return (
-        scope.declare(Matrix(tuple(gate_up), Split.EXPERT, gated=True, shard_start=first)),
-        scope.declare(Matrix(tuple(down), Split.EXPERT, shard_start=first)),
+        scope.declare(Matrix(tuple(gate_up), Split.EXPERT, gated=True, shard_start=first_expert)),
+        scope.declare(Matrix(tuple(down), Split.EXPERT, shard_start=first_expert)),
     )
-
-
-def declare_experts(config: Config, scope: Scope, count: int) -> tuple[Matrix, Matrix, Matrix]:
-    """The first three fields of Experts, under the names that most families use."""
-    scopes = [scope / "experts" / expert for expert in range(count)]
-    router = declare_router(config, scope, "gate", count)
-    return router, *declare_mlps(config, scopes, config.size("moe_intermediate_size"))

@@ -1,5 +1,4 @@
-"""A multi-token-prediction layer: from a token, and the hidden state that it was drawn from, to the
-token after it. It borrows the model's embedding and head."""
+"""Defines the multi-token-prediction (MTP) layer, which drafts tokens for speculation."""
 
 from treadle.backends.ops import Ops, T
 from treadle.backends.weights import Split
@@ -10,18 +9,32 @@ from treadle.layers.scope import Scope
 
 
 class MTPLayer:
-    def __init__(self, model: Decoder, where: MTPSpec) -> None:
-        config, root, hidden = model.config, Scope(shard=model.shard), model.hidden_size
-        self.weights, self.hidden_size, self.rope = root.weights, hidden, model.rope
-        self.head, self._embed = model.head, model.embed
-        self._embedding_norm = RMSNorm(config, root, where.embedding_norm, hidden)
-        self._state_norm = RMSNorm(config, root, where.state_norm, hidden)
-        self._projection = Linear(root, {where.projection: hidden}, 2 * hidden, Split.REPLICATED)
-        self._block = DecoderLayer(config, root / where.block, 0, where.build_layer)
-        self._norm = RMSNorm(config, root, where.final_norm, hidden)
-        self.cache_shape = self._block.attention.cache_shape
+    """Predicts the next token from a token and the hidden state that it was sampled from.
+
+    It is one decoder layer, and shares the embedding and the head of `model`.
+    """
+
+    def __init__(self, model: Decoder, spec: MTPSpec) -> None:
+        config, hidden_size = model.config, model.hidden_size
+        root = Scope(shard=model.shard)
+        self.weights = root.weights
+        self.hidden_size = hidden_size
+        self.rope = model.rope
+        self.head = model.head
+        self._embed = model.embed
+        self._embedding_norm = RMSNorm(config, root, spec.embedding_norm, hidden_size)
+        self._hidden_norm = RMSNorm(config, root, spec.hidden_norm, hidden_size)
+        self._projection = Linear(
+            root, {spec.projection: hidden_size}, 2 * hidden_size, Split.REPLICATED
+        )
+        self._layer = DecoderLayer(config, root / spec.decoder_layer, 0, spec.build_layer)
+        self._final_norm = RMSNorm(config, root, spec.final_norm, hidden_size)
+        self.cache_shape = self._layer.attention.cache_shape
 
     def trunk(self, ops: Ops[T]) -> T:
-        states = self._state_norm(ops, ops.hidden_states(self.hidden_size))
-        x = self._projection(ops, ops.concat(self._embedding_norm(ops, self._embed(ops)), states))
-        return self._norm(ops, self._block(ops, x, ops.rope_cos_sin(self.rope), last=True))
+        """Run the layer, and return the final hidden states of the rows that need logits."""
+        hidden_states = self._hidden_norm(ops, ops.hidden_states(self.hidden_size))
+        embeddings = self._embedding_norm(ops, self._embed(ops))
+        x = self._projection(ops, ops.concat(embeddings, hidden_states))
+        x = self._layer(ops, x, ops.rope_cos_sin(self.rope), is_last=True)
+        return self._final_norm(ops, x)

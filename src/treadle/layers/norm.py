@@ -7,6 +7,8 @@ from treadle.layers.scope import Scope
 
 
 class RMSNorm:
+    """Applies RMS normalisation to each run of `size` columns: a whole row, or each head."""
+
     def __init__(self, config: Config, scope: Scope, name: str, size: int) -> None:
         self.weight = scope.vector({name: size}, "weight", Split.REPLICATED)
         self.epsilon = config.number("rms_norm_eps", 1e-6)

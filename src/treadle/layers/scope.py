@@ -1,4 +1,4 @@
-"""Declares weights by their names in the checkpoint."""
+"""Defines Scope, through which layers declare their weights by name in the checkpoint."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,53 +12,74 @@ W = TypeVar("W", Matrix, Vector)
 
 @dataclass(frozen=True)
 class Scope:
-    """A prefix of tensor names. `scope / "mlp"` goes deeper, and all share one list of weights."""
+    """Holds a prefix of tensor names, and collects the weights that are declared under it.
+
+    `scope / "mlp"` is a scope with a longer prefix, which adds to the same list of weights.
+    """
 
     prefix: str = ""
     weights: list[Weight] = field(default_factory=list)
     shard: ShardSpec = UNSHARDED
 
     def __truediv__(self, name: str | int) -> "Scope":
+        """Return the scope of the submodule with this name or index."""
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def declare(self, weight: W) -> W:
+        """Add a weight to those that the backend will load, and return it."""
         self.weights.append(weight)
         return weight
 
     def matrix(
         self,
-        parts: Mapping[str, int],
-        inputs: int,
+        output_sizes: Mapping[str, int],
+        input_size: int,
         split: Split,
         *,
         gated: bool = False,
         precision: Precision = Precision.NORMAL,
-        own: Sequence[range] = (),
+        shard_ranges: Sequence[range] = (),
     ) -> Matrix:
-        """Fuses the named modules, each with its number of outputs. `own` has this rank's run of
-        each, along the split."""
-        stack = _owned(self.stack(parts, inputs), own, split)
-        return self.declare(Matrix((stack,), split, gated, precision))
+        """Declare one matrix that fuses the weights of the named modules, and return it.
 
-    def stack(self, parts: Mapping[str, int], inputs: int) -> tuple[TensorSlice, ...]:
+        `output_sizes` maps each module's name to its number of outputs. `shard_ranges` has this
+        rank's range of each module: of its inputs for Split.ROW, and otherwise of its outputs.
+        """
+        parts = _shard_slices(self.stack(output_sizes, input_size), shard_ranges, split)
+        return self.declare(Matrix((parts,), split, gated, precision))
+
+    def stack(self, output_sizes: Mapping[str, int], input_size: int) -> tuple[TensorSlice, ...]:
+        """Return a slice that covers the whole weight of each named module. It declares nothing."""
         return tuple(
-            TensorSlice(f"{self.prefix}{name}.weight", (outputs, inputs), 0, outputs)
-            for name, outputs in parts.items()
+            TensorSlice(f"{self.prefix}{name}.weight", (output_size, input_size), 0, output_size)
+            for name, output_size in output_sizes.items()
         )
 
     def vector(
-        self, parts: Mapping[str, int], kind: str, split: Split, own: Sequence[range] = ()
+        self,
+        sizes: Mapping[str, int],
+        suffix: str,
+        split: Split,
+        shard_ranges: Sequence[range] = (),
     ) -> Vector:
-        rows = (
-            TensorSlice(f"{self.prefix}{name}.{kind}", (size,), 0, 1)
-            for name, size in parts.items()
+        """Declare one vector that joins a 1-D tensor from each named module, and return it.
+
+        `suffix` is "weight" or "bias". `shard_ranges` has this rank's range of each tensor.
+        """
+        parts = (
+            TensorSlice(f"{self.prefix}{name}.{suffix}", (size,), 0, 1)
+            for name, size in sizes.items()
         )
-        return self.declare(Vector(_owned(rows, own, split), split))
+        return self.declare(Vector(_shard_slices(parts, shard_ranges, split), split))
 
 
-def _owned(
-    parts: Iterable[TensorSlice], own: Sequence[range], split: Split
+def _shard_slices(
+    parts: Iterable[TensorSlice], shard_ranges: Sequence[range], split: Split
 ) -> tuple[TensorSlice, ...]:
-    if not own:
+    """Narrow each slice to its range along `split`. Without ranges, the slices stay whole."""
+    if not shard_ranges:
         return tuple(parts)
-    return tuple(part.shard(run, split) for part, run in zip(parts, own, strict=True))
+    return tuple(
+        part.shard(local_range, split)
+        for part, local_range in zip(parts, shard_ranges, strict=True)
+    )

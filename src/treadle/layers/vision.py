@@ -1,4 +1,4 @@
-"""Qwen2.5-VL's vision tower: patches attend within windows, and squares of them become tokens."""
+"""Defines Qwen2.5-VL's vision tower, which turns an image into embeddings for its tokens."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,82 +16,114 @@ MAX_DEPTH = 1024
 
 
 class VisionBlock:
+    """One transformer layer over patches, which attend within their window if it is `windowed`."""
+
     def __init__(self, config: Config, scope: Scope, windowed: bool) -> None:
-        self.hidden = hidden = config.size("hidden_size")
-        self.heads, self.windowed = config.size("num_heads"), windowed
-        self.norms = [RMSNorm(config, scope, name, hidden) for name in ("norm1", "norm2")]
-        self.qkv = _linear(scope, "attn.qkv", 3 * hidden, hidden)
-        self.output = _linear(scope, "attn.proj", hidden, hidden)
+        self.hidden_size = hidden_size = config.size("hidden_size")
+        self.num_heads = config.size("num_heads")
+        self.windowed = windowed
+        self.attention_norm = RMSNorm(config, scope, "norm1", hidden_size)
+        self.mlp_norm = RMSNorm(config, scope, "norm2", hidden_size)
+        self.qkv_proj = _biased_linear(scope, "attn.qkv", 3 * hidden_size, hidden_size)
+        self.o_proj = _biased_linear(scope, "attn.proj", hidden_size, hidden_size)
         self.mlp = GatedMLP(config, scope / "mlp", bias=True)
 
     def __call__(self, ops: Ops[T], x: T, cos_sin: T) -> T:
-        queries, keys, values = ops.split(self.qkv(ops, self.norms[0](ops, x)), [self.hidden] * 3)
+        """Run attention and the MLP on the patches' hidden states, and return the new ones."""
+        qkv = self.qkv_proj(ops, self.attention_norm(ops, x))
+        queries, keys, values = ops.split(qkv, [self.hidden_size] * 3)
         queries, keys = ops.rope(queries, cos_sin), ops.rope(keys, cos_sin)
-        scale = (self.hidden / self.heads) ** -0.5
-        attended = ops.patch_attention(queries, keys, values, self.heads, scale, self.windowed)
-        x = ops.add(x, self.output(ops, attended))
-        return ops.add(x, self.mlp(ops, self.norms[1](ops, x)))
+        scale = (self.hidden_size / self.num_heads) ** -0.5
+        attended = ops.patch_attention(queries, keys, values, self.num_heads, scale, self.windowed)
+        x = ops.add(x, self.o_proj(ops, attended))
+        return ops.add(x, self.mlp(ops, self.mlp_norm(ops, x)))
 
 
 class VisionTower:
-    def __init__(self, config: Config, scope: Scope, out_size: int, image_token: int) -> None:
-        hidden, heads = config.size("hidden_size"), config.size("num_heads")
-        if hidden % (4 * heads):
-            raise config.error("hidden_size must be a multiple of 4 times num_heads")
-        self.image_token = image_token
-        self.patch, self.merge = config.size("patch_size", 14), config.size("spatial_merge_size", 2)
-        self.token_side = self.patch * self.merge  # in pixels
-        self.frames = config.size("temporal_patch_size", 2)
-        self.window = max(config.size("window_size", 112) // self.token_side, 1)  # in tokens
+    """A vision transformer that encodes one image for the language model.
 
-        shape = hidden, 3, self.frames, self.patch, self.patch
-        rows = TensorSlice(f"{scope.prefix}patch_embed.proj.weight", shape, 0, hidden, axes=4)
+    It embeds square patches, runs its blocks on them, and then merges each square of `merge` by
+    `merge` patches into one token.
+    """
+
+    def __init__(
+        self, config: Config, scope: Scope, out_hidden_size: int, image_token_id: int
+    ) -> None:
+        hidden_size, num_heads = config.size("hidden_size"), config.size("num_heads")
+        if hidden_size % (4 * num_heads):
+            raise config.error("hidden_size must be a multiple of 4 times num_heads")
+        self.image_token_id = image_token_id
+        self.patch_size = config.size("patch_size", 14)
+        self.merge = config.size("spatial_merge_size", 2)
+        self.token_side = self.patch_size * self.merge  # in pixels
+        self.temporal_patch_size = config.size("temporal_patch_size", 2)
+        self.window_side = max(config.size("window_size", 112) // self.token_side, 1)  # in tokens
+
+        # The patch embedding is a 3-D convolution whose stride is its size: a matrix product.
+        shape = hidden_size, 3, self.temporal_patch_size, self.patch_size, self.patch_size
+        rows = TensorSlice(f"{scope.prefix}patch_embed.proj.weight", shape, 0, hidden_size, axes=4)
         self.embedding = scope.declare(
             Matrix(((rows,),), Split.REPLICATED, precision=Precision.EXACT)
         )
-        whole = config.get("fullatt_block_indexes", list[int], [7, 15, 23, 31])
+        full_attention = config.get("fullatt_block_indexes", list[int], [7, 15, 23, 31])
         self.blocks = [
-            VisionBlock(config, scope / "blocks" / index, index not in whole)
+            VisionBlock(config, scope / "blocks" / index, windowed=index not in full_attention)
             for index in range(config.size("depth", 32, maximum=MAX_DEPTH))
         ]
-        merged = hidden * self.merge**2
-        self.norm = RMSNorm(config, scope, "merger.ln_q", hidden)
-        self.widen = _linear(scope, "merger.mlp.0", merged, merged)
-        self.project = _linear(scope, "merger.mlp.2", out_size, merged)
+        merged_size = hidden_size * self.merge**2
+        self.merger_norm = RMSNorm(config, scope, "merger.ln_q", hidden_size)
+        self.merger_fc1 = _biased_linear(scope, "merger.mlp.0", merged_size, merged_size)
+        self.merger_fc2 = _biased_linear(scope, "merger.mlp.2", out_hidden_size, merged_size)
 
-        count = hidden // heads // 4  # for the row, and as many for the column
-        frequencies = config.rope.number("rope_theta", 10_000) ** -(np.arange(count) / count)
-        self.rope = Rope(tuple(frequencies.tolist()) * 2, axes=(0,) * count + (1,) * count)
+        num_pairs = hidden_size // num_heads // 4  # for the row, and as many for the column
+        theta = config.rope.number("rope_theta", 10_000)
+        frequencies = theta ** -(np.arange(num_pairs) / num_pairs)
+        self.rope = Rope(tuple(frequencies.tolist()) * 2, axes=(0,) * num_pairs + (1,) * num_pairs)
 
     def __call__(self, ops: Ops[T], pixels: T) -> T:
-        x, cos_sin = ops.linear(pixels, self.embedding), ops.rope_cos_sin(self.rope)
+        """Encode the patches from `patchify`, and return an embedding for each token."""
+        x = ops.linear(pixels, self.embedding)
+        cos_sin = ops.rope_cos_sin(self.rope)
         for block in self.blocks:
             x = block(ops, x, cos_sin)
-        merged = ops.merge_rows(self.norm(ops, x), self.merge**2)
-        return self.project(ops, ops.gelu(self.widen(ops, merged)))
+        merged = ops.merge_rows(self.merger_norm(ops, x), self.merge**2)
+        return self.merger_fc2(ops, ops.gelu(self.merger_fc1(ops, merged)))
 
     def patchify(self, image: NDArray[np.float32]) -> tuple[Patches, list[int]]:
-        """Cuts up [height, width, 3] pixels. Also returns each token's row of the output."""
-        rows, columns = (size // self.token_side for size in image.shape[:2])
-        row, column = np.divmod(np.arange(rows * columns), columns)
-        windows = row // self.window * columns + column // self.window
-        order = np.argsort(windows, kind="stable")
+        """Cut a [height, width, 3] image into patches, ordered by attention window.
 
-        def by_patch(values: NDArray[np.generic], side: int) -> NDArray[np.generic]:
-            """[patch, channel, y, x], with a token's patches together and the tokens in order."""
-            split = values.reshape(rows, self.merge, side, columns, self.merge, side, -1)
+        Also return, for each token in reading order, its row in the tower's output.
+        """
+        num_rows, num_columns = (size // self.token_side for size in image.shape[:2])
+        row, column = np.divmod(np.arange(num_rows * num_columns), num_columns)  # of each token
+        window_ids = row // self.window_side * num_columns + column // self.window_side
+        order = np.argsort(window_ids, kind="stable")
+
+        def cut_patches(values: NDArray[np.generic], side: int) -> NDArray[np.generic]:
+            """Cut [height, width, channel] values into [patch, channel, side, side].
+
+            A token's patches stay together, and the tokens are ordered by window.
+            """
+            split = values.reshape(num_rows, self.merge, side, num_columns, self.merge, side, -1)
             tokens = split.transpose(0, 3, 1, 4, 6, 2, 5)[row[order], column[order]]
             return tokens.reshape(-1, values.shape[-1], side, side)
 
-        frames = by_patch(image, self.patch)[:, :, None].repeat(self.frames, 2)  # a still image
-        grid = np.moveaxis(np.indices((rows * self.merge, columns * self.merge)), 0, -1)
-        sizes = np.unique_counts(windows).counts * self.merge**2
+        # A still image is repeated as every frame of a temporal patch.
+        frames = cut_patches(image, self.patch_size)[:, :, None].repeat(self.temporal_patch_size, 2)
         pixels = frames.reshape(len(frames), -1).astype(np.float32, copy=False)
-        patches = Patches(pixels, by_patch(grid, 1).ravel().tolist(), sizes.tolist())
-        return patches, np.argsort(order).tolist()
+        grid = np.moveaxis(np.indices((num_rows * self.merge, num_columns * self.merge)), 0, -1)
+        positions = cut_patches(grid, 1).ravel().tolist()
+        window_sizes = np.unique_counts(window_ids).counts * self.merge**2
+        return Patches(pixels, positions, window_sizes.tolist()), np.argsort(order).tolist()
 
 
-def _linear(scope: Scope, name: str, outputs: int, inputs: int) -> Linear:
+def _biased_linear(scope: Scope, name: str, output_size: int, input_size: int) -> Linear:
+    """Build an unsharded, high-precision linear layer with a bias."""
     return Linear(
-        scope, {name: outputs}, inputs, Split.REPLICATED, bias=True, precision=Precision.HIGH
+        scope,
+        {name: output_size},
+        input_size,
+        Split.REPLICATED,
+        bias=True,
+        precision=Precision.HIGH,
     )

@@ -1,4 +1,9 @@
-"""The model families. Each file says only how its family differs from the shared layers."""
+"""Defines the model families, and builds the one that a checkpoint's config names.
+
+A family is one file here, whose `build(config)` assembles a Decoder from `treadle.layers` and says
+only how it differs from the others. To add one, write such a file (qwen3.py is a short example) and
+list it in FAMILIES below. docs/adding-a-model.md has the steps.
+"""
 
 from collections.abc import Callable
 
@@ -16,6 +21,7 @@ from treadle.models import (
     qwen_moe,
 )
 
+# Maps the model_type in config.json to the function that builds the model.
 FAMILIES: dict[str, Callable[[Config], Decoder]] = {
     "deepseek_v2": deepseek.build,
     "deepseek_v3": deepseek.build,
@@ -33,6 +39,10 @@ FAMILIES: dict[str, Callable[[Config], Decoder]] = {
 
 
 def build_model(config: Config) -> Decoder:
+    """Build the model that a config describes, without reading any weights.
+
+    Raises LoadError if the config is invalid, or its family is not supported.
+    """
     model_type = config.get("model_type", str)
     if model_type not in FAMILIES:
         raise config.error(

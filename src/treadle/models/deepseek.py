@@ -1,4 +1,4 @@
-"""DeepSeek-V2, V3 and R1: latent attention, and experts that are chosen from the best groups."""
+"""Defines DeepSeek-V2, V3 and R1, which have latent attention and experts in groups."""
 
 from treadle.backends.ops import Routing
 from treadle.backends.weights import Split, TensorSlice, Vector
@@ -10,15 +10,15 @@ from treadle.layers.mlp import GatedMLP
 from treadle.layers.moe import MAX_EXPERTS, MixtureOfExperts, declare_experts
 from treadle.layers.scope import Scope
 
-WIDTHS = {
+ATTENTION_DEFAULTS = {
     "q_lora_rank": 1536,
     "kv_lora_rank": 512,
     "qk_nope_head_dim": 128,
     "qk_rope_head_dim": 64,
     "v_head_dim": 128,
 }
-V2 = {"max_position_embeddings": 2048, "n_shared_experts": 2}
-V3 = {
+V2_DEFAULTS = {"max_position_embeddings": 2048, "n_shared_experts": 2}
+V3_DEFAULTS = {
     "max_position_embeddings": 4096,
     "first_k_dense_replace": 3,
     "num_nextn_predict_layers": 1,
@@ -31,49 +31,65 @@ V3 = {
 
 
 def build(config: Config) -> Decoder:
-    v3 = config.get("model_type", str) == "deepseek_v3"
-    config = config.with_defaults(**WIDTHS, **(V3 if v3 else V2))
+    """Build a DeepSeek model, whose first layers are dense and whose others have experts."""
+    is_v3 = config.get("model_type", str) == "deepseek_v3"
+    config = config.with_defaults(**ATTENTION_DEFAULTS, **(V3_DEFAULTS if is_v3 else V2_DEFAULTS))
     bias = config.flag("mlp_bias")
 
-    def layer(scope: Scope, index: int) -> tuple[LatentAttention, Layer]:
-        every = config.size("moe_layer_freq", 1)
-        if index < config.count("first_k_dense_replace") or index % every:
+    def build_layer(scope: Scope, index: int) -> tuple[LatentAttention, Layer]:
+        moe_layer_freq = config.size("moe_layer_freq", 1)
+        if index < config.count("first_k_dense_replace") or index % moe_layer_freq:
             return LatentAttention(config, scope, index), GatedMLP(config, scope / "mlp", bias=bias)
-        return sparse_layer(scope, index)
+        return build_moe_layer(scope, index)
 
-    def sparse_layer(scope: Scope, index: int) -> tuple[LatentAttention, Layer]:
-        attention, scope = LatentAttention(config, scope, index), scope / "mlp"
-        count = config.size("n_routed_experts", maximum=MAX_EXPERTS)
-        steering = TensorSlice(f"{scope.prefix}gate.e_score_correction_bias", (count,), 0, 1)
-        width = config.count("n_shared_experts") * config.size("moe_intermediate_size")
-        return attention, MixtureOfExperts(
-            *declare_experts(config, scope, count),
-            _routing(config, count, v3),
-            scope.declare(Vector((steering,), Split.REPLICATED)) if v3 else None,
-            GatedMLP(config, scope / "shared_experts", width, bias=bias) if width else None,
-        )
+    def build_moe_layer(scope: Scope, index: int) -> tuple[LatentAttention, Layer]:
+        return LatentAttention(config, scope, index), _build_moe(config, scope / "mlp", is_v3, bias)
 
-    block = f"model.layers.{config.size('num_hidden_layers')}"
-    names = (f"{block}.{name}" for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm"))
-    return Decoder(config, layer, mtp_spec=MTPSpec(sparse_layer, block, *names))
+    prefix = f"model.layers.{config.size('num_hidden_layers')}"
+    mtp_spec = MTPSpec(
+        build_moe_layer,
+        decoder_layer=prefix,
+        embedding_norm=f"{prefix}.enorm",
+        hidden_norm=f"{prefix}.hnorm",
+        projection=f"{prefix}.eh_proj",
+        final_norm=f"{prefix}.shared_head.norm",
+    )
+    return Decoder(config, build_layer, mtp_spec=mtp_spec)
 
 
-def _routing(config: Config, count: int, v3: bool) -> Routing:
-    methods = ("noaux_tc",) if v3 else ("greedy", "group_limited_greedy")
+def _build_moe(config: Config, scope: Scope, is_v3: bool, mlp_bias: bool) -> MixtureOfExperts:
+    """Build one layer's routed and shared experts. Only V3 has a bias on the router's scores."""
+    num_experts = config.size("n_routed_experts", maximum=MAX_EXPERTS)
+    score_bias = TensorSlice(f"{scope.prefix}gate.e_score_correction_bias", (num_experts,), 0, 1)
+    shared_size = config.count("n_shared_experts") * config.size("moe_intermediate_size")
+    return MixtureOfExperts(
+        *declare_experts(config, scope, num_experts),
+        _read_routing(config, num_experts, is_v3),
+        scope.declare(Vector((score_bias,), Split.REPLICATED)) if is_v3 else None,
+        GatedMLP(config, scope / "shared_experts", shared_size, bias=mlp_bias)
+        if shared_size
+        else None,
+    )
+
+
+def _read_routing(config: Config, num_experts: int, is_v3: bool) -> Routing:
+    """Read from the config how the router picks its best groups, and then experts within them."""
+    methods = ("noaux_tc",) if is_v3 else ("greedy", "group_limited_greedy")
     if (method := config.get("topk_method", str, methods[0])) not in methods:
         raise config.error(f"topk_method must be {' or '.join(methods)}, not {method!r}")
-    group_score_top_k, groups, kept = 2 if v3 else 1, 1, 1
+    group_score_top_k = 2 if is_v3 else 1
+    num_groups = top_k_groups = 1
     if method != "greedy":
-        groups = config.size("n_group", maximum=max(count // group_score_top_k, 1))
-        kept = config.size("topk_group", maximum=groups)
-    if count % groups:
+        num_groups = config.size("n_group", maximum=max(num_experts // group_score_top_k, 1))
+        top_k_groups = config.size("topk_group", maximum=num_groups)
+    if num_experts % num_groups:
         raise config.error("n_routed_experts must be a multiple of n_group")
     return Routing(
-        config.size("num_experts_per_tok", maximum=count // groups * kept),
-        sigmoid=v3,
-        renormalize=v3 and config.flag("norm_topk_prob"),
+        config.size("num_experts_per_tok", maximum=num_experts // num_groups * top_k_groups),
+        sigmoid=is_v3,
+        renormalize=is_v3 and config.flag("norm_topk_prob"),
         scale=config.number("routed_scaling_factor", 1),
-        num_groups=groups,
-        top_k_groups=kept,
+        num_groups=num_groups,
+        top_k_groups=top_k_groups,
         group_score_top_k=group_score_top_k,
     )

@@ -1,4 +1,4 @@
-"""ERNIE-4.5, dense and MoE: rope on adjacent pairs, and a bias on the choice of experts."""
+"""Defines ERNIE-4.5, which has rope on adjacent pairs, and a bias on the choice of experts."""
 
 from functools import partial
 
@@ -18,47 +18,57 @@ DEFAULTS = {
     "rms_norm_eps": 1e-5,
     "tie_word_embeddings": True,
 }
+DENSE_DEFAULTS = {"num_key_value_heads": 2, "head_dim": 128}
+MOE_DEFAULTS = {"num_key_value_heads": 4}
 
 
 def build(config: Config) -> Decoder:
-    sparse = config.get("model_type", str) == "ernie4_5_moe"
-    own = {"num_key_value_heads": 4} if sparse else {"num_key_value_heads": 2, "head_dim": 128}
-    config = config.with_defaults(**DEFAULTS, **own)
+    """Build an ERNIE-4.5 model, dense or with experts as its model_type says."""
+    is_moe = config.get("model_type", str) == "ernie4_5_moe"
+    config = config.with_defaults(**DEFAULTS, **(MOE_DEFAULTS if is_moe else DENSE_DEFAULTS))
     bias = config.flag("use_bias")
 
-    def layer(scope: Scope, index: int, sparse: bool = sparse) -> tuple[Attention, Layer]:
+    def build_layer(scope: Scope, index: int, is_moe: bool = is_moe) -> tuple[Attention, Layer]:
         attention = Attention(
             config, scope, index, qkv_bias=bias, output_bias=bias, adjacent_rope=True
         )
-        if sparse and _has_experts(config, index):
-            return attention, _experts(config, scope / "mlp", bias)
+        if is_moe and _is_moe_layer(config, index):
+            return attention, _build_moe(config, scope / "mlp", bias)
         return attention, GatedMLP(config, scope / "mlp", bias=bias)
 
-    names = ("mtp_block.0", "mtp_emb_norm.0", "mtp_hidden_norm.0", "mtp_linear_proj.0", "norm")
-    mtp_spec = MTPSpec(partial(layer, sparse=False), *(f"model.{name}" for name in names))
-    return Decoder(config, layer, mtp_spec=mtp_spec)
-
-
-def _has_experts(config: Config, index: int) -> bool:
-    first, last = (
-        config.count("moe_layer_start_index", 1),
-        config.get("moe_layer_end_index", int, -1),
+    mtp_spec = MTPSpec(
+        partial(build_layer, is_moe=False),
+        decoder_layer="model.mtp_block.0",
+        embedding_norm="model.mtp_emb_norm.0",
+        hidden_norm="model.mtp_hidden_norm.0",
+        projection="model.mtp_linear_proj.0",
+        final_norm="model.norm",
     )
-    in_range = first <= index and (last == -1 or index <= last)
+    return Decoder(config, build_layer, mtp_spec=mtp_spec)
+
+
+def _is_moe_layer(config: Config, index: int) -> bool:
+    """Return whether the layer at this index has experts instead of a dense MLP."""
+    start_index = config.count("moe_layer_start_index", 1)
+    end_index = config.get("moe_layer_end_index", int, -1)
+    in_range = start_index <= index and (end_index == -1 or index <= end_index)
     return in_range and (index + 1) % config.size("moe_layer_interval", 1) == 0
 
 
-def _experts(config: Config, scope: Scope, mlp_bias: bool) -> MixtureOfExperts:
-    count = config.size("moe_num_experts", 64, maximum=MAX_EXPERTS)
-    top_k, floor = (
-        config.size("moe_k", min(6, count), maximum=count),
-        config.number("moe_norm_min", 1e-12),
+def _build_moe(config: Config, scope: Scope, mlp_bias: bool) -> MixtureOfExperts:
+    """Build one layer's routed and shared experts."""
+    num_experts = config.size("moe_num_experts", 64, maximum=MAX_EXPERTS)
+    top_k = config.size("moe_k", min(6, num_experts), maximum=num_experts)
+    min_weight_sum = config.number("moe_norm_min", 1e-12)
+    score_bias = TensorSlice(
+        f"{scope.prefix}moe_statics.e_score_correction_bias", (1, num_experts), 0, 1
     )
-    bias = TensorSlice(f"{scope.prefix}moe_statics.e_score_correction_bias", (1, count), 0, 1)
-    width = config.count("moe_num_shared_experts", 2) * config.size("moe_intermediate_size")
+    shared_size = config.count("moe_num_shared_experts", 2) * config.size("moe_intermediate_size")
     return MixtureOfExperts(
-        *declare_experts(config, scope, count),
-        Routing(top_k, min_weight_sum=floor),
-        scope.declare(Vector((bias,), Split.REPLICATED)),
-        GatedMLP(config, scope / "shared_experts", width, bias=mlp_bias) if width else None,
+        *declare_experts(config, scope, num_experts),
+        Routing(top_k, min_weight_sum=min_weight_sum),
+        scope.declare(Vector((score_bias,), Split.REPLICATED)),
+        GatedMLP(config, scope / "shared_experts", shared_size, bias=mlp_bias)
+        if shared_size
+        else None,
     )

@@ -1,51 +1,62 @@
-"""Granite MoE: experts stacked in two tensors, and four multipliers."""
+"""Defines Granite MoE, which stacks its experts in two tensors and has four multipliers."""
 
 from treadle.backends.ops import Routing
 from treadle.backends.weights import TensorSlice
 from treadle.checkpoint.config import Config
 from treadle.layers.attention import Attention
 from treadle.layers.decoder import Decoder
-from treadle.layers.moe import MAX_EXPERTS, MixtureOfExperts, Stacks, declare_router, declare_stacks
+from treadle.layers.moe import (
+    MAX_EXPERTS,
+    ExpertSlices,
+    MixtureOfExperts,
+    declare_expert_slices,
+    declare_router,
+)
 from treadle.layers.scope import Scope
 
 
 def build(config: Config) -> Decoder:
+    """Build a Granite MoE model, with scaled embeddings, attention, residuals and logits."""
     config = config.with_defaults(max_position_embeddings=2048)
-    bias, scale = config.flag("attention_bias"), config.number("attention_multiplier", 1)
+    bias = config.flag("attention_bias")
+    scale = config.number("attention_multiplier", 1)
 
-    def layer(scope: Scope, index: int) -> tuple[Attention, MixtureOfExperts]:
+    def build_layer(scope: Scope, index: int) -> tuple[Attention, MixtureOfExperts]:
         attention = Attention(config, scope, index, qkv_bias=bias, output_bias=bias, scale=scale)
-        return attention, _experts(config, scope / "block_sparse_moe")
+        return attention, _build_moe(config, scope / "block_sparse_moe")
 
     return Decoder(
         config,
-        layer,
+        build_layer,
         embedding_scale=config.number("embedding_multiplier", 1),
         residual_scale=config.number("residual_multiplier", 1),
         logit_scale=1 / config.number("logits_scaling", 1),
     )
 
 
-def _experts(config: Config, scope: Scope) -> MixtureOfExperts:
-    hidden, width = config.size("hidden_size"), config.size("intermediate_size")
-    count = config.size("num_local_experts", 8, maximum=MAX_EXPERTS)
+def _build_moe(config: Config, scope: Scope) -> MixtureOfExperts:
+    """Build one layer's experts, which the checkpoint stacks in two 3-D tensors."""
+    hidden_size, intermediate_size = config.size("hidden_size"), config.size("intermediate_size")
+    num_experts = config.size("num_local_experts", 8, maximum=MAX_EXPERTS)
 
-    def stacked(module: str, parts: int, outputs: int, inputs: int) -> Stacks:
-        name, shape = f"{scope.prefix}{module}.weight", (count, parts * outputs, inputs)
+    def slice_experts(
+        module: str, num_parts: int, output_size: int, input_size: int
+    ) -> ExpertSlices:
+        """Cut a module's [expert, num_parts * output_size, input_size] tensor into its parts."""
+        name = f"{scope.prefix}{module}.weight"
+        shape = num_experts, num_parts * output_size, input_size
         return [
             tuple(
-                TensorSlice(name, shape, (expert * parts + i) * outputs, outputs)
-                for i in range(parts)
+                TensorSlice(name, shape, (expert * num_parts + part) * output_size, output_size)
+                for part in range(num_parts)
             )
-            for expert in range(count)
+            for expert in range(num_experts)
         ]
 
-    gate_up, down = (
-        stacked("input_linear", 2, width, hidden),
-        stacked("output_linear", 1, hidden, width),
-    )
+    gate_up = slice_experts("input_linear", 2, intermediate_size, hidden_size)
+    down = slice_experts("output_linear", 1, hidden_size, intermediate_size)
     return MixtureOfExperts(
-        declare_router(config, scope, "router.layer", count),
-        *declare_stacks(scope, gate_up, down),
-        Routing(config.size("num_experts_per_tok", min(2, count), maximum=count)),
+        declare_router(config, scope, "router.layer", num_experts),
+        *declare_expert_slices(scope, gate_up, down),
+        Routing(config.size("num_experts_per_tok", min(2, num_experts), maximum=num_experts)),
     )

@@ -1,4 +1,4 @@
-"""Llama, and the models that share its layout, such as SmolLM2."""
+"""Defines Llama, whose layout other models share, such as SmolLM2."""
 
 from treadle.checkpoint.config import Config
 from treadle.layers.attention import Attention
@@ -8,11 +8,12 @@ from treadle.layers.scope import Scope
 
 
 def build(config: Config) -> Decoder:
+    """Build a Llama model: grouped-query attention and a gated MLP, with optional biases."""
     config = config.with_defaults(max_position_embeddings=2048)
     bias = config.flag("attention_bias")
 
-    def layer(scope: Scope, index: int) -> tuple[Attention, GatedMLP]:
+    def build_layer(scope: Scope, index: int) -> tuple[Attention, GatedMLP]:
         attention = Attention(config, scope, index, qkv_bias=bias, output_bias=bias)
         return attention, GatedMLP(config, scope / "mlp", bias=config.flag("mlp_bias"))
 
-    return Decoder(config, layer)
+    return Decoder(config, build_layer)

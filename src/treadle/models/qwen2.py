@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen2.5: biases on q, k and v, and a window that only some layers may have."""
+"""Defines Qwen2 and Qwen2.5, which have biases on q, k and v, and per-layer sliding windows."""
 
 from collections.abc import Callable
 
@@ -12,22 +12,25 @@ from treadle.layers.vision import VisionTower
 DEFAULTS = {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "sliding_window": 4096}
 
 
-def layer_window(config: Config, index: int) -> int | None:
+def layer_sliding_window(config: Config, index: int) -> int | None:
+    """Return a layer's sliding window in tokens, or None if it has full attention."""
     if not (config.flag("use_sliding_window") and config.has("sliding_window")):
         return None
     if config.has("layer_types"):
-        slides = config.get("layer_types", list[str])[index : index + 1] == ["sliding_attention"]
+        layer_types = config.get("layer_types", list[str])
+        is_sliding = index < len(layer_types) and layer_types[index] == "sliding_attention"
     else:
-        slides = index >= config.get("max_window_layers", int, 28)
-    return config.size("sliding_window") if slides else None
+        is_sliding = index >= config.get("max_window_layers", int, 28)
+    return config.size("sliding_window") if is_sliding else None
 
 
 def build(config: Config, build_vision: Callable[[Scope], VisionTower] | None = None) -> Decoder:
+    """Build a Qwen2 model, with a vision tower if `build_vision` is passed."""
     config = config.with_defaults(**DEFAULTS)
 
-    def layer(scope: Scope, index: int) -> tuple[Attention, GatedMLP]:
-        window = layer_window(config, index)
+    def build_layer(scope: Scope, index: int) -> tuple[Attention, GatedMLP]:
+        window = layer_sliding_window(config, index)
         attention = Attention(config, scope, index, qkv_bias=True, window=window)
         return attention, GatedMLP(config, scope / "mlp")
 
-    return Decoder(config, layer, build_vision=build_vision)
+    return Decoder(config, build_layer, build_vision=build_vision)

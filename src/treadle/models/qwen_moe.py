@@ -1,4 +1,4 @@
-"""Qwen2-MoE and Qwen3-MoE: their dense families' attention, with experts."""
+"""Defines Qwen2-MoE and Qwen3-MoE, which add experts to their dense families' attention."""
 
 from treadle.backends.ops import Routing
 from treadle.checkpoint.config import Config
@@ -9,66 +9,71 @@ from treadle.layers.mlp import GatedMLP
 from treadle.layers.moe import (
     MAX_EXPERTS,
     MixtureOfExperts,
+    declare_expert_mlps,
     declare_experts,
-    declare_mlps,
     declare_router,
 )
 from treadle.layers.scope import Scope
-from treadle.models.qwen2 import layer_window
+from treadle.models.qwen2 import layer_sliding_window
 
 DEFAULTS = {"max_position_embeddings": 32_768, "sliding_window": 4096}
 
 
 def build_qwen2(config: Config) -> Decoder:
-    layers, windowed = config.size("num_hidden_layers"), config.count("max_window_layers", 28)
-    kinds = [
-        "full_attention" if i % 2 else "sliding_attention" for i in range(min(layers, windowed))
+    """Build a Qwen2-MoE model, in which each mixture of experts also has a shared expert."""
+    num_layers = config.size("num_hidden_layers")
+    max_window_layers = config.count("max_window_layers", 28)
+    layer_types = [
+        "full_attention" if index % 2 else "sliding_attention"
+        for index in range(min(num_layers, max_window_layers))
     ]
-    config = config.with_defaults(**DEFAULTS, num_key_value_heads=16, layer_types=kinds)
+    config = config.with_defaults(**DEFAULTS, num_key_value_heads=16, layer_types=layer_types)
     bias = config.flag("qkv_bias", True)
 
-    def layer(scope: Scope, index: int) -> tuple[Attention, Layer]:
-        attention = Attention(
-            config, scope, index, qkv_bias=bias, window=layer_window(config, index)
-        )
-        return attention, _mlp(config, scope / "mlp", index, shared=True)
+    def build_layer(scope: Scope, index: int) -> tuple[Attention, Layer]:
+        window = layer_sliding_window(config, index)
+        attention = Attention(config, scope, index, qkv_bias=bias, window=window)
+        return attention, _build_mlp(config, scope / "mlp", index, has_shared_expert=True)
 
-    return Decoder(config, layer)
+    return Decoder(config, build_layer)
 
 
 def build_qwen3(config: Config) -> Decoder:
+    """Build a Qwen3-MoE model, which normalises query and key heads and has no shared expert."""
     config = config.with_defaults(**DEFAULTS, num_key_value_heads=4)
-    bias, slides = config.flag("attention_bias"), config.flag("use_sliding_window")
-    window = config.size("sliding_window") if slides and config.has("sliding_window") else None
+    bias = config.flag("attention_bias")
+    is_sliding = config.flag("use_sliding_window") and config.has("sliding_window")
+    window = config.size("sliding_window") if is_sliding else None
 
-    def layer(scope: Scope, index: int) -> tuple[Attention, Layer]:
+    def build_layer(scope: Scope, index: int) -> tuple[Attention, Layer]:
         attention = Attention(
             config, scope, index, qkv_bias=bias, output_bias=bias, qk_norm=True, window=window
         )
-        return attention, _mlp(config, scope / "mlp", index, shared=False)
+        return attention, _build_mlp(config, scope / "mlp", index, has_shared_expert=False)
 
-    return Decoder(config, layer)
+    return Decoder(config, build_layer)
 
 
-def _mlp(config: Config, scope: Scope, index: int, *, shared: bool) -> Layer:
-    dense = config.get("mlp_only_layers", list[int], [])
-    if index in dense or (index + 1) % config.size("decoder_sparse_step", 1):
+def _build_mlp(config: Config, scope: Scope, index: int, *, has_shared_expert: bool) -> Layer:
+    """Build a layer's mixture of experts, or a gated MLP if the config makes that layer dense."""
+    dense_layers = config.get("mlp_only_layers", list[int], [])
+    if index in dense_layers or (index + 1) % config.size("decoder_sparse_step", 1):
         return GatedMLP(config, scope)
     key = "num_local_experts" if config.has("num_local_experts") else "num_experts"
-    count = config.size(key, maximum=MAX_EXPERTS)
-    top_k = config.size("num_experts_per_tok", maximum=count)
+    num_experts = config.size(key, maximum=MAX_EXPERTS)
+    top_k = config.size("num_experts_per_tok", maximum=num_experts)
     return MixtureOfExperts(
-        *declare_experts(config, scope, count),
+        *declare_experts(config, scope, num_experts),
         Routing(top_k, renormalize=config.flag("norm_topk_prob")),
-        shared=_shared_expert(config, scope) if shared else None,
+        shared_experts=_build_shared_expert(config, scope) if has_shared_expert else None,
     )
 
 
-def _shared_expert(config: Config, scope: Scope) -> MixtureOfExperts:
-    """An MLP times a sigmoid gate is a mixture of one expert."""
-    width = config.size("shared_expert_intermediate_size")
+def _build_shared_expert(config: Config, scope: Scope) -> MixtureOfExperts:
+    """Build Qwen2's shared expert, an MLP times a sigmoid gate, as a mixture of one expert."""
+    intermediate_size = config.size("shared_expert_intermediate_size")
     return MixtureOfExperts(
         declare_router(config, scope, "shared_expert_gate", 1),
-        *declare_mlps(config, [scope / "shared_expert"], width),
+        *declare_expert_mlps(config, [scope / "shared_expert"], intermediate_size),
         Routing(1, sigmoid=True, renormalize=False),
     )
