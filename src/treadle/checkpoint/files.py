@@ -1,4 +1,4 @@
-"""Reads files, with errors that name them."""
+"""Reads binary, text and JSON files, and turns any failure into a LoadError that names one."""
 
 import json
 from collections.abc import Iterator
@@ -11,7 +11,8 @@ from treadle.errors import LoadError
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[BufferedReader]:
+def open_binary(path: Path) -> Iterator[BufferedReader]:
+    """Open a file for reading bytes. An OSError while it is open becomes a LoadError too."""
     try:
         with path.open("rb") as file:
             yield file
@@ -20,8 +21,8 @@ def reading(path: Path) -> Iterator[BufferedReader]:
 
 
 def read_text(path: Path) -> str:
-    """Takes UTF-8, or UTF-16 with its byte order mark, and any line ending."""
-    with reading(path) as file:
+    """Read a file in UTF-8, or in UTF-16 with a byte order mark, and turn CRLF into LF."""
+    with open_binary(path) as file:
         data = file.read()
     try:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
@@ -33,6 +34,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    """Read a file that holds a JSON object. If it is `optional`, a missing file gives {}."""
     if optional and not path.exists():
         return {}
     try:

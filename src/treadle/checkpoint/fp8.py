@@ -1,4 +1,4 @@
-"""The published FP8 formats. In each, a weight is its stored value times its scale."""
+"""Reads the scales of FP8 checkpoints, in which a weight is its stored value times a scale."""
 
 import math
 from dataclasses import dataclass
@@ -17,60 +17,80 @@ SCALE_SUFFIXES = ("_scale_inv", "_scale")  # after "weight"; despite its name, t
 
 @dataclass(frozen=True)
 class Fp8Config:
-    block: tuple[int, int] | None  # rows and columns, where the config names a block size
+    """Says how a checkpoint's FP8 scales are laid out: by block, by channel or by tensor."""
+
+    block_size: tuple[int, int] | None  # rows and columns, if the config names a block size
 
     @classmethod
     def from_config(cls, config: Config) -> "Fp8Config | None":
+        """Parse a model's quantization_config, or return None if it has none.
+
+        Raises LoadError unless it is FP8 E4M3, by the fp8 or the compressed-tensors method.
+        """
         if not config.has("quantization_config"):
             return None
         settings = config.section("quantization_config")
         method = settings.get("quant_method", str)
         if method == "fp8":
-            found = [(settings.get("fmt", str, "e4m3") == "e4m3", settings, "weight_block_size")]
+            schemes, block_key = [settings], "weight_block_size"
+            is_e4m3 = [settings.get("fmt", str, "e4m3") == "e4m3"]
         else:
             groups = settings.section("config_groups")
-            weights = [groups.section(name).section("weights") for name in groups.keys]
-            found = [(_is_fp8(own), own, "block_structure") for own in weights]
-        if method not in ("fp8", "compressed-tensors") or not all(ok for ok, _, _ in found):
+            schemes = [groups.section(name).section("weights") for name in groups.keys]
+            block_key = "block_structure"
+            is_e4m3 = [_is_fp8_scheme(scheme) for scheme in schemes]
+        if method not in ("fp8", "compressed-tensors") or not all(is_e4m3):
             raise config.error(
                 f"this checkpoint is quantised with {method}, and Treadle reads only the FP8 E4M3 "
                 "of fp8 and compressed-tensors. Use the unquantised one"
             )
-        blocks = {own.get(key, tuple[int, int]) for _, own, key in found if own.has(key)}
-        block = blocks.pop() if blocks else None
-        if blocks or (block and (min(block) < 1 or block[1] % SCALE_GROUP)):
+        block_sizes = {
+            scheme.get(block_key, tuple[int, int]) for scheme in schemes if scheme.has(block_key)
+        }
+        if len(block_sizes) > 1 or any(
+            min(size) < 1 or size[1] % SCALE_GROUP for size in block_sizes
+        ):
             raise config.error(f"FP8 blocks must all be one size, a multiple of {SCALE_GROUP} wide")
-        return cls(block)
+        return cls(block_sizes.pop() if block_sizes else None)
 
-    def tile(self, name: str, shape: tuple[int, ...], scale: StoredTensor) -> tuple[int, int]:
-        """The rows and columns under each scale. Edge blocks are short, so dividing cannot tell."""
-        *stack, rows, columns = shape
-        if self.block:
-            grid = -(-rows // self.block[0]), -(-columns // self.block[1])
-            if scale.shape == (*stack, *grid):
-                return self.block
-        if scale.shape in ((*stack, rows), (*stack, rows, 1)):
-            return 1, columns
-        if scale.size == math.prod(stack):
-            return rows, columns
+    def tile_shape(self, name: str, shape: tuple[int, ...], scale: StoredTensor) -> tuple[int, int]:
+        """Return how many rows and columns of a tensor each of its scales covers.
+
+        Blocks at the edges are short, so dividing the two shapes would not tell. Raises LoadError
+        if the scales fit no layout.
+        """
+        *leading_dims, num_rows, num_columns = shape
+        if self.block_size:
+            grid = -(-num_rows // self.block_size[0]), -(-num_columns // self.block_size[1])
+            if scale.shape == (*leading_dims, *grid):
+                return self.block_size
+        if scale.shape in ((*leading_dims, num_rows), (*leading_dims, num_rows, 1)):
+            return 1, num_columns
+        if scale.size == math.prod(leading_dims):
+            return num_rows, num_columns
         raise LoadError(
             f"{name} is {list(shape)}, and scales of {list(scale.shape)} do not fit it."
         )
 
     def read_scales(self, rows: TensorSlice, scale: StoredTensor) -> NDArray[np.float32]:
-        """Implements TensorSource.scales."""
-        height, width = self.tile(rows.name, rows.shape, scale)
-        down, across = -(-rows.shape[-2] // height), -(-rows.width // width)
-        matrix, row = np.divmod(np.arange(rows.first, rows.first + rows.count), rows.shape[-2])
-        lines = matrix * down + row // height
-        values: NDArray[Any] = scale.read(lines[0] * across, (lines[-1] + 1 - lines[0]) * across)
-        grid = values.astype(np.float32).reshape(-1, across)
+        """Read the scales of these rows, as one for each row and each SCALE_GROUP columns."""
+        tile_height, tile_width = self.tile_shape(rows.name, rows.shape, scale)
+        rows_per_expert = rows.shape[-2]  # a dense tensor counts as one expert
+        tiles_down = -(-rows_per_expert // tile_height)
+        tiles_across = -(-rows.width // tile_width)
+        expert, row = np.divmod(np.arange(rows.first, rows.first + rows.count), rows_per_expert)
+        tile_rows = expert * tiles_down + row // tile_height  # for each weight row
+        num_tile_rows = tile_rows[-1] + 1 - tile_rows[0]
+        values: NDArray[Any] = scale.read(tile_rows[0] * tiles_across, num_tile_rows * tiles_across)
+        grid = values.astype(np.float32).reshape(-1, tiles_across)
         if not np.isfinite(grid).all():
             raise LoadError(f"The scales of {rows.name} are not all finite.")
-        by_row: NDArray[np.float32] = grid[lines - lines[0]]
-        return by_row[:, np.arange(0, rows.width, SCALE_GROUP) // width]
+        by_row: NDArray[np.float32] = grid[tile_rows - tile_rows[0]]
+        return by_row[:, np.arange(0, rows.width, SCALE_GROUP) // tile_width]
 
 
-def _is_fp8(weights: Config) -> bool:
-    kind = weights.get("type", str, "int"), weights.get("num_bits", int, 8)
-    return kind == ("float", 8) and weights.get("strategy", str) in ("tensor", "channel", "block")
+def _is_fp8_scheme(scheme: Config) -> bool:
+    """Return whether a compressed-tensors weight scheme is FP8, with scales that can be read."""
+    number_type, num_bits = scheme.get("type", str, "int"), scheme.get("num_bits", int, 8)
+    is_fp8 = number_type == "float" and num_bits == 8
+    return is_fp8 and scheme.get("strategy", str) in ("tensor", "channel", "block")

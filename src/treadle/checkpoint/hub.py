@@ -5,11 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from treadle.checkpoint.tensors import INDEX, PICKLE, SAFETENSORS, shard_names
+from treadle.checkpoint.tensors import INDEX_SUFFIX, PYTORCH_FILE, SAFETENSORS_FILE, shard_names
 from treadle.errors import LoadError
 
 DOWNLOAD_THREADS = 8
-SMALL_FILES = [
+# These are downloaded first: all that a model may need apart from its weights.
+METADATA_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -21,15 +22,23 @@ SMALL_FILES = [
     "chat_template.json",
     "preprocessor_config.json",
     "processor_config.json",
-    SAFETENSORS + INDEX,
+    SAFETENSORS_FILE + INDEX_SUFFIX,
 ]
 
 
 class Repository:
-    """A model's folder. Weights download last, so a model that cannot run is refused early."""
+    """Finds a model's folder by its path or its name on the hub, and downloads what it lacks.
 
-    def __init__(self, model: str, revision: str | None = None, cache: str | None = None) -> None:
-        self.name, self._revision, self._cache = model, revision, cache
+    Creating one downloads only METADATA_FILES. The weights wait for `download_weights`, so that a
+    model that cannot run is refused early. A fully cached model needs no network.
+    """
+
+    def __init__(
+        self, model: str, revision: str | None = None, cache_dir: str | None = None
+    ) -> None:
+        self.name = model
+        self._revision = revision
+        self._cache_dir = cache_dir
         self.folder = Path(model).expanduser()
         self._on_hub = not self.folder.is_dir()
         if not self._on_hub:
@@ -38,12 +47,12 @@ class Repository:
             raise LoadError(f"{model} is a file. Give the folder that holds config.json.")
         if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model):
             raise LoadError(f"There is no folder {model}, nor is that a name on the hub.")
-        cached = self._cached()
+        cached = self._find_cached_folder()
         if cached and has_tokenizer(cached) and _has_weights(cached):
             self.folder = cached  # starts without the network
             return
         try:
-            paths = self._download(SMALL_FILES, revision)
+            paths = self._download(METADATA_FILES, revision)
         except LoadError:
             if not cached:
                 raise
@@ -54,25 +63,31 @@ class Repository:
 
     @property
     def has_weights(self) -> bool:
+        """Return whether all the weight files are in the folder already."""
         return _has_weights(self.folder)
 
     def download_weights(self) -> None:
-        """Takes pickles only from a repository that has no safetensors."""
+        """Download any missing weight files, from the same commit as the config.
+
+        It takes PyTorch's .bin files only from a repository that lacks its safetensors.
+        """
         if not self._on_hub or self.has_weights:
             return
-        self._download(shard_names(self.folder), revision=self.folder.name)
+        commit = self.folder.name  # the cache names a snapshot's folder after its commit
+        self._download(shard_names(self.folder), revision=commit)
         if not self.has_weights:
-            self._download([PICKLE, PICKLE + INDEX], revision=self.folder.name)
-            self._download(shard_names(self.folder), revision=self.folder.name)
+            self._download([PYTORCH_FILE, PYTORCH_FILE + INDEX_SUFFIX], revision=commit)
+            self._download(shard_names(self.folder), revision=commit)
 
-    def _cached(self) -> Path | None:
+    def _find_cached_folder(self) -> Path | None:
+        """Return the folder in the Hugging Face cache that has the model's config, if any."""
         from huggingface_hub import try_to_load_from_cache
 
         try:
-            config = try_to_load_from_cache(self.name, "config.json", self._cache, self._revision)
+            path = try_to_load_from_cache(self.name, "config.json", self._cache_dir, self._revision)
         except ValueError:  # an invalid name, which the download reports
             return None
-        return Path(config).parent if isinstance(config, str) else None
+        return Path(path).parent if isinstance(path, str) else None
 
     def _download(self, names: list[str], revision: str | None) -> list[Path]:
         """Download those of the named files that the repository has, and return their paths.
@@ -81,7 +96,7 @@ class Repository:
         """
         from huggingface_hub import hf_hub_download, list_repo_files
 
-        download = partial(hf_hub_download, self.name, revision=revision, cache_dir=self._cache)
+        download = partial(hf_hub_download, self.name, revision=revision, cache_dir=self._cache_dir)
         try:
             present = list_repo_files(self.name, revision=self._revision)
             with ThreadPoolExecutor(DOWNLOAD_THREADS) as pool:
@@ -94,8 +109,10 @@ class Repository:
 
 
 def _has_weights(folder: Path) -> bool:
+    """Return whether a folder holds its single weight file, or every shard in its index."""
     return all((folder / name).exists() for name in shard_names(folder))
 
 
 def has_tokenizer(folder: Path) -> bool:
+    """Return whether a folder holds a tokenizer in either of the formats that Treadle reads."""
     return (folder / "tokenizer.json").exists() or (folder / "tokenizer.model").exists()

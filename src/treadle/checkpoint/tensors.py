@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, across its shards."""
+"""Finds a checkpoint's tensors across its weight files, checks them, and reads them."""
 
 import os
 import re
@@ -12,49 +12,64 @@ from numpy.typing import NDArray
 
 from treadle.backends.weights import FLOAT8, TensorSlice
 from treadle.checkpoint import safetensors, torch_zip
-from treadle.checkpoint.files import read_json, reading
+from treadle.checkpoint.files import open_binary, read_json
 from treadle.checkpoint.fp8 import SCALE_SUFFIXES, Fp8Config
 from treadle.checkpoint.stored import DTYPES, StoredTensor
 from treadle.errors import LoadError
 
-SAFETENSORS, PICKLE, INDEX = "model.safetensors", "pytorch_model.bin", ".index.json"
-# Buffers that are computed, and FP8's scales.
-NOT_WEIGHTS = re.compile(r"rotary_emb|_(scale|scale_inv|zero_point)$")
+SAFETENSORS_FILE = "model.safetensors"
+PYTORCH_FILE = "pytorch_model.bin"
+INDEX_SUFFIX = ".index.json"  # after either name, it is the index of a sharded checkpoint
+# Matches the tensors that no layer declares: buffers that Treadle computes, and FP8's scales.
+AUXILIARY_TENSOR = re.compile(r"rotary_emb|_(scale|scale_inv|zero_point)$")
 
 
 def shard_names(folder: Path) -> list[str]:
-    for single in (SAFETENSORS, PICKLE):
-        if (folder / single).exists():
-            return [single]
-        if (index := folder / (single + INDEX)).exists():
+    """Return the names of a checkpoint's weight files: a single file, or those in its index.
+
+    Safetensors are preferred to PyTorch's files, and assumed if the folder has neither yet.
+    """
+    for file_name in (SAFETENSORS_FILE, PYTORCH_FILE):
+        if (folder / file_name).exists():
+            return [file_name]
+        if (index := folder / (file_name + INDEX_SUFFIX)).exists():
             return _read_index(index)
-    return [SAFETENSORS]
+    return [SAFETENSORS_FILE]
 
 
-def canonical(name: str) -> str:
-    """transformers has saved a vision model's two halves under other names than the published."""
+def _canonical_name(name: str) -> str:
+    """Return a tensor's name as published checkpoints have it.
+
+    transformers has saved a vision model's halves as model.visual and model.language_model, where
+    the published names are visual and model.
+    """
     return re.sub(r"^model\.(?=visual\.)|(?<=^model\.)language_model\.", "", name)
 
 
 class CheckpointTensors:
-    """Implements TensorSource."""
+    """A TensorSource that reads a checkpoint's files. `stored` locates each tensor by name."""
 
     def __init__(self, folder: Path, fp8: Fp8Config | None) -> None:
         self._folder = folder
         self._fp8 = fp8 or Fp8Config(None)
         self.stored: dict[str, StoredTensor] = {}
         for name in shard_names(folder):
-            self.stored |= {canonical(key): own for key, own in _read_header(folder / name).items()}
+            for tensor_name, tensor in _read_header(folder / name).items():
+                self.stored[_canonical_name(tensor_name)] = tensor
 
-    def check(self, declared: Collection[TensorSlice], spare: tuple[str, ...]) -> None:
-        """`spare` holds the prefixes of layers that the model knows it does without."""
+    def check(self, declared: Collection[TensorSlice], unused_prefixes: tuple[str, ...]) -> None:
+        """Raise LoadError unless the checkpoint has the declared tensors, and its layers no others.
+
+        Tensors under `unused_prefixes` belong to layers that the model leaves out on purpose.
+        """
         for rows in declared:
             if self.dtype(rows) == FLOAT8:
-                self._fp8.tile(rows.name, rows.shape, self._scale(rows.name))
+                self._fp8.tile_shape(rows.name, rows.shape, self._find_scale(rows.name))
         # A layer's tensor that the model ignores means a wrong config, and wrong answers.
         for name in sorted(self.stored.keys() - {rows.name for rows in declared}):
             in_a_layer = name.startswith(("model.layers.", "visual.blocks."))
-            if in_a_layer and not name.startswith(spare) and not NOT_WEIGHTS.search(name):
+            may_be_unused = name.startswith(unused_prefixes) or AUXILIARY_TENSOR.search(name)
+            if in_a_layer and not may_be_unused:
                 raise LoadError(
                     f"The checkpoint in {self._folder} has {name}, "
                     "which the model that config.json describes would not use."
@@ -76,19 +91,21 @@ class CheckpointTensors:
         return flat.reshape(rows.count, rows.width)
 
     def scales(self, rows: TensorSlice) -> NDArray[np.float32]:
-        return self._fp8.read_scales(rows, self._scale(rows.name))
+        return self._fp8.read_scales(rows, self._find_scale(rows.name))
 
     def input_scale(self, rows: TensorSlice) -> float | None:
-        if (name := rows.name.removesuffix("weight") + "input_scale") not in self.stored:
+        name = rows.name.removesuffix("weight") + "input_scale"
+        if name not in self.stored:
             return None
         stored = self.find(name)
         scales = stored.read(0, stored.size).astype(np.float32)
         if not (scales.size and np.isfinite(scales).all() and (scales > 0).all()):
             raise LoadError(f"{name} must be positive and finite.")
-        stacked = len(rows.shape) > 2 and scales.size == rows.shape[0]  # one for each expert
-        return float(scales[rows.first // rows.shape[-2]] if stacked else scales.max())
+        is_per_expert = len(rows.shape) > 2 and scales.size == rows.shape[0]
+        return float(scales[rows.first // rows.shape[-2]] if is_per_expert else scales.max())
 
     def find(self, name: str) -> StoredTensor:
+        """Locate a tensor. Raises LoadError if it is absent, or its dtype is not supported."""
         stored = self.stored.get(name)
         if stored is None:
             raise LoadError(f"The checkpoint in {self._folder} has no tensor {name}.")
@@ -96,7 +113,8 @@ class CheckpointTensors:
             raise LoadError(f"{name} is {stored.dtype}; Treadle reads {', '.join(DTYPES)}.")
         return stored
 
-    def _scale(self, name: str) -> StoredTensor:
+    def _find_scale(self, name: str) -> StoredTensor:
+        """Locate the scales of the FP8 tensor with this name, or raise LoadError."""
         for suffix in SCALE_SUFFIXES:
             if name + suffix in self.stored:
                 return self.find(name + suffix)
@@ -104,11 +122,12 @@ class CheckpointTensors:
 
 
 def _read_index(path: Path) -> list[str]:
+    """Return the sorted file names in a shard index, none of which may leave its folder."""
     try:
-        shards = msgspec.convert(read_json(path).get("weight_map"), dict[str, str])
+        weight_map = msgspec.convert(read_json(path).get("weight_map"), dict[str, str])
     except msgspec.ValidationError:
         raise LoadError(f"{path} has no valid weight_map.") from None
-    names = sorted(set(shards.values()))
+    names = sorted(set(weight_map.values()))
     for name in names:
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise LoadError(f"{path} names a shard outside its folder: {name}.")
@@ -116,9 +135,10 @@ def _read_index(path: Path) -> list[str]:
 
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:
+    """Return where each tensor of a weight file is stored, using the reader for its format."""
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on too long a name)
         raise LoadError(f"{path} is missing.")
-    with reading(path) as file:
+    with open_binary(path) as file:
         if file.read(8) == b"version ":
             raise LoadError(f"{path} is a Git LFS pointer, not the weights: run git lfs pull.")
     return torch_zip.read_header(path) if path.suffix == ".bin" else safetensors.read_header(path)

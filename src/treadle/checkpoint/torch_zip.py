@@ -1,7 +1,7 @@
 """Finds the tensors in a pytorch_model.bin, without PyTorch and without running any of its code.
 
 The file is a zip of a pickle and of one uncompressed member for each storage. The pickle may name
-only the few things below, and gets inert stand-ins for them.
+only the few classes and functions that _RestrictedUnpickler lists, and gets inert stand-ins.
 """
 
 import math
@@ -16,22 +16,28 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from treadle.checkpoint.safetensors import MAX_HEADER_BYTES, Count
+from treadle.checkpoint.safetensors import MAX_HEADER_BYTES, NonNegativeInt
 from treadle.checkpoint.stored import DTYPES, StoredTensor
 from treadle.errors import LoadError
 
-STORAGES = {"BFloat16Storage": "BF16", "HalfStorage": "F16", "FloatStorage": "F32"}
+# Maps PyTorch's storage classes to the names of their dtypes in safetensors.
+STORAGE_DTYPES = {"BFloat16Storage": "BF16", "HalfStorage": "F16", "FloatStorage": "F32"}
 
 
-class _View(NamedTuple):
+class _TensorView(NamedTuple):
+    """Describes a tensor as a view of a storage, as the pickle does."""
+
     storage: tuple[str, str]  # its dtype and its member's name
-    first: Count
-    shape: tuple[Count, ...]
-    strides: tuple[Count, ...]
+    storage_offset: NonNegativeInt  # in values
+    shape: tuple[NonNegativeInt, ...]
+    strides: tuple[NonNegativeInt, ...]
 
 
-class _Unpickler(pickle.Unpickler):
+class _RestrictedUnpickler(pickle.Unpickler):
+    """Unpickles a state dict into plain tuples, and refuses a pickle that names anything else."""
+
     def find_class(self, module: str, name: str) -> Any:
+        """Return an inert stand-in for a class or function that the pickle names, or refuse it."""
         match module, name:
             case "collections", "OrderedDict":
                 return OrderedDict
@@ -40,14 +46,19 @@ class _Unpickler(pickle.Unpickler):
             case "torch._utils", "_rebuild_parameter":
                 return lambda tensor, *_: tensor
             case "torch", storage if storage.endswith("Storage"):
-                return STORAGES.get(storage, storage)
+                return STORAGE_DTYPES.get(storage, storage)
         raise pickle.UnpicklingError(f"it asks to run {f'{module}.{name}'!r}, which is refused")
 
-    def persistent_load(self, identity: Any) -> Any:
-        return identity[1:3]
+    def persistent_load(self, persistent_id: Any) -> Any:
+        """Return the dtype and the zip member's name of a storage, without reading it."""
+        return persistent_id[1:3]  # of ("storage", dtype, member name, device, size)
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
+    """Return where each tensor of a PyTorch file is stored, by name.
+
+    Raises LoadError if the file is damaged, or holds anything but a dict of contiguous tensors.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
             members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
@@ -57,31 +68,36 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
                 raise ValueError("it is big-endian")
             data = archive.read(members["data.pkl"])
         # The unpickler would allocate its memo up to any index that the file names.
-        puts = (index for code, index, _ in pickletools.genops(data) if code.name.endswith("PUT"))
-        if any(index and index > len(data) for index in puts):
+        memo_indices = (
+            index for opcode, index, _ in pickletools.genops(data) if opcode.name.endswith("PUT")
+        )
+        if any(index and index > len(data) for index in memo_indices):
             raise ValueError("its index is damaged")
-        content = _Unpickler(BytesIO(data)).load()
-        views = msgspec.convert(content, dict[str, _View])
-        return {name: _locate(path, name, view, members) for name, view in views.items()}
+        state_dict = _RestrictedUnpickler(BytesIO(data)).load()
+        views = msgspec.convert(state_dict, dict[str, _TensorView])
+        return {name: _locate_tensor(path, name, view, members) for name, view in views.items()}
     except zipfile.BadZipFile:
         raise LoadError(f"{path} is cut off, or was saved by a PyTorch older than 1.6.") from None
     except Exception as error:  # a damaged pickle can fail in any way
         raise LoadError(f"{path} is not a plain PyTorch checkpoint: {error}.") from None
 
 
-def _locate(
-    path: Path, name: str, view: _View, members: dict[str, zipfile.ZipInfo]
+def _locate_tensor(
+    path: Path, name: str, view: _TensorView, members: dict[str, zipfile.ZipInfo]
 ) -> StoredTensor:
+    """Find a tensor's bytes in the zip. Raises ValueError if they cannot be read in place."""
     dtype, key = view.storage
-    member, item = members[f"data/{key}"], DTYPES[dtype].itemsize if dtype in DTYPES else 0
+    member = members[f"data/{key}"]
+    itemsize = DTYPES[dtype].itemsize if dtype in DTYPES else 0
     for axis, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
-        if item and size > 1 and stride != math.prod(view.shape[axis + 1 :]):
+        if itemsize and size > 1 and stride != math.prod(view.shape[axis + 1 :]):
             raise ValueError(f"{name} is not contiguous")
     if member.compress_type != zipfile.ZIP_STORED:
         raise ValueError("it has been compressed")
-    if (view.first + math.prod(view.shape)) * item > member.file_size:
+    if (view.storage_offset + math.prod(view.shape)) * itemsize > member.file_size:
         raise ValueError(f"{name} is larger than its storage")
     with path.open("rb") as file:
-        file.seek(member.header_offset + 26)  # the lengths of the member's name and extra field
+        # A member's 30-byte header ends with the lengths of its name and extra field, which follow.
+        file.seek(member.header_offset + 26)
         start = member.header_offset + 30 + sum(struct.unpack("<2H", file.read(4)))
-    return StoredTensor(path, start + view.first * item, dtype, view.shape)
+    return StoredTensor(path, start + view.storage_offset * itemsize, dtype, view.shape)

@@ -1,4 +1,4 @@
-"""Measures how large each matrix's inputs get on a text, for static activation scales."""
+"""Measures how large each matrix's inputs get on a text, to set static activation scales."""
 
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.weights import Matrix, TensorSource
@@ -9,39 +9,41 @@ from treadle.engine.runner import ModelRunner
 from treadle.layers.decoder import Decoder
 from treadle.progress import track
 
-WINDOW = 512
+MAX_WINDOW_TOKENS = 512  # the text runs as separate sequences of at most this length
 
 
-def measure_input_peaks(
+def measure_input_amax(
     model: Decoder, source: TensorSource, tokens: list[int]
 ) -> dict[str, list[float]]:
-    """By tensor name, one for each expert that the tensor holds."""
-    backend, size = CpuBackend(), min(WINDOW, model.context_length)
-    options = EngineOptions(max_model_len=size)
+    """Run the model on the CPU, and return the largest absolute input (amax) of each matrix.
+
+    The result maps a tensor's name to one value for each expert that the tensor holds.
+    """
+    backend = CpuBackend()
+    window_size = min(MAX_WINDOW_TOKENS, model.context_length)
+    options = EngineOptions(max_model_len=window_size)
     num_blocks, _ = plan_kv_cache(backend, model, source, options, backend.free_memory())
     load_weights(backend, model.weights, source)
     backend.allocate_cache(model.cache_shape, num_blocks, options.block_size)
-    matrices = [own for own in model.weights if isinstance(own, Matrix) and not own.transposed]
-    watches = list(map(backend.watch_inputs, matrices))
+    matrices = [
+        weight for weight in model.weights if isinstance(weight, Matrix) and not weight.transposed
+    ]
+    observers = [backend.watch_inputs(matrix) for matrix in matrices]
 
-    runner, blocks = (
-        ModelRunner(backend, model, model.vocab_size),
-        range(-(-size // options.block_size)),
-    )
-    for start in track(range(0, len(tokens), size), "Calibrating"):
-        runner.compute_hidden_states(
-            runner.single_sequence_batch(tokens[start : start + size], 0, list(blocks))
-        )
+    runner = ModelRunner(backend, model, model.vocab_size)
+    blocks = range(-(-window_size // options.block_size))
+    for start in track(range(0, len(tokens), window_size), "Calibrating"):
+        window = tokens[start : start + window_size]
+        runner.compute_hidden_states(runner.single_sequence_batch(window, 0, list(blocks)))
 
-    peaks: dict[str, list[float]] = {}
-    for matrix, watch in zip(matrices, watches, strict=True):
-        seen = watch()
-        for stack, peak in zip(matrix.experts, seen, strict=True):
-            for part in stack:
-                own = peaks.setdefault(
-                    part.name, [0.0] * (part.shape[0] if len(part.shape) > 2 else 1)
-                )
-                index = part.first // part.shape[-2] if len(own) > 1 else 0
-                # An expert that the text never reached takes the largest of its layer's.
-                own[index] = max(own[index], peak or max(seen))
-    return peaks
+    amax_by_name: dict[str, list[float]] = {}
+    for matrix, read_amax in zip(matrices, observers, strict=True):
+        amax_by_expert = read_amax()
+        for parts, amax in zip(matrix.experts, amax_by_expert, strict=True):
+            for part in parts:
+                num_experts = part.shape[0] if len(part.shape) > 2 else 1
+                tensor_amax = amax_by_name.setdefault(part.name, [0.0] * num_experts)
+                expert = part.first // part.shape[-2] if num_experts > 1 else 0
+                # An expert that the text never reached takes the largest value in its layer.
+                tensor_amax[expert] = max(tensor_amax[expert], amax or max(amax_by_expert))
+    return amax_by_name

@@ -1,4 +1,4 @@
-"""Streams a checkpoint into an FP8 one."""
+"""Converts a checkpoint to FP8, streaming its tensors a slice at a time."""
 
 import json
 import shutil
@@ -13,28 +13,40 @@ from numpy.typing import NDArray
 from treadle.backends.weights import Matrix, Precision
 from treadle.checkpoint.config import Config
 from treadle.checkpoint.files import read_json, read_text
-from treadle.checkpoint.hub import SMALL_FILES, Repository
-from treadle.checkpoint.tensors import INDEX, NOT_WEIGHTS, SAFETENSORS, CheckpointTensors
-from treadle.convert.calibration import measure_input_peaks
-from treadle.convert.quantise import Scheme
-from treadle.convert.writer import Piece, appearing_whole, write_shards
+from treadle.checkpoint.hub import METADATA_FILES, Repository
+from treadle.checkpoint.tensors import (
+    AUXILIARY_TENSOR,
+    INDEX_SUFFIX,
+    SAFETENSORS_FILE,
+    CheckpointTensors,
+)
+from treadle.convert.calibration import measure_input_amax
+from treadle.convert.quantise import Fp8Scheme
+from treadle.convert.writer import TensorGroup, atomic_folder, write_shards
 from treadle.engine.loading.checkpoint import open_tensors
 from treadle.errors import TreadleError
 from treadle.layers.decoder import Decoder
 from treadle.models import build_model
 from treadle.text.tokenizer import Tokenizer
 
-COPY_VALUES = 1 << 22
-COMPANIONS = {*SMALL_FILES, "vocab.json", "merges.txt", "LICENSE"} - {
+COPY_CHUNK_VALUES = 1 << 22
+# These are copied as they are. The config and the shard index are written anew.
+COPIED_FILES = {*METADATA_FILES, "vocab.json", "merges.txt", "LICENSE"} - {
     "config.json",
-    SAFETENSORS + INDEX,
+    SAFETENSORS_FILE + INDEX_SUFFIX,
 }
 
 
 def convert_checkpoint(
-    name: str, target: Path, by_block: bool, largest: int, calibration: Path | None
+    name: str, target: Path, by_block: bool, fp8_max: int, calibration: Path | None
 ) -> None:
-    repository, scheme = Repository(name), Scheme(by_block, largest, calibration is not None)
+    """Write an FP8 copy of the model with this folder or hub name to the new folder `target`.
+
+    Weights have a scale for each block if `by_block`, and otherwise for each output channel. They
+    are scaled to reach `fp8_max`. A `calibration` text file adds static activation scales.
+    """
+    repository = Repository(name)
+    scheme = Fp8Scheme(by_block, fp8_max, static_activations=calibration is not None)
     folder, target = repository.folder, target.resolve()
     if by_block and calibration:
         raise TreadleError(
@@ -44,39 +56,44 @@ def convert_checkpoint(
     _check_target(target, folder)
     config = Config.read(folder / "config.json")
     model = build_model(config)
-    tokens = _calibration_tokens(calibration, folder, model) if calibration else []
+    tokens = _read_calibration_tokens(calibration, folder, model) if calibration else []
     tensors = open_tensors(repository, config, model)
-    peaks = measure_input_peaks(model, tensors, tokens) if tokens else {}
+    input_amax = measure_input_amax(model, tensors, tokens) if tokens else {}
 
-    chosen = _projections(model, tensors)
-    pieces = [
-        _quantised(tensors, key, scheme, peaks) if key in chosen else _copied(tensors, key)
-        for key in tensors.stored
-        # Layers for drafting never run, so they cannot be calibrated.
-        if not NOT_WEIGHTS.search(key)
-        and not (calibration and key.startswith(model.unused_prefixes))
-    ]
-    kept = (key for key, own in tensors.stored.items() if key not in chosen and len(own.shape) > 1)
-    ignored = sorted({"lm_head", *(key[:-7] for key in kept if key.endswith(".weight"))})
-    settings = read_json(folder / "config.json") | {"quantization_config": scheme.describe(ignored)}
+    fp8_names = _select_fp8_tensors(model, tensors)
+    groups: list[TensorGroup] = []
+    for tensor_name in tensors.stored:
+        # Multi-token-prediction layers do not run in calibration, so they could get no scales.
+        is_uncalibrated = calibration and tensor_name.startswith(model.unused_prefixes)
+        if AUXILIARY_TENSOR.search(tensor_name) or is_uncalibrated:
+            continue
+        if tensor_name in fp8_names:
+            groups.append(_plan_quantisation(tensors, tensor_name, scheme, input_amax))
+        else:
+            groups.append(_plan_copy(tensors, tensor_name))
+    ignored = _unquantised_modules(tensors, fp8_names)
+    settings = read_json(folder / "config.json")
+    settings["quantization_config"] = scheme.quantization_config(ignored)
 
-    with appearing_whole(target, sum(piece.bytes for piece in pieces)) as partial:
-        write_shards(partial, pieces)
-        for companion in COMPANIONS:
-            if (folder / companion).exists():
-                shutil.copyfile(folder / companion, partial / companion)
-        # Last, so that even a folder that a killed run left behind cannot be loaded.
-        (partial / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+    with atomic_folder(target, sum(group.num_bytes for group in groups)) as staging:
+        write_shards(staging, groups)
+        for file_name in COPIED_FILES:
+            if (folder / file_name).exists():
+                shutil.copyfile(folder / file_name, staging / file_name)
+        # The config comes last, so that a folder left behind by a killed run cannot be loaded.
+        (staging / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
 
 
 def _check_target(target: Path, source: Path) -> None:
+    """Raise TreadleError unless `target` is outside the source, and is new or an empty folder."""
     if target.is_relative_to(source.resolve()):
         raise TreadleError(f"{target} is inside the source. Choose a folder outside it.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise TreadleError(f"{target} already exists. Choose a new or an empty folder.")
 
 
-def _calibration_tokens(path: Path, folder: Path, model: Decoder) -> list[int]:
+def _read_calibration_tokens(path: Path, folder: Path, model: Decoder) -> list[int]:
+    """Tokenise the calibration text, leaving out any tokens that the model has no row for."""
     text = read_text(path)
     if not text.strip():
         raise TreadleError(f"{path} has no text to calibrate on.")
@@ -84,34 +101,49 @@ def _calibration_tokens(path: Path, folder: Path, model: Decoder) -> list[int]:
     return [token for token in tokens if token < model.vocab_size]
 
 
-def _projections(model: Decoder, tensors: CheckpointTensors) -> set[str]:
-    """The text layers' matrices, apart from routers; and whatever else is FP8 already."""
-    matrices = (own for own in model.weights if isinstance(own, Matrix))
-    names = {
-        part.name for own in matrices if own.precision is not Precision.EXACT for part in own.parts
+def _select_fp8_tensors(model: Decoder, tensors: CheckpointTensors) -> set[str]:
+    """Name the tensors to write in FP8: the text layers' projections, and any that already are."""
+    projections = {
+        part.name
+        for weight in model.weights
+        if isinstance(weight, Matrix) and weight.precision is not Precision.EXACT  # not a router
+        for part in weight.parts
+        if part.name.startswith("model.layers.")
     }
-    chosen = {name for name in names if name.startswith("model.layers.")}
-    return chosen | {name for name, own in tensors.stored.items() if own.dtype == "F8_E4M3"}
+    already_fp8 = {name for name, tensor in tensors.stored.items() if tensor.dtype == "F8_E4M3"}
+    return projections | already_fp8
 
 
-def _quantised(
-    tensors: CheckpointTensors, name: str, scheme: Scheme, peaks: dict[str, list[float]]
-) -> Piece:
+def _unquantised_modules(tensors: CheckpointTensors, fp8_names: set[str]) -> list[str]:
+    """Return the sorted names of the modules whose matrices stay unquantised, lm_head included."""
+    modules = {
+        name.removesuffix(".weight")
+        for name, tensor in tensors.stored.items()
+        if name.endswith(".weight") and name not in fp8_names and len(tensor.shape) > 1
+    }
+    return sorted(modules | {"lm_head"})
+
+
+def _plan_quantisation(
+    tensors: CheckpointTensors, name: str, scheme: Fp8Scheme, input_amax: dict[str, list[float]]
+) -> TensorGroup:
+    """Return a tensor's FP8 values and scales as a group, to be computed as it is written."""
     shape = tensors.stored[name].shape
-    written = {
+    entries = {
         name: ("F8_E4M3", shape),
         name + scheme.scale_suffix: ("F32", scheme.scale_shape(shape)),
     }
     arrays: Iterable[NDArray[Any]] = scheme.quantise(tensors, name, shape)
-    if name in peaks:
-        scales = np.array([peak or 1 for peak in peaks[name]], np.float32) / scheme.largest
-        written[name.removesuffix("weight") + "input_scale"] = "F32", scales.shape
+    if name in input_amax:
+        scales = np.array([amax or 1 for amax in input_amax[name]], np.float32) / scheme.fp8_max
+        entries[name.removesuffix("weight") + "input_scale"] = "F32", scales.shape
         arrays = chain(arrays, [scales])
-    return Piece(written, arrays)
+    return TensorGroup(entries, arrays)
 
 
-def _copied(tensors: CheckpointTensors, name: str) -> Piece:
+def _plan_copy(tensors: CheckpointTensors, name: str) -> TensorGroup:
+    """Return a tensor unchanged as a group, to be read in chunks as it is written."""
     stored = tensors.find(name)
-    starts = range(0, stored.size, COPY_VALUES)
-    arrays = (stored.read(first, min(COPY_VALUES, stored.size - first)) for first in starts)
-    return Piece({name: (stored.dtype, stored.shape)}, arrays)
+    starts = range(0, stored.size, COPY_CHUNK_VALUES)
+    arrays = (stored.read(start, min(COPY_CHUNK_VALUES, stored.size - start)) for start in starts)
+    return TensorGroup({name: (stored.dtype, stored.shape)}, arrays)

@@ -1,1 +1,1 @@
-"""Images in requests: fetching, decoding and resizing."""
+"""Fetches, decodes and resizes the images in requests."""

@@ -16,98 +16,129 @@ from treadle.engine.images import Image
 from treadle.engine.options import EngineOptions
 from treadle.errors import RequestError
 from treadle.layers.vision import VisionTower
-from treadle.media.fetch import Fetcher
+from treadle.media.fetch import MediaFetcher
 
 MAX_IMAGES = 64
 MAX_PIXELS = 64_000_000  # of a file, before it is resized
 MAX_REQUEST_PIXELS = 4 * MAX_PIXELS
 MAX_ASPECT_RATIO = 200
-ORIENTATION = 0x0112  # the EXIF tag
-TURNS = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # from its values to Pillow's Transpose
+EXIF_ORIENTATION = 0x0112  # the tag's number
+# Maps the tag's values to those of Pillow's Transpose.
+TRANSPOSE_BY_ORIENTATION = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
 FORMATS = ("PNG", "JPEG", "WEBP")
-CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 
 
 class ImageReader:
+    """Fetches, decodes and resizes a request's images, as the model's preprocessor config says."""
+
     def __init__(self, folder: Path, tower: VisionTower, options: EngineOptions) -> None:
         config = Config.read(folder / "preprocessor_config.json", optional=True)
         if not config.keys:
             config = Config.read(folder / "processor_config.json", optional=True)
         config = config.flattened("image_processor")
-        self._token, self._side = tower.image_token, tower.token_side
-        self._decoding = threading.Lock()  # a file of a few kilobytes can decode to a gigabyte
-        self._fetch = Fetcher(options.allowed_media_domains or [])
+        self._image_token_id = tower.image_token_id
+        self._token_side = tower.token_side  # in pixels
+        # One image is decoded at a time, since a file of a few kilobytes can decode to a gigabyte.
+        self._decode_lock = threading.Lock()
+        self._fetcher = MediaFetcher(options.allowed_media_domains or [])
+        pixels_per_token = self._token_side**2
 
-        def bound(key: str, newer_key: str, tokens: int) -> int:
-            default = config.section("size").size(newer_key, tokens * self._side**2, maximum=2**31)
+        def read_area_bound(key: str, newer_key: str, default_tokens: int) -> int:
+            """Return a bound on an image's area in pixels, from `key` or else size.`newer_key`."""
+            default = default_tokens * pixels_per_token
+            default = config.section("size").size(newer_key, default, maximum=2**31)
             return config.size(key, default, maximum=2**31)
 
-        self._most = min(
-            bound("max_pixels", "longest_edge", 1280), options.max_image_tokens * self._side**2
+        self._max_pixels = min(
+            read_area_bound("max_pixels", "longest_edge", 1280),
+            options.max_image_tokens * pixels_per_token,
         )
-        self._least = min(bound("min_pixels", "shortest_edge", 4), self._most)
+        self._min_pixels = min(read_area_bound("min_pixels", "shortest_edge", 4), self._max_pixels)
         mean = config.get("image_mean", tuple[float, float, float], CLIP_MEAN)
-        deviation = config.get("image_std", tuple[float, float, float], CLIP_STD)
-        self._levels = ((np.arange(256)[:, None] / 255 - mean) / deviation).astype(np.float32)
+        std = config.get("image_std", tuple[float, float, float], CLIP_STD)
+        # [256, 3]: the normalised value of each byte in each channel.
+        self._normalised_levels = ((np.arange(256)[:, None] / 255 - mean) / std).astype(np.float32)
 
     def insert(
         self, tokens: list[int], urls: Mapping[str, str], max_tokens: int
     ) -> tuple[list[int], tuple[Image, ...]]:
-        """Widens each image's one token to its whole grid. `urls` are by their request fields."""
+        """Load a request's images, and expand each one's placeholder token to its full length.
+
+        `urls` maps each image's request field to its URL, in the prompt's order. Return the new
+        prompt and the images. Raises RequestError, naming the field, for an image that cannot be
+        used or that would take the prompt past `max_tokens`.
+        """
         if len(urls) > MAX_IMAGES:
             raise RequestError(f"A request may have at most {MAX_IMAGES} images.", "messages")
-        places = [index for index, token in enumerate(tokens) if token == self._token]
-        if len(places) != len(urls):
+        placeholders = [
+            index for index, token in enumerate(tokens) if token == self._image_token_id
+        ]
+        if len(placeholders) != len(urls):
             raise RequestError(
-                f"messages has {len(urls)} images, but the prompt has {len(places)} image tokens. "
+                f"messages has {len(urls)} images, "
+                f"but the prompt has {len(placeholders)} image tokens. "
                 "Text may not hold that token, and the template must write one for each image.",
                 "messages",
             )
-        widened, images, pixels = list(tokens), [], 0
-        for place, (field, url) in zip(places, urls.items(), strict=True):
-            start, room = place + len(widened) - len(tokens), max_tokens - len(widened) + 1
+        expanded = list(tokens)
+        images = []
+        total_pixels = 0
+        for placeholder, (field, url) in zip(placeholders, urls.items(), strict=True):
+            start = placeholder + len(expanded) - len(tokens)
+            max_image_tokens = max_tokens - len(expanded) + 1  # it replaces its placeholder
             try:
-                with _open(self._fetch(url)) as file:
-                    if (pixels := pixels + file.width * file.height) > MAX_REQUEST_PIXELS:
+                with _open_image(self._fetcher.fetch(url)) as file:
+                    total_pixels += file.width * file.height
+                    if total_pixels > MAX_REQUEST_PIXELS:
                         raise ValueError(f"the request has more than {MAX_REQUEST_PIXELS:,} pixels")
-                    with self._decoding:
-                        image = self._read(file, start, room)
+                    with self._decode_lock:
+                        image = self._decode(file, start, max_image_tokens)
             except ValueError as error:
                 raise RequestError(f"Cannot use the image in {field}: {error}.", field) from None
-            widened[start : start + 1] = [self._token] * (image.end - start)
+            expanded[start : start + 1] = [self._image_token_id] * (image.end - start)
             images.append(image)
-        return widened, tuple(images)
+        return expanded, tuple(images)
 
-    def _read(self, file: PIL.Image.Image, start: int, room: int) -> Image:
-        """Everything that its size can rule out is checked before it is decoded."""
-        if (count := math.prod(self._grid(file))) > room:
+    def _decode(self, file: PIL.Image.Image, start: int, max_tokens: int) -> Image:
+        """Decode and resize an opened file into an Image whose tokens begin at `start`.
+
+        Raises ValueError if it is damaged, or, before decoding, if it needs over `max_tokens`.
+        """
+        num_tokens = math.prod(self._token_grid(file))
+        if num_tokens > max_tokens:
             raise ValueError(
-                f"it takes {count} tokens, and the context has room for {max(room, 0)}"
+                f"it takes {num_tokens} tokens, and the context has room for {max(max_tokens, 0)}"
             )
         try:
-            picture = _upright(_to_rgb(file), file)
+            picture = _apply_exif_orientation(_to_rgb(file), file)
         except Exception as error:  # Pillow's decoders fail in many ways
             raise ValueError(f"it is damaged ({error})") from None
-        rows, columns = self._grid(picture)
-        size = columns * self._side, rows * self._side
+        num_rows, num_columns = self._token_grid(picture)
+        size = num_columns * self._token_side, num_rows * self._token_side
         pixels = np.asarray(picture.resize(size, PIL.Image.Resampling.BICUBIC))
         digest = hashlib.sha256(repr(size).encode() + pixels.tobytes()).digest()
-        return Image(start, rows, columns, digest, pixels, self._levels)
+        return Image(start, num_rows, num_columns, digest, pixels, self._normalised_levels)
 
-    def _grid(self, picture: PIL.Image.Image) -> tuple[int, int]:
-        """Rows and columns of tokens: the nearest to its own size that the bounds on area allow."""
-        height, width, side = picture.height, picture.width, self._side
-        rows, columns = round(height / side), round(width / side)
-        if rows * columns * side**2 > self._most:
-            shrink = math.sqrt(height * width / self._most)
+    def _token_grid(self, picture: PIL.Image.Image) -> tuple[int, int]:
+        """Return the rows and columns of tokens that a picture is resized to.
+
+        This is Qwen's smart_resize: the nearest to the picture's size that the area bounds allow.
+        """
+        height, width, side = picture.height, picture.width, self._token_side
+        num_rows, num_columns = round(height / side), round(width / side)
+        if num_rows * num_columns * side**2 > self._max_pixels:
+            shrink = math.sqrt(height * width / self._max_pixels)
             return max(int(height / shrink / side), 1), max(int(width / shrink / side), 1)
-        if rows * columns * side**2 < self._least:
-            grow = math.sqrt(self._least / (height * width))
+        if num_rows * num_columns * side**2 < self._min_pixels:
+            grow = math.sqrt(self._min_pixels / (height * width))
             return math.ceil(height * grow / side), math.ceil(width * grow / side)
-        return rows, columns
+        return num_rows, num_columns
 
 
-def _open(data: bytes) -> PIL.Image.Image:
+def _open_image(data: bytes) -> PIL.Image.Image:
+    """Open an image file without decoding it. Raises ValueError for a bad format or size."""
     too_large = ValueError(f"it has more than {MAX_PIXELS:,} pixels")
     try:
         file = PIL.Image.open(BytesIO(data), formats=FORMATS)
@@ -123,6 +154,7 @@ def _open(data: bytes) -> PIL.Image.Image:
 
 
 def _to_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """Decode a picture to 8-bit RGB, with white behind any transparency."""
     if picture.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
         picture = PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
     if picture.has_transparency_data:
@@ -131,8 +163,12 @@ def _to_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
     return picture.convert("RGB")
 
 
-def _upright(picture: PIL.Image.Image, file: PIL.Image.Image) -> PIL.Image.Image:
-    """Pillow's own function also rewrites the EXIF, and fails on cameras' sloppy tags."""
+def _apply_exif_orientation(picture: PIL.Image.Image, file: PIL.Image.Image) -> PIL.Image.Image:
+    """Rotate or flip a decoded picture as its file's EXIF says, if that can be read.
+
+    Pillow's exif_transpose also rewrites the EXIF, and fails on cameras' malformed tags.
+    """
     with suppress(Exception):
-        return picture.transpose(PIL.Image.Transpose(TURNS[file.getexif()[ORIENTATION]]))
+        method = TRANSPOSE_BY_ORIENTATION[file.getexif()[EXIF_ORIENTATION]]
+        return picture.transpose(PIL.Image.Transpose(method))
     return picture
