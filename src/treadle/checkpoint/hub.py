@@ -57,9 +57,10 @@ class Repository:
             if not cached:
                 raise
             paths = [cached / "config.json"]  # offline, and it may be all that is needed
-        if not paths:
+        config_path = next((path for path in paths if path.name == "config.json"), None)
+        if config_path is None:
             raise LoadError(f"{model} has no config.json on the hub.")
-        self.folder = paths[0].parent
+        self.folder = config_path.parent
 
     @property
     def has_weights(self) -> bool:
