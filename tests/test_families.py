@@ -1,6 +1,8 @@
-"""Every family against transformers in float32."""
+"""Compares every model family with transformers in float32."""
 
 import copy
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,14 +11,14 @@ import transformers
 from helpers import GRANITE, PASSAGE, SMOLLM, answer, edit_json, shared_file
 from reference import logprob_gaps
 from safetensors.torch import load_file, save_file
-from tiny_models import save_tiny
+from tiny_models import SHAPES, TINY, save_tiny
 
 from treadle import LLM, SamplingParams
 from treadle.checkpoint.config import Config
-from treadle.models import build_model
+from treadle.models import FAMILIES, build_model
 
 TOKENS = np.random.default_rng(0).integers(0, 301, 300).tolist()
-LLAMA3 = {
+LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 5e5,
     "factor": 8.0,
@@ -24,13 +26,13 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 256,
 }
-YARN = {
+YARN_ROPE = {
     "rope_type": "yarn",
     "rope_theta": 1e3,
     "factor": 4.0,
     "original_max_position_embeddings": 512,
 }
-GRANITE_SHAPE = {
+GRANITE_SETTINGS = {
     "num_local_experts": 5,
     "num_experts_per_tok": 2,
     "embedding_multiplier": 12.0,
@@ -38,13 +40,14 @@ GRANITE_SHAPE = {
     "attention_multiplier": 0.1,
     "logits_scaling": 0.6,
 }
+# Maps a case's name to a model_type, and to the settings in which it differs from the tiny model.
 CASES = {
     "llama": ("llama", {}),
     "llama, biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "llama, tied": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 6}),
     "llama, float16 shards": ("llama", {"dtype": torch.float16, "shard_size": "50KB"}),
     "llama, float32": ("llama", {"dtype": torch.float32}),
-    "llama 3 rope": ("llama", {"rope_parameters": LLAMA3}),
+    "llama 3 rope": ("llama", {"rope_parameters": LLAMA3_ROPE}),
     "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
     "mistral, window": ("mistral", {"sliding_window": 37}),
     "mistral, no window": ("mistral", {"sliding_window": None, "head_dim": 24}),
@@ -53,18 +56,18 @@ CASES = {
         "qwen2",
         {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
     ),
-    "qwen2, yarn": ("qwen2", {"rope_parameters": YARN}),
+    "qwen2, yarn": ("qwen2", {"rope_parameters": YARN_ROPE}),
     "qwen3": ("qwen3", {"head_dim": 40}),
     "qwen3, tuned yarn": (
         "qwen3",
         {
-            "rope_parameters": YARN
+            "rope_parameters": YARN_ROPE
             | {"beta_fast": 8.0, "mscale": 1.0, "mscale_all_dim": 0.5, "truncate": False}
         },
     ),
-    "granitemoe": ("granitemoe", GRANITE_SHAPE),
+    "granitemoe": ("granitemoe", GRANITE_SETTINGS),
 }
-R1_ROPE = YARN | {"factor": 40.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+R1_ROPE = YARN_ROPE | {"factor": 40.0, "mscale": 1.0, "mscale_all_dim": 1.0}
 LARGE_FAMILIES = {
     "ernie": ("ernie4_5", {}),
     "ernie, biases": ("ernie4_5", {"use_bias": True}),
@@ -94,24 +97,53 @@ LARGE_FAMILIES = {
     "qwen3 moe, sparser": ("qwen3_moe", {"decoder_sparse_step": 2}),
 }
 
+# These bounds are two to three times the worst that any x86 instruction set gives. The gaps come
+# from rounding the KV cache, which is finer for most models with experts, though not for DeepSeek.
+MAX_GAP = 0.025
+MAX_GAP_BY_FAMILY = {
+    "deepseek_v2": 0.03,
+    "deepseek_v3": 0.03,
+    "ernie4_5_moe": 0.002,
+    "granitemoe": 0.0001,
+    "qwen2_moe": 0.001,
+    "qwen3_moe": 0.0015,
+}
+MAX_GREEDY_MARGIN = 0.006
+# At this position, the third and fourth experts of one layer score only 0.00005 apart. Rounding the
+# cache to float16 swaps them, which moves that position's logprobs by up to 0.87.
+ROUTER_TIE_POSITIONS = {"deepseek r1": 286}
+
+
+def assert_no_outliers(gaps, model_type):
+    """Assert that no logprob is far from transformers', and greedy tokens differ only at ties."""
+    assert gaps.max < MAX_GAP_BY_FAMILY.get(model_type, MAX_GAP)
+    assert gaps.greedy_margin < MAX_GREEDY_MARGIN
+
 
 @pytest.mark.parametrize(("model_type", "settings"), CASES.values(), ids=CASES)
-def test_random_checkpoints(tmp_path, model_type, settings):
+def test_random_checkpoints_match_transformers(tmp_path, model_type, settings):
     folder = save_tiny(tmp_path, model_type, **copy.deepcopy(settings))
-    assert logprob_gaps(LLM(folder), folder, TOKENS).mean < 0.002
+    gaps = logprob_gaps(LLM(folder), folder, TOKENS)
+    assert gaps.mean < 0.002
+    assert_no_outliers(gaps, model_type)
 
 
-@pytest.mark.parametrize(("model_type", "settings"), LARGE_FAMILIES.values(), ids=LARGE_FAMILIES)
-def test_the_large_families(tmp_path, model_type, settings):
-    """A near tie between two experts can fall the other way once keys are rounded to float16."""
+@pytest.mark.parametrize("case", LARGE_FAMILIES)
+def test_ernie_deepseek_and_qwen_moe_match_transformers(tmp_path, case):
+    """The mean's bound is wider here, since rounding can swap two experts that nearly tie."""
+    model_type, settings = LARGE_FAMILIES[case]
     folder = save_tiny(tmp_path, model_type, **copy.deepcopy(settings))
-    gap = logprob_gaps(LLM(folder), folder, TOKENS).mean
-    print(f"{model_type}: mean absolute difference {gap:.5f}")
-    assert gap < 0.01
+    llm = LLM(folder)
+    gaps = logprob_gaps(llm, folder, TOKENS)
+    print(f"{case}: {gaps}")
+    assert gaps.mean < 0.01
+    if case in ROUTER_TIE_POSITIONS:
+        gaps = logprob_gaps(llm, folder, TOKENS[: ROUTER_TIE_POSITIONS[case]])
+    assert_no_outliers(gaps, model_type)
 
 
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "ernie4_5_moe"])
-def test_layers_for_drafting_are_passed_over(tmp_path, model_type):
+def test_mtp_tensors_in_a_checkpoint_do_not_change_the_answer(tmp_path, model_type):
     folder = save_tiny(tmp_path, model_type)
     expected = answer(folder)
     name = "model.layers.3.enorm" if "deepseek" in model_type else "model.mtp_emb_norm.0"
@@ -120,28 +152,70 @@ def test_layers_for_drafting_are_passed_over(tmp_path, model_type):
     assert answer(folder) == expected
 
 
-def test_every_instruction_set(tiny, isa):
-    assert logprob_gaps(LLM(tiny), tiny, TOKENS).mean < 0.002
+def test_every_instruction_set_matches_transformers(tiny, isa):
+    gaps = logprob_gaps(LLM(tiny), tiny, TOKENS)
+    assert gaps.mean < 0.002
+    assert_no_outliers(gaps, "llama")
 
 
-@pytest.mark.parametrize(("rope", "key"), [(LLAMA3, "rope_type"), (YARN, "type")])
-def test_the_published_config_dialect(tmp_path, rope, key):
+def test_the_example_family_in_the_docs_runs_a_qwen3_checkpoint(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[1] / "docs" / "adding-a-model.md").read_text()
+    [source] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    example = {}
+    exec(source, example)
+    folder = save_tiny(tmp_path, "qwen3", head_dim=40)
+    expected = answer(folder)
+    edit_json(folder / "config.json", model_type="example")
+    monkeypatch.setitem(FAMILIES, "example", example["build"])
+    assert answer(folder) == expected
+
+
+@pytest.mark.parametrize(("rope", "key"), [(LLAMA3_ROPE, "rope_type"), (YARN_ROPE, "type")])
+def test_a_transformers_4_config_gives_the_same_logprobs(tmp_path, rope, key):
     folder = save_tiny(tmp_path, rope_parameters=dict(rope))
     params = SamplingParams(max_tokens=0, prompt_logprobs=0)
-    [new] = LLM(folder).generate(TOKENS, params)
+    [expected] = LLM(folder).generate(TOKENS, params)
     scaling = dict(rope)
     scaling[key] = scaling.pop("rope_type")
-    old = {
+    old_keys = {
         "rope_theta": scaling.pop("rope_theta"),
         "rope_scaling": scaling,
         "torch_dtype": "bfloat16",
     }
-    edit_json(folder / "config.json", "rope_parameters", "dtype", "head_dim", **old)
-    assert LLM(folder).generate(TOKENS, params)[0].prompt_logprobs == new.prompt_logprobs
+    edit_json(folder / "config.json", "rope_parameters", "dtype", "head_dim", **old_keys)
+    [actual] = LLM(folder).generate(TOKENS, params)
+    assert actual.prompt_logprobs == expected.prompt_logprobs
+
+
+def count_declared_parameters(config):
+    """Return the number of values in all the weights that a config's model declares."""
+    parts = [part for weight in build_model(config).weights for part in weight.parts]
+    return sum(part.count * part.width for part in parts)
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_a_minimal_config_declares_as_many_parameters_as_transformers(model_type):
+    settings = TINY | SHAPES.get(model_type, {})
+    auto_model = transformers.AutoModelForCausalLM
+    if model_type == "qwen2_5_vl":
+        tower = {"depth": 2, "hidden_size": 40, "num_heads": 2, "intermediate_size": 57}
+        settings |= {
+            "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 2]},
+            "vision_config": tower | {"out_hidden_size": TINY["hidden_size"]},
+            "image_token_id": 259,
+        }
+        auto_model = transformers.AutoModelForImageTextToText
+    reference = auto_model.from_config(
+        transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
+    )
+    # Tied weights have one address, and so count once.
+    sizes = {tensor.data_ptr(): tensor.numel() for tensor in reference.state_dict().values()}
+    config = Config(settings | {"model_type": model_type})
+    assert count_declared_parameters(config) == sum(sizes.values())
 
 
 @pytest.mark.parametrize(
-    ("name", "parameters"),
+    ("name", "num_parameters"),
     [
         ("Qwen3-0.6B", 596_049_920),
         ("Mistral-7B-Instruct-v0.3", 7_248_023_552),
@@ -151,23 +225,24 @@ def test_the_published_config_dialect(tmp_path, rope, key):
         ("DeepSeek-R1", 671_026_419_200),
     ],
 )
-def test_published_configs_declare_all_their_parameters(name, parameters):
-    model = build_model(Config.read(shared_file(f"data/configs/{name}.json")))
-    parts = [part for weight in model.weights for part in weight.parts]
-    assert sum(part.count * part.width for part in parts) == parameters
+def test_published_configs_declare_all_their_parameters(name, num_parameters):
+    config = Config.read(shared_file(f"data/configs/{name}.json"))
+    assert count_declared_parameters(config) == num_parameters
 
 
-@pytest.mark.parametrize("model", [SMOLLM, GRANITE])
-def test_real_checkpoints(model):
+@pytest.mark.parametrize(("model", "max_gap"), [(SMOLLM, 0.04), (GRANITE, 0.015)])
+def test_real_checkpoints_match_transformers(model, max_gap):
     llm = LLM(model)
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": PASSAGE}]
     [output] = llm.chat(messages, SamplingParams(temperature=0, max_tokens=40))
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert output.prompt_token_ids == prompt
-    answer = output.outputs[0]
-    assert answer.text == tokenizer.decode(answer.token_ids, skip_special_tokens=True)
-    own, likeliest, *_ = logprob_gaps(llm, model, prompt + answer.token_ids)
-    print(f"{model}: mean absolute difference {own:.5f}, with the five likeliest {likeliest:.5f}")
-    assert own < 0.01
-    assert likeliest < 0.01
+    completion = output.outputs[0]
+    assert completion.text == tokenizer.decode(completion.token_ids, skip_special_tokens=True)
+    gaps = logprob_gaps(llm, model, prompt + completion.token_ids)
+    print(f"{model}: {gaps}")
+    assert gaps.text_mean < 0.01
+    assert gaps.mean < 0.01
+    assert gaps.max < max_gap
+    assert gaps.greedy_margin < MAX_GREEDY_MARGIN

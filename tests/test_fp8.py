@@ -1,4 +1,4 @@
-"""FP8 checkpoints against the same values dequantised, and `treadle convert`."""
+"""Compares FP8 checkpoints with the same values dequantised, and tests `treadle convert`."""
 
 import json
 import math
@@ -25,11 +25,13 @@ WIDE = {"hidden_size": 204, "intermediate_size": 267}  # more than one block, wi
 
 
 def compressed_tensors(**weights):
+    """Return a compressed-tensors quantization_config for FP8, with these weight settings."""
     group = {"targets": ["Linear"], "weights": {"type": "float", "num_bits": 8, **weights}}
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
 
 
-# Each format's config, its scales' suffix, and the rows and columns under a scale.
+# Each format has its quantization_config, its scales' suffix, and the rows and columns that one
+# scale covers, where 9999 means all.
 FORMATS = {
     "block": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "_scale_inv", (128, 128)),
     "Gaudi's channel": ({"quant_method": "fp8"}, "_scale_inv", (1, 9999)),
@@ -44,19 +46,23 @@ FORMATS = {
 
 
 def dequantise(codes, scales, tile):
+    """Return FP8 values times their scales, each of which covers `tile` rows and columns."""
     row, column = (
         torch.arange(size) // step for size, step in zip(codes.shape[-2:], tile, strict=True)
     )
     return codes.float() * scales.float()[..., row, :][..., column]
 
 
-def save_pair(folder, model_type, name, **shape):
-    """An FP8 checkpoint, with its scales in another shard, and its twin in float32."""
-    settings, suffix, tile = FORMATS[name]
+def save_pair(folder, model_type, format_name, **shape):
+    """Save an FP8 checkpoint and its dequantised twin in float32, and return both folders.
+
+    The FP8 one keeps its scales in a different shard from its weights.
+    """
+    settings, suffix, tile = FORMATS[format_name]
     twin = save_tiny(folder / "twin", model_type, **WIDE | shape)
     fp8 = shutil.copytree(twin, folder / "fp8")
     codes, scales = load_file(fp8 / "model.safetensors"), {}
-    exact = dict(codes)
+    dequantised = dict(codes)
     for key, weight in codes.items():
         if key.endswith(("_proj.weight", "_mqa.weight", "_linear.weight")):
             grid = [
@@ -64,11 +70,11 @@ def save_pair(folder, model_type, name, **shape):
             ]
             scale = ((torch.rand(*weight.shape[:-2], *grid) + 0.5) / 600).bfloat16()
             codes[key] = (weight.float() * 600).clamp(-448, 448).to(FP8)
-            exact[key] = dequantise(codes[key], scale, tile)
+            dequantised[key] = dequantise(codes[key], scale, tile)
             scales[key + suffix] = (
-                scale.flatten(-2) if name in ("tensor", "Gaudi's channel") else scale
+                scale.flatten(-2) if format_name in ("tensor", "Gaudi's channel") else scale
             )
-    save_file(exact, twin / "model.safetensors")
+    save_file(dequantised, twin / "model.safetensors")
     (fp8 / "model.safetensors").unlink()
     shards = {"codes.safetensors": codes, "scales.safetensors": scales}
     for shard, tensors in shards.items():
@@ -79,35 +85,38 @@ def save_pair(folder, model_type, name, **shape):
     return fp8, twin
 
 
-def scores(model, **options):
+def logprobs_and_answer(model, **options):
+    """Load a model, and return its prompt logprobs and greedy completion for PASSAGE."""
     params = SamplingParams(max_tokens=5, prompt_logprobs=0, logprobs=0, temperature=0)
     [output] = LLM(model, **options).generate(PASSAGE, params)
     return output.prompt_logprobs, output.outputs
 
 
-@pytest.mark.parametrize("rows", [1, 3, 254])
-def test_every_finite_code_is_exact(op_runner, rows):
+@pytest.mark.parametrize("num_rows", [1, 3, 254])
+def test_every_finite_fp8_value_multiplies_exactly(op_runner, num_rows):
     codes = np.delete(np.arange(256, dtype=np.uint8), [0x7F, 0xFF]).view(ml_dtypes.float8_e4m3fn)
     weights = np.stack([np.roll(codes, shift) for shift in range(254)])
-    matrix, identity = op_runner.matrix([weights]), np.eye(rows, 254, dtype=np.float32)
+    matrix, identity = op_runner.matrix([weights]), np.eye(num_rows, 254, dtype=np.float32)
     assert op_runner.backend.weight_format(matrix, op_runner) == "float8_e4m3fn"
     actual = op_runner.apply(lambda ops, x: ops.linear(x, matrix), identity)
-    assert_array_equal(actual, weights.astype(np.float32).T[:rows])
+    assert_array_equal(actual, weights.astype(np.float32).T[:num_rows])
 
 
 @pytest.mark.parametrize("code", [0x7F, 0xFF])
-def test_nan_is_refused(isa, code):
+def test_fp8_weights_that_hold_nan_are_refused(isa, code):
     with pytest.raises(LoadError, match="holds NaN"):
         OpRunner(CpuBackend()).matrix([np.uint8([[1, 2, code]]).view(ml_dtypes.float8_e4m3fn)])
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("format_name", FORMATS)
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "granitemoe"])
-def test_fp8_equals_its_dequantised_twin_bit_for_bit(tmp_path, model_type, name):
-    fp8, twin = save_pair(tmp_path, model_type, name)
-    assert scores(fp8) == scores(twin)
-    assert scores(fp8, max_num_batched_tokens=3) == scores(twin)
-    assert scores(fp8, quantization="int4") == scores(twin, quantization="int4")
+def test_fp8_equals_its_dequantised_twin_bit_for_bit(tmp_path, model_type, format_name):
+    fp8, twin = save_pair(tmp_path, model_type, format_name)
+    assert logprobs_and_answer(fp8) == logprobs_and_answer(twin)
+    assert logprobs_and_answer(fp8, max_num_batched_tokens=3) == logprobs_and_answer(twin)
+    assert logprobs_and_answer(fp8, quantization="int4") == logprobs_and_answer(
+        twin, quantization="int4"
+    )
 
 
 @pytest.mark.parametrize(
@@ -118,7 +127,7 @@ def test_fp8_equals_its_dequantised_twin_bit_for_bit(tmp_path, model_type, name)
         (lambda scales, key: scales[key].fill_(math.inf), "not all finite"),
     ],
 )
-def test_bad_scales_are_named(tmp_path, damage, message):
+def test_bad_scales_give_a_clear_error(tmp_path, damage, message):
     fp8, _ = save_pair(tmp_path, "llama", "block")
     scales = load_file(fp8 / "scales.safetensors")
     damage(scales, "model.layers.1.mlp.up_proj.weight_scale_inv")
@@ -127,25 +136,32 @@ def test_bad_scales_are_named(tmp_path, damage, message):
         LLM(fp8)
 
 
-def read_all(folder):
-    return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
+def load_all_tensors(folder):
+    """Return the tensors of all the safetensors files in a folder, by name."""
+    return {
+        name: tensor
+        for path in folder.glob("*.safetensors")
+        for name, tensor in load_file(path).items()
+    }
 
 
-@pytest.mark.parametrize("largest", [448, 240])
+@pytest.mark.parametrize("fp8_max", [448, 240])
 @pytest.mark.parametrize("by_block", [True, False])
 @pytest.mark.parametrize("source_is_fp8", [False, True])
-def test_convert(tmp_path, monkeypatch, source_is_fp8, by_block, largest):
-    monkeypatch.setattr(writer, "SHARD_BYTES", 300_000)
+def test_convert_quantises_the_projections_and_copies_the_rest(
+    tmp_path, monkeypatch, source_is_fp8, by_block, fp8_max
+):
+    monkeypatch.setattr(writer, "MAX_SHARD_BYTES", 300_000)
     fp8, twin = save_pair(tmp_path, "deepseek_v3", "block")
     out = tmp_path / "out"
-    convert_checkpoint(str(fp8 if source_is_fp8 else twin), out, by_block, largest, None)
-    written, before = read_all(out), read_all(twin)
+    convert_checkpoint(str(fp8 if source_is_fp8 else twin), out, by_block, fp8_max, None)
+    written, before = load_all_tensors(out), load_all_tensors(twin)
     suffix, tile = ("_scale_inv", (128, 128)) if by_block else ("_scale", (1, 9999))
     after = {}
     for key, weight in before.items():
         if "_proj" in key:
             assert written[key].dtype == FP8
-            assert written[key].float().abs().max() == largest
+            assert written[key].float().abs().max() == fp8_max
             after[key] = dequantise(written[key], written[key + suffix], tile)
             assert (after[key] - weight).norm() < 0.035 * weight.norm()  # 3 bits of mantissa
         else:
@@ -170,20 +186,17 @@ def test_calibration_matches_what_transformers_sees(tmp_path):
     )
     assert result.returncode == 0, result.stderr
 
-    model, peaks = (
-        transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32),
-        {},
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    input_amax = {}
     for name, module in model.named_modules():
         if name.endswith("_proj"):
             module.register_forward_pre_hook(
-                lambda _, x, name=name: peaks.update({name: x[0].abs().max().item()})
+                lambda _, x, name=name: input_amax.update({name: x[0].abs().max().item()})
             )
     model(torch.tensor([LLM(source)._frontend.text_prompt(PASSAGE).tokens]))
-    written = read_all(tmp_path / "out")
-    assert {name: written[f"{name}.input_scale"].item() * 240 for name in peaks} == pytest.approx(
-        peaks, rel=0.01
-    )
+    written = load_all_tensors(tmp_path / "out")
+    stored_amax = {name: written[f"{name}.input_scale"].item() * 240 for name in input_amax}
+    assert stored_amax == pytest.approx(input_amax, rel=0.01)
     assert answer(tmp_path / "out")
 
 

@@ -1,21 +1,31 @@
+"""Tests how models are found, downloaded and loaded, and the errors when they cannot be."""
+
+import hashlib
 import json
+import os
 import platform
 import shutil
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import huggingface_hub
 import pytest
 import torch
 from helpers import GRANITE, SMOLLM, answer, edit_json, shared_file
+from safetensors.torch import load_file
 from tiny_models import save_tiny
 
 from treadle import LLM, LoadError
-from treadle.backends.cpu import machine
+from treadle.backends.cpu import _kernels, machine
 
 
-def python(code, *prefix):
-    return subprocess.check_output([*prefix, sys.executable, "-c", code], text=True)
+def run_python(code, *prefix, env=None):
+    """Run code in a new interpreter, under any command in `prefix`, and return what it prints."""
+    return subprocess.check_output([*prefix, sys.executable, "-c", code], text=True, env=env)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +47,7 @@ def python(code, *prefix):
         ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
     ],
 )
-def test_a_bad_config_is_named(tiny_copy, changes, message):
+def test_a_bad_config_gives_a_clear_error(tiny_copy, changes, message):
     edit_json(tiny_copy / "config.json", **changes)
     with pytest.raises(LoadError, match=message):
         LLM(tiny_copy)
@@ -59,13 +69,13 @@ def test_a_bad_config_is_named(tiny_copy, changes, message):
         ("generation_config.json", lambda data: b'{"top_p": 7}', "generation_config.json: top_p"),
     ],
 )
-def test_a_damaged_file_is_named(tiny_copy, name, damage, message):
+def test_a_damaged_file_gives_a_clear_error(tiny_copy, name, damage, message):
     (tiny_copy / name).write_bytes(damage((tiny_copy / name).read_bytes()))
     with pytest.raises(LoadError, match=message):
         LLM(tiny_copy)
 
 
-def test_a_missing_shard_is_named(tmp_path):
+def test_the_error_names_a_missing_shard(tmp_path):
     save_tiny(tmp_path, shard_size="100KB")
     shard = sorted(tmp_path.glob("*.safetensors"))[1]
     shard.unlink()
@@ -82,7 +92,7 @@ def test_an_index_cannot_point_outside_its_folder(tiny_copy):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_saved_on_windows(tiny, tiny_copy, encoding):
+def test_json_files_saved_on_windows_load(tiny, tiny_copy, encoding):
     for path in tiny_copy.glob("*.json"):
         path.write_text(path.read_text(), encoding, newline="\r\n")
     assert answer(tiny_copy) == answer(tiny)
@@ -101,7 +111,7 @@ def test_files_saved_on_windows(tiny, tiny_copy, encoding):
         ({"chat_template": "absent.jinja"}, "Cannot read absent.jinja"),
     ],
 )
-def test_a_bad_option_is_named(tiny, options, message):
+def test_a_bad_option_gives_a_clear_error(tiny, options, message):
     with pytest.raises(LoadError, match=message):
         LLM(tiny, **options)
 
@@ -109,14 +119,35 @@ def test_a_bad_option_is_named(tiny, options, message):
 def test_the_memory_limit_sizes_the_cache_or_refuses_the_model(tiny, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 258 << 20)
     llm = LLM(tiny)
-    tokens = llm._engine.stats().num_blocks * 16
-    assert llm._frontend.max_model_len == tokens < 2048
+    cache_tokens = llm._engine.stats().num_blocks * 16
+    assert llm._frontend.max_model_len == cache_tokens < 2048
     monkeypatch.setattr(machine, "available_memory", lambda: 200 << 20)
     with pytest.raises(LoadError, match=r"too large for memory.*200\.0 MiB is available"):
         LLM(tiny)
 
 
-def test_r1_says_what_it_needs_from_its_config_alone(tiny_copy, monkeypatch):
+def test_a_model_too_large_for_memory_is_refused_from_its_config_alone(tiny_copy, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 24 << 30)
+    (tiny_copy / "model.safetensors").unlink()
+    config = {
+        "model_type": "deepseek_v3",
+        "vocab_size": 1000,
+        "hidden_size": 4096,
+        "intermediate_size": 4096,
+        "moe_intermediate_size": 1024,
+        "num_hidden_layers": 43,
+        "num_attention_heads": 8,
+        "n_routed_experts": 104,
+        "num_experts_per_tok": 4,
+        "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    }
+    (tiny_copy / "config.json").write_text(json.dumps(config))
+    # The experts alone have 53 billion weights, which would take 98 GiB if they were not FP8.
+    with pytest.raises(LoadError, match=r"its weights take 5\d\.\d GiB"):
+        LLM(tiny_copy)
+
+
+def test_deepseek_r1_is_refused_from_its_config_alone(tiny_copy, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 24 << 30)
     (tiny_copy / "model.safetensors").unlink()
     shutil.copy(shared_file("data/configs/DeepSeek-R1.json"), tiny_copy / "config.json")
@@ -131,7 +162,9 @@ def test_dummy_weights_need_only_a_config(tiny, tmp_path):
     assert answer(tmp_path, load_format="dummy") == [output]
 
 
-def test_dtype_widens_exactly_and_narrows_when_asked(tmp_path):
+def test_dtype_widens_exactly_and_narrows_when_asked(tmp_path, monkeypatch):
+    if _kernels.instruction_sets()[0] == "amx":  # its tiles multiply bf16 weights, but not float32
+        monkeypatch.setenv("TREADLE_ISA", "avx512")
     wide = save_tiny(tmp_path / "wide", dtype=torch.float32)
     narrow = save_tiny(tmp_path / "narrow", dtype=torch.bfloat16)
     assert answer(narrow, dtype="float32") == answer(narrow)
@@ -142,13 +175,161 @@ def test_a_downloaded_model_starts_without_the_hub(monkeypatch):
     expected = answer(SMOLLM)
     monkeypatch.setattr(huggingface_hub, "list_repo_files", None)
     assert answer(SMOLLM) == expected
-    with pytest.raises(LoadError, match="not a folder, and downloading it from the hub failed"):
-        LLM("nobody/nothing")
+
+
+class MockHub(ThreadingHTTPServer):
+    """A Hugging Face hub on loopback that has one repository, test/model, and records requests."""
+
+    def __init__(self, home):
+        super().__init__(("127.0.0.1", 0), MockHubHandler)
+        self.home = home  # the client's HF_HOME
+        self.commits = {}  # each commit's files, by its hash
+        self.main = None  # the hash of the latest commit
+        self.listed_revisions = []
+        self.requested_files = set()
+        self.after_listing = lambda: None
+
+    def push(self, files):
+        """Make a commit of these files, by name, and move the main branch to it."""
+        self.main = f"{len(self.commits) + 1:040x}"
+        self.commits[self.main] = files
+
+    def run_client(self, model="test/model", offline=False, **options):
+        """Load a model from here in a new process, and return its answer's repr or its LoadError.
+
+        It takes a process because the hub client reads its address once, as it is imported.
+        """
+        env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        env |= {
+            "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
+            "HF_HOME": str(self.home),
+            "HF_HUB_CACHE": str(self.home / "hub"),
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DOWNLOAD_TIMEOUT": "300",
+            "HF_HUB_ETAG_TIMEOUT": "300",
+            "HF_HUB_OFFLINE": str(int(offline)),
+            "no_proxy": "127.0.0.1",
+        }
+        code = f"""
+import sys, treadle
+sys.path.insert(0, {str(Path(__file__).parent)!r})
+from helpers import answer
+try:
+    print(answer({model!r}, **{options!r}))
+except treadle.LoadError as error:
+    print(error)"""
+        return run_python(code, env=env).strip()
+
+
+class MockHubHandler(BaseHTTPRequestHandler):
+    """Answers the two requests that a download needs: a listing of files, and a file."""
+
+    def do_GET(self):
+        hub = self.server
+        match urlsplit(self.path).path.split("/")[1:]:
+            case "api", "models", "test", "model", "tree", revision:
+                hub.listed_revisions.append(revision)
+                files = hub.commits[hub.main if revision == "main" else revision]
+                listing = [
+                    {"type": "file", "path": name, "size": len(data), "oid": "0"}
+                    for name, data in files.items()
+                ]
+                hub.after_listing()
+                self.reply(200, json.dumps(listing).encode())
+            case "test", "model", "resolve", revision, name:
+                hub.requested_files.add(name)
+                commit = hub.main if revision == "main" else revision
+                data = hub.commits[commit].get(name)
+                self.reply(404 if data is None else 200, data or b"", commit)
+            case _:
+                self.reply(404, b"")
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, commit=""):
+        """Send a response with the headers that the hub client reads."""
+        self.send_response(status)
+        self.send_header("Content-Length", len(body))
+        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header("X-Repo-Commit", commit)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with MockHub(tmp_path / "hf_home") as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def read_files(folder):
+    """Return the bytes of each file in a folder, by name."""
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_download_asks_only_for_files_that_exist_and_are_needed(hub, tmp_path):
+    folder = save_tiny(tmp_path / "model", shard_size="100KB")
+    files = read_files(folder)
+    hub.push(files | {"README.md": b"Not needed.", "pytorch_model.bin": b"Not needed."})
+    assert hub.run_client() == repr(answer(folder))
+    assert hub.requested_files == set(files)
+    assert set(hub.listed_revisions) == {"main"}  # never a commit's hash
+
+
+def test_pytorch_weights_are_downloaded_if_there_are_no_safetensors(hub, tiny, tiny_copy):
+    torch.save(load_file(tiny / "model.safetensors"), tiny_copy / "pytorch_model.bin")
+    (tiny_copy / "model.safetensors").unlink()
+    files = read_files(tiny_copy)
+    hub.push(files)
+    assert hub.run_client() == repr(answer(tiny))
+    assert hub.requested_files == set(files)
+    assert set(hub.listed_revisions) == {"main"}
+
+
+def test_weights_come_from_the_same_commit_as_the_config(hub, tiny):
+    files = read_files(tiny)
+    hub.push(files)
+
+    def push_once_the_config_is_downloaded():
+        if "config.json" in hub.requested_files:
+            hub.push(files | {"model.safetensors": b"Weights of a later commit."})
+
+    hub.after_listing = push_once_the_config_is_downloaded
+    assert hub.run_client() == repr(answer(tiny))
+    assert len(hub.commits) > 1
+
+
+@pytest.mark.parametrize("name", ["model.gguf", "tokenizer.json"])
+def test_a_repository_without_a_config_gives_a_clear_error(hub, name):
+    hub.push({name: b"{}"})
+    assert hub.run_client() == "test/model has no config.json on the hub."
+
+
+def test_an_unknown_repository_gives_a_clear_error(hub):
+    error = hub.run_client("nobody/nothing")
+    assert "nobody/nothing is not a folder, and downloading it from the hub failed" in error
+    assert "404" in error
+
+
+def test_a_cached_config_serves_dummy_weights_offline(hub, tiny):
+    hub.push(read_files(tiny))
+    expected = repr(answer(tiny, load_format="dummy"))
+    assert hub.run_client(load_format="dummy") == expected
+    assert "model.safetensors" not in hub.requested_files
+    assert hub.run_client(offline=True, load_format="dummy") == expected
+    assert "downloading it from the hub failed" in hub.run_client(offline=True)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_peak_memory_is_close_to_the_weights_and_torch_is_never_imported():
-    output = python(f"""
+    output = run_python(f"""
 import sys, treadle
 treadle.LLM({GRANITE!r}).generate("Hello")
 assert "torch" not in sys.modules
@@ -171,6 +352,6 @@ llm = treadle.LLM({str(tiny)!r}, quantization="int4")
 params = treadle.SamplingParams(seed=1, top_k=9, top_p=0.9, logprobs=2, ignore_eos=True)
 [output] = llm.generate("Hello", params)
 print(llm._engine.runner.backend.instruction_set, output.outputs[0].token_ids)"""
-    emulated = python(code, "qemu-x86_64", "-cpu", cpu)
+    emulated = run_python(code, "qemu-x86_64", "-cpu", cpu)
     monkeypatch.setenv("TREADLE_ISA", isa)
-    assert emulated == python(code)
+    assert emulated == run_python(code)

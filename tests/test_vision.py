@@ -1,4 +1,4 @@
-"""Qwen2.5-VL against transformers, with image files through the HTTP API."""
+"""Compares Qwen2.5-VL with transformers, and tests how requests' images are read."""
 
 import base64
 import threading
@@ -16,9 +16,10 @@ from serving import serve
 from tiny_models import TINY, randomise_weights, save_tokenizer
 
 from treadle import LLM, SamplingParams
+from treadle.media import fetch
 
-START, PAD, END = 258, 259, 260
-NO_SPECIALS = dict.fromkeys(range(256, 261), -100)
+VISION_START, IMAGE_PAD, VISION_END = 258, 259, 260
+BAN_SPECIAL_TOKENS = dict.fromkeys(range(256, 261), -100)
 TEMPLATE = """{% for m in messages %}[{{ m.role }}]{% if m.content is string %}{{ m.content }}
 {%- else %}{% for part in m.content %}{{ part.text or "<v><pad></v>" }}{% endfor %}{% endif %}
 {%- endfor %}[assistant]"""
@@ -27,15 +28,16 @@ PROCESSOR = {"min_pixels": 4 * 28 * 28, "max_pixels": 90 * 28 * 28}
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
+    """Save a small random Qwen2.5-VL with its image processor, and return its folder."""
     folder = tmp_path_factory.mktemp("vision")
     rope = {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [2, 3, 2]}
     tower = {"depth": 3, "hidden_size": 40, "num_heads": 2, "intermediate_size": 57}
     config = transformers.Qwen2_5_VLConfig(
         text_config=TINY | {"rope_parameters": rope},
         vision_config=tower | {"out_hidden_size": 84, "fullatt_block_indexes": [1]},
-        vision_start_token_id=START,
-        image_token_id=PAD,
-        vision_end_token_id=END,
+        vision_start_token_id=VISION_START,
+        image_token_id=IMAGE_PAD,
+        vision_end_token_id=VISION_END,
     )
     model = randomise_weights(transformers.Qwen2_5_VLForConditionalGeneration(config))
     model.to(torch.bfloat16).save_pretrained(folder)
@@ -46,31 +48,38 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
+    """Serve the model on the CPU kernels, in chunks so small that they split images."""
     with serve(folder, allowed_media_domains=["127.0.0.1"], max_num_batched_tokens=37) as running:
         yield running
 
 
 def picture(width, height, seed=0):
+    """Return a smooth, random RGBA image."""
     coarse = np.random.default_rng(seed).integers(0, 256, (6, 7, 4), np.uint8)
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BILINEAR)
 
 
-def saved(image, kind="PNG", **options):
-    image.save(file := BytesIO(), kind, **options)
+def saved(image, format="PNG", **options):
+    """Return the bytes of an image as a file in this format."""
+    file = BytesIO()
+    image.save(file, format, **options)
     return file.getvalue()
 
 
 def data_url(data):
+    """Return a base64 data URL for a file. It says PNG whatever the file is."""
     return "data:image/png;base64," + base64.b64encode(data).decode()
 
 
 def ask(*urls):
+    """Return the messages of a chat that asks about these images, with text after the first."""
     parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
     text = {"type": "text", "text": "What is it?"}
     return [{"role": "user", "content": [*parts[:1], text, *parts[1:]]}]
 
 
-def turned():
+def rotated_jpeg():
+    """Return a JPEG file whose EXIF says that it must be turned a quarter of the way round."""
     exif = Image.Exif()
     exif[0x0112] = 6
     return saved(picture(210, 120).convert("RGB"), "JPEG", exif=exif)
@@ -82,12 +91,13 @@ FILES = {
     "grey, enlarged": [saved(picture(30, 17).convert("L"), "JPEG")],
     "palette": [saved(picture(99, 160).convert("RGB").quantize(16), transparency=3)],
     "CMYK, shrunk": [saved(picture(900, 500).convert("RGB").convert("CMYK"), "JPEG")],
-    "EXIF and WebP": [turned(), saved(picture(140, 170, 1), "WEBP")],
+    "EXIF and WebP": [rotated_jpeg(), saved(picture(140, 170, 1), "WEBP")],
 }
 
 
 @pytest.fixture(scope="module")
 def torch_server(folder):
+    """Serve the model on the PyTorch backend, with padded batches."""
     with serve(folder, **PADDED, max_num_batched_tokens=37) as running:
         yield running
 
@@ -100,38 +110,47 @@ def test_logprobs_match_transformers(folder, request, backend, files):
         request.getfixturevalue("nan_padding")
     messages = ask(*map(data_url, files))
     reply = server.chat(
-        messages, max_tokens=12, logprobs=True, top_logprobs=5, logit_bias=NO_SPECIALS
+        messages, max_tokens=12, logprobs=True, top_logprobs=5, logit_bias=BAN_SPECIAL_TOKENS
     )
-    params = SamplingParams(temperature=0, max_tokens=12, logit_bias=NO_SPECIALS)
-    generated = LLM(folder).chat(messages, params)[0].outputs[0].token_ids
+    params = SamplingParams(temperature=0, max_tokens=12, logit_bias=BAN_SPECIAL_TOKENS)
+    [completion] = LLM(folder).chat(messages, params)[0].outputs
+    assert reply.choices[0].message.content == completion.text
+    generated = completion.token_ids
 
-    inputs, counts = {}, []
+    inputs, image_lengths = {}, []
     if files:
         processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
         images = [ImageOps.exif_transpose(Image.open(BytesIO(data))) for data in files]
         inputs = processor(images, return_tensors="pt")
-        counts = (inputs["image_grid_thw"].prod(-1) // 4).tolist()
-    marks = [f"<v>{'<pad>' * count}</v>" for count in counts]
-    text = "".join(["[user]", *marks[:1], "What is it?", *marks[1:], "[assistant]"])
+        image_lengths = (inputs["image_grid_thw"].prod(-1) // 4).tolist()
+    placeholders = [f"<v>{'<pad>' * length}</v>" for length in image_lengths]
+    text = "".join(["[user]", *placeholders[:1], "What is it?", *placeholders[1:], "[assistant]"])
     prompt = transformers.PreTrainedTokenizerFast.from_pretrained(folder).encode(text)
     assert reply.usage.prompt_tokens == len(prompt)
 
     tokens = torch.tensor([prompt + generated])
-    is_image = (tokens == PAD) & (torch.arange(tokens.shape[1]) < len(prompt))
+    is_image = (tokens == IMAGE_PAD) & (torch.arange(tokens.shape[1]) < len(prompt))
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
         logits = model(tokens, mm_token_type_ids=is_image.int(), **inputs).logits
-    expected = logits[0, len(prompt) - 1 : -1].log_softmax(-1).topk(5).values.numpy()
+    logprobs = logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+    expected = logprobs.topk(5).values.numpy()
     actual = [
-        [rival.logprob for rival in entry.top_logprobs]
-        for entry in reply.choices[0].logprobs.content
+        [top.logprob for top in entry.top_logprobs] for entry in reply.choices[0].logprobs.content
     ]
-    print(f"mean absolute difference {abs(actual - expected).mean():.5f}")
-    assert abs(actual - expected).mean() < 0.002
+    gaps = abs(actual - expected)
+    allowed = logprobs[:, : min(BAN_SPECIAL_TOKENS)].numpy()
+    greedy_margin = max(
+        row.max() - row[token] for row, token in zip(allowed, generated, strict=True)
+    )
+    print(f"gaps: mean {gaps.mean():.5f}, max {gaps.max():.5f}, greedy margin {greedy_margin:.5f}")
+    assert gaps.mean() < 0.002
+    assert gaps.max() < 0.008
+    assert greedy_margin < 0.004
 
 
 @pytest.mark.parametrize("orientation", range(10))
-def test_every_orientation(server, orientation):
+def test_every_exif_orientation_is_applied(server, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
     file = saved(picture(84, 56), exif=exif)
@@ -142,9 +161,9 @@ def test_every_orientation(server, orientation):
 
 def test_16_bit_grey_is_not_clipped(server):
     grey = picture(60, 60).convert("L")
-    deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
+    grey_16_bit = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
     first, second = (
-        server.chat(ask(data_url(saved(image))), logprobs=True) for image in (grey, deep)
+        server.chat(ask(data_url(saved(image))), logprobs=True) for image in (grey, grey_16_bit)
     )
     assert first.choices == second.choices
 
@@ -156,8 +175,8 @@ def test_the_cache_tells_images_apart_and_answers_do_not_depend_on_load(folder, 
         for pair in ((0, 1), (0, 2), (3, 1))
     ]
     params = SamplingParams(temperature=0, max_tokens=40, logprobs=1, ignore_eos=True)
-    cold = LLM(folder, quantization=quantization, enable_prefix_caching=False)
-    alone = [cold.chat(chat, params)[0].outputs for chat in chats]
+    uncached = LLM(folder, quantization=quantization, enable_prefix_caching=False)
+    alone = [uncached.chat(chat, params)[0].outputs for chat in chats]
     assert alone[0] != alone[1] != alone[2]
 
     llm = LLM(folder, quantization=quantization, max_num_batched_tokens=7)
@@ -165,27 +184,30 @@ def test_the_cache_tells_images_apart_and_answers_do_not_depend_on_load(folder, 
     assert [output.num_cached_tokens for output in outputs] == [0, 48, 0, 80]
     assert [output.outputs for output in outputs] == [*alone, alone[0]]
 
-    tight = LLM(folder, quantization=quantization, num_gpu_blocks_override=13)
-    assert [output.outputs for output in tight.chat(chats, params)] == alone
-    assert tight._engine.stats().num_preemptions > 0
+    small_cache = LLM(folder, quantization=quantization, num_gpu_blocks_override=13)
+    assert [output.outputs for output in small_cache.chat(chats, params)] == alone
+    assert small_cache._engine.stats().num_preemptions > 0
 
 
 @pytest.fixture(scope="module")
 def site():
+    """Serve one image and some redirects on loopback, and yield the host and port."""
+
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            moves = {"/moved": "/image", "/loop": "/loop", "/file": "file:///image.png"}
-            moves["/away"] = f"http://localhost:{site.server_port}/image"
-            status = 302 if self.path in moves else 200 if self.path == "/image" else 404
+            redirects = {"/moved": "/image", "/loop": "/loop", "/file": "file:///image.png"}
+            redirects["/away"] = f"http://localhost:{site.server_port}/image"
+            status = 302 if self.path in redirects else 200 if self.path == "/image" else 404
             self.send_response(status)
-            self.send_header("Location", moves.get(self.path, ""))
+            self.send_header("Location", redirects.get(self.path, ""))
             self.end_headers()
             self.wfile.write(FILES["alpha"][0])
 
         def log_message(self, *arguments):
             pass
 
-    with HTTPServer(("127.0.0.1", 0), Handler) as site:
+    with HTTPServer(("127.0.0.1", 0), Handler) as site, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fetch, "TIMEOUT_SECONDS", 300)  # so that a slow machine does not reach it
         threading.Thread(target=site.serve_forever, daemon=True).start()
         yield f"127.0.0.1:{site.server_port}"
         site.shutdown()
@@ -198,6 +220,7 @@ def test_an_allowed_host_is_fetched_from(folder, server, site):
         LLM(folder).chat(ask(f"http://{site}/image"))
 
 
+# Maps a pattern of the error to a URL, in which SITE and PORT stand for those of `site`.
 BAD_URLS = {
     "does not name 'localhost'": "http://SITE/away",
     "name 'localhost'": "http://127.0.0.1@localhost:PORT/image",
