@@ -1,4 +1,4 @@
-"""The first rank: it schedules and samples, and tells the others what to run."""
+"""Runs the first rank, which schedules and samples, and tells the workers what to run."""
 
 import logging
 import queue
@@ -15,9 +15,15 @@ from typing import Any
 import numpy as np
 
 from treadle.backends.base import Backend, Batch, KVBlocks, ProcessGroupInfo
-from treadle.distributed.mp_executor import on_this_machine
-from treadle.distributed.ray_executor import on_ray
-from treadle.distributed.worker import Contents, Join, Number, Read, Step
+from treadle.distributed.messages import (
+    AllReduceMin,
+    BlockData,
+    ExecuteModel,
+    InitWorker,
+    ReadBlocks,
+)
+from treadle.distributed.mp_executor import start_local_workers
+from treadle.distributed.ray_executor import start_ray_workers
 from treadle.engine.engine import Engine
 from treadle.engine.loading.checkpoint import Checkpoint
 from treadle.engine.loading.loader import load_engine
@@ -25,133 +31,177 @@ from treadle.engine.options import EngineOptions
 from treadle.engine.process_group import ProcessGroup
 from treadle.engine.resources import WorkerResources
 from treadle.errors import LoadError, TreadleError
-from treadle.ipc.channel import Channel, Failure, Message
+from treadle.ipc.channel import Channel
+from treadle.ipc.messages import Failure, Message
 from treadle.layers.shard import ShardSpec
 
 log = logging.getLogger(__name__)
 
-LAST_WORDS_SECONDS = 0.5  # for the rank that broke an exchange to be named
+# After a collective or a send fails, the rank at fault gets this long to be identified.
+FAILURE_REPORT_SECONDS = 0.5
 
 
 class Driver(ProcessGroup):
-    """If any rank fails, all stop."""
+    """The process group as rank 0 sees it. Creating it starts the workers, which it then directs.
+
+    If any rank fails, all stop. The ranks on this machine divide `node_resources` among them.
+    """
 
     def __init__(
-        self, model: str, options: EngineOptions, vocab_size: int, within: WorkerResources | None
+        self,
+        model: str,
+        options: EngineOptions,
+        vocab_size: int,
+        node_resources: WorkerResources | None,
     ) -> None:
-        self._size, self._closing = options.tensor_parallel_size, threading.Lock()
-        self._stopped, self._loaded = threading.Event(), False
-        self._links: dict[int, Channel] = {}
-        self._replies = {rank: queue.SimpleQueue[Any]() for rank in range(1, self._size)}
+        self._world_size = options.tensor_parallel_size
+        self._close_lock = threading.Lock()
+        self._closed = threading.Event()
+        self._is_loaded = False
+        self._channels: dict[int, Channel] = {}  # by the worker's rank
+        self._replies = {rank: queue.SimpleQueue[Any]() for rank in range(1, self._world_size)}
+        is_local = options.distributed_executor_backend == "mp"
         with ExitStack() as cleanup:
-            self._leaving = cleanup.enter_context(ExitStack())  # after the others have ended
-            local = options.distributed_executor_backend == "mp"
-            hosts = on_this_machine(self._size, cleanup) if local else on_ray(options, cleanup)
-            first, within = hosts.ranks[0], within or WorkerResources.of_machine()
-            listener = cleanup.enter_context(socket.create_server((first.address, 0)))
-            self._team = ProcessGroupInfo(
-                0,
-                self._size,
-                first.address,
-                listener.getsockname(),
-                listener.fileno(),
-                hosts.memory,
+            # Entered first, so that it is closed after the workers have ended.
+            self._backend_cleanup = cleanup.enter_context(ExitStack())
+            if is_local:
+                placement = start_local_workers(self._world_size, cleanup)
+            else:
+                placement = start_ray_workers(options, cleanup)
+            driver_rank, *workers = placement.ranks
+            node_resources = node_resources or WorkerResources.of_machine()
+            listener = cleanup.enter_context(socket.create_server((driver_rank.address, 0)))
+            self._group_info = ProcessGroupInfo(
+                rank=0,
+                world_size=self._world_size,
+                host=driver_rank.address,
+                store_address=listener.getsockname(),
+                listener_fd=listener.fileno(),
+                shm_fd=placement.shm_fd,
             )
-            self.resources: WorkerResources = within.partition(*first.place)
-            if hosts.first_card is not None:
-                self.resources = replace(self.resources, first_device=hosts.first_card)
-            for rank, (link, address, place) in enumerate(hosts.ranks):
-                if link:
-                    team = self._team._replace(rank=rank, host=address, listener_fd=None)
-                    resources, own_card = within if local else None, hosts.first_card is not None
-                    link.send(Join(model, options, vocab_size, team, resources, place, own_card))
-                    self._links[rank] = link
+            self.resources: WorkerResources = node_resources.partition(
+                driver_rank.local_rank, driver_rank.local_world_size
+            )
+            if placement.driver_device is not None:
+                self.resources = replace(self.resources, first_device=placement.driver_device)
+            for rank, worker in enumerate(workers, 1):
+                assert worker.channel
+                init = InitWorker(
+                    model,
+                    options,
+                    vocab_size,
+                    self._group_info._replace(rank=rank, host=worker.address, listener_fd=None),
+                    node_resources if is_local else None,
+                    worker.local_rank,
+                    worker.local_world_size,
+                    sees_one_device=placement.driver_device is not None,
+                )
+                worker.channel.send(init)
+                self._channels[rank] = worker.channel
             self._cleanup = cleanup.pop_all()
-        for rank in self._links:
-            threading.Thread(target=self._listen, args=[rank], daemon=True).start()
+        for rank in self._channels:
+            threading.Thread(target=self._receive_loop, args=[rank], daemon=True).start()
 
     def all_reduce_min(self, number: int) -> int:
-        least = min(number, *(int(self._reply(rank).value) for rank in self._links))
-        self._tell_all(Number(least))
-        return least
+        minimum = min(number, *(int(self._wait_for_reply(rank).value) for rank in self._channels))
+        self._broadcast(AllReduceMin(minimum))
+        return minimum
 
     def init_backend(self, backend: Backend) -> None:
-        self._leaving.callback(backend.init_process_group(self._team))
+        self._backend_cleanup.callback(backend.init_process_group(self._group_info))
 
     @contextmanager
     def lockstep(self) -> Iterator[None]:
-        with _interrupts_deferred():
+        """Guard work that all ranks do together: Ctrl-C waits for it, and an error stops them."""
+        with _defer_sigint():
             try:
                 yield
             except Exception as error:
-                self._stopped.wait(LAST_WORDS_SECONDS)
+                self._closed.wait(FAILURE_REPORT_SECONDS)
                 self._fail(f"The ranks have stopped: {error!r}")
-                raise self._error() from error
+                raise self._failure_error() from error
 
     def broadcast_batch(self, batch: Batch) -> None:
-        self._tell_all(Step(replace(batch, embeddings=[])))
+        self._broadcast(ExecuteModel(replace(batch, embeddings=[])))
 
-    def gather_kv_heads(self, blocks: list[int], own: KVBlocks, kv_heads: int) -> KVBlocks:
-        step = max(self._size // kv_heads, 1)  # passes over the copies
-        for rank in (holders := range(step, self._size, step)):
-            self._tell(rank, Read(blocks))
-        return np.concatenate([own, *(self._reply(rank).contents for rank in holders)], 1)
+    def gather_kv_heads(self, blocks: list[int], local: KVBlocks, total_kv_heads: int) -> KVBlocks:
+        # With more ranks than KV heads, neighbours hold the same head, and only one is asked.
+        ranks_per_head = max(self._world_size // total_kv_heads, 1)
+        ranks = range(ranks_per_head, self._world_size, ranks_per_head)
+        for rank in ranks:
+            self._send(rank, ReadBlocks(blocks))
+        return np.concatenate([local, *(self._wait_for_reply(rank).data for rank in ranks)], 1)
 
-    def scatter_kv_heads(self, blocks: list[int], contents: KVBlocks) -> KVBlocks:
-        def part(rank: int) -> KVBlocks:
-            heads = ShardSpec(rank, self._size).kv_heads(contents.shape[1])
-            return contents[:, heads.start : heads.stop]
+    def scatter_kv_heads(self, blocks: list[int], data: KVBlocks) -> KVBlocks:
+        def shard_of(rank: int) -> KVBlocks:
+            """Return the KV heads of `data` that a rank stores."""
+            heads = ShardSpec(rank, self._world_size).kv_heads(data.shape[1])
+            return data[:, heads.start : heads.stop]
 
-        for rank in self._links:
-            self._tell(rank, Contents(blocks, part(rank)))
-        return part(0)
+        for rank in self._channels:
+            self._send(rank, BlockData(blocks, shard_of(rank)))
+        return shard_of(0)
 
-    def ready(self) -> None:
-        """From now on a failure is logged as it happens, since nothing may be waiting for it."""
-        self._loaded = True
+    def mark_loaded(self) -> None:
+        """Record that the model has loaded.
+
+        From now on a failure is logged as it happens, since no caller may be waiting to hear of it.
+        """
+        self._is_loaded = True
 
     def close(self, reason: str = "The ranks have been shut down.") -> bool:
-        """Returns whether they were still running."""
-        with self._closing:
+        """Stop all the workers, and return whether they were still running.
+
+        The first call's `reason` becomes the error of all pending and later work.
+        """
+        with self._close_lock:
             if self.failure_reason:
                 return False
             self.failure_reason = reason
-        self._stopped.set()
+        self._closed.set()
         for replies in self._replies.values():
             replies.put(None)
         self._cleanup.close()
         return True
 
     def _fail(self, reason: str) -> None:
-        if self.close(reason) and self._loaded:
+        """Stop all the workers, and log the reason if it is the first failure after loading."""
+        if self.close(reason) and self._is_loaded:
             log.error("%s", reason)
 
-    def _error(self) -> TreadleError:
-        return (TreadleError if self._loaded else LoadError)(self.failure_reason)
+    def _failure_error(self) -> TreadleError:
+        """Return an error that says why the ranks stopped: a LoadError if they were loading."""
+        error_type = TreadleError if self._is_loaded else LoadError
+        return error_type(self.failure_reason)
 
-    def _tell_all(self, message: Message) -> None:
-        for rank in self._links:
-            self._tell(rank, message)
+    def _broadcast(self, message: Message) -> None:
+        """Send a message to every worker."""
+        for rank in self._channels:
+            self._send(rank, message)
 
-    def _tell(self, rank: int, message: Message) -> None:
+    def _send(self, rank: int, message: Message) -> None:
+        """Send a message to one worker. If it is gone, stop all of them and raise TreadleError."""
         try:
-            self._links[rank].send(message)
+            self._channels[rank].send(message)
         except OSError:
-            self._stopped.wait(LAST_WORDS_SECONDS)
+            self._closed.wait(FAILURE_REPORT_SECONDS)
             self._fail(f"Rank {rank} has stopped.")
-            raise self._error() from None
+            raise self._failure_error() from None
 
-    def _reply(self, rank: int) -> Any:
+    def _wait_for_reply(self, rank: int) -> Any:
+        """Return a worker's next reply, or raise TreadleError if the ranks stop first."""
         if self.failure_reason or (reply := self._replies[rank].get()) is None:
-            raise self._error()
+            raise self._failure_error()
         return reply
 
-    def _listen(self, rank: int) -> None:
+    def _receive_loop(self, rank: int) -> None:
+        """Queue a worker's replies until it fails or disconnects, and then stop all the workers."""
         try:
             while True:
-                reply = self._links[rank].receive(Number | Contents | Failure)
+                reply = self._channels[rank].receive(AllReduceMin | BlockData | Failure)
                 if isinstance(reply, Failure):
-                    return self._fail(f"Rank {rank} has stopped: {reply.reason}")
+                    self._fail(f"Rank {rank} has stopped: {reply.reason}")
+                    return
                 self._replies[rank].put(reply)
         except OSError:
             self._fail(f"Rank {rank} has stopped.")
@@ -163,14 +213,15 @@ def load_distributed_engine(
     vocab_size: int,
     resources: WorkerResources | None,
 ) -> tuple[Engine, int]:
-    """Start the other ranks, and load the first rank's engine as `load_engine` does.
+    """Start the workers, and load the driver's engine as `load_engine` does.
 
-    The other ranks end when the engine is garbage-collected.
+    The workers end when the engine is garbage-collected.
     """
     checkpoint.model_shard(0, options)  # a split that cannot work is refused before any rank starts
-    name = checkpoint.repository.name
-    name = str(folder.absolute()) if (folder := Path(name).expanduser()).is_dir() else name
-    driver = Driver(name, options, vocab_size, resources)
+    model = checkpoint.repository.name
+    if (folder := Path(model).expanduser()).is_dir():
+        model = str(folder.absolute())
+    driver = Driver(model, options, vocab_size, resources)
     log.info("%d ranks share the model. The first has:", options.tensor_parallel_size)
     try:
         with driver.resources.pinned():
@@ -178,21 +229,22 @@ def load_distributed_engine(
     except BaseException:
         driver.close()
         raise
-    driver.ready()
+    driver.mark_loaded()
     weakref.finalize(engine, driver.close)
     return engine, max_model_len
 
 
 @contextmanager
-def _interrupts_deferred() -> Iterator[None]:
+def _defer_sigint() -> Iterator[None]:
+    """Hold back Ctrl-C until the block has ended. Off the main thread, it does nothing."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    caught: list[int] = []
-    usual = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    caught_signals: list[int] = []
+    previous_handler = signal.signal(signal.SIGINT, lambda signum, _: caught_signals.append(signum))
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, usual)
-    if caught:
+        signal.signal(signal.SIGINT, previous_handler)
+    if caught_signals:
         signal.raise_signal(signal.SIGINT)

@@ -1,41 +1,32 @@
-"""Where a model's ranks run."""
+"""Starts a model's workers as child processes on this machine."""
 
 import logging
 import os
 import tempfile
 from contextlib import ExitStack
-from typing import NamedTuple
 
 from treadle.backends.cpu import _kernels
-from treadle.distributed.worker import follow
-from treadle.ipc.channel import Channel
-from treadle.ipc.child import ChildProcess, fill_standard_files
+from treadle.distributed.placement import Placement, RankPlacement
+from treadle.distributed.worker import run_worker
+from treadle.ipc.child import ChildProcess, reserve_standard_fds
 
 
-class Host(NamedTuple):
-    link: Channel | None  # the first rank is this process
-    address: str
-    place: tuple[int, int]  # its index among the ranks on its machine, and their count
+def start_local_workers(world_size: int, cleanup: ExitStack) -> Placement:
+    """Start a process for each rank but the first, with memory that all the ranks share.
 
-
-class Hosts(NamedTuple):
-    ranks: list[Host]
-    memory: int | None = None  # a file descriptor
-    first_card: int | None = None  # if set, every other rank sees only its own
-
-
-def on_this_machine(count: int, cleanup: ExitStack) -> Hosts:
-    """The shared memory has no name, so it goes with the last process that has it."""
-    fill_standard_files()
+    Closing `cleanup` kills them. The memory has no name, so it goes with the last process that has
+    it open.
+    """
+    reserve_standard_fds()
     if hasattr(os, "memfd_create"):
-        memory = os.memfd_create("treadle-ranks")
-        cleanup.callback(os.close, memory)
+        shm_fd = os.memfd_create("treadle-ranks")
+        cleanup.callback(os.close, shm_fd)
     else:
-        memory = cleanup.enter_context(tempfile.TemporaryFile()).fileno()  # noqa: SIM115
-    os.ftruncate(memory, _kernels.Team.bytes(count))
-    ranks = [Host(None, "127.0.0.1", (0, count))]
-    for rank in range(1, count):
-        child = ChildProcess(follow, f"Rank {rank}", logging.ERROR, [memory])
-        cleanup.callback(child.end)
-        ranks.append(Host(child.link, "127.0.0.1", (rank, count)))
-    return Hosts(ranks, memory)
+        shm_fd = cleanup.enter_context(tempfile.TemporaryFile()).fileno()  # noqa: SIM115
+    os.ftruncate(shm_fd, _kernels.Team.bytes(world_size))
+    ranks = [RankPlacement(None, "127.0.0.1", 0, world_size)]
+    for rank in range(1, world_size):
+        child = ChildProcess(run_worker, f"Rank {rank}", logging.ERROR, [shm_fd])
+        cleanup.callback(child.kill)
+        ranks.append(RankPlacement(child.channel, "127.0.0.1", rank, world_size))
+    return Placement(ranks, shm_fd)

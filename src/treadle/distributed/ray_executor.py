@@ -1,4 +1,7 @@
-"""Ranks on an existing Ray cluster. Ray only places them: each then calls the first one back."""
+"""Starts a model's workers on an existing Ray cluster.
+
+Ray only places them. Each then connects to the driver, and its messages bypass Ray.
+"""
 
 import logging
 import secrets
@@ -10,45 +13,42 @@ from importlib.util import find_spec
 from typing import Any
 
 from treadle.backends.visibility import visible_device_ids
-from treadle.distributed.mp_executor import Host, Hosts
-from treadle.distributed.worker import follow
+from treadle.distributed.messages import RegisterWorker
+from treadle.distributed.placement import Placement, RankPlacement
+from treadle.distributed.worker import run_worker
 from treadle.engine.options import EngineOptions
 from treadle.errors import LoadError
-from treadle.ipc.channel import Channel, Message
-from treadle.ipc.child import report_failure
+from treadle.ipc.channel import Channel
+from treadle.ipc.child import run_and_report_failure
 
 log = logging.getLogger(__name__)
 
-RESOURCES = {"cuda": "GPU", "xpu": "GPU", "hpu": "HPU", "npu": "NPU"}
-START_SECONDS = 120
-SILENT_SECONDS = 5  # after which a machine that answers no probe counts as gone
+RAY_RESOURCE_BY_DEVICE = {"cuda": "GPU", "xpu": "GPU", "hpu": "HPU", "npu": "NPU"}
+START_TIMEOUT_SECONDS = 120
+PEER_TIMEOUT_SECONDS = 5  # after which a machine that answers no keep-alive probe counts as gone
 
 
-class Hello(Message):
-    secret: bytes
-    rank: int
+def start_ray_workers(options: EngineOptions, cleanup: ExitStack) -> Placement:
+    """Start a Ray task for each rank but the first, and wait until all have connected.
 
-
-def on_ray(options: EngineOptions, cleanup: ExitStack) -> Hosts:
+    Closing `cleanup` ends them, and frees their resources. Raises LoadError if any cannot start.
+    """
     if not (find_spec("ray") and find_spec("torch")):
         raise LoadError('Ranks on Ray need an extra. In Treadle\'s folder: pip install ".[ray]"')
-    if (options.device or ("auto" if options.backend == "torch" else "cpu")) == "auto":
+    default_device = "auto" if options.backend == "torch" else "cpu"
+    if (options.device or default_device) == "auto":
         raise LoadError("With Ray, name the --device, so that its cards can be reserved.")
     import ray
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-    on_sigterm = signal.getsignal(signal.SIGTERM)
-    try:
-        ray.init("auto", ignore_reinit_error=True, logging_level=logging.ERROR)
-    except ConnectionError as error:
-        raise LoadError(f"There is no Ray cluster to join: {error}") from None
-    if signal.getsignal(signal.SIGTERM) is not on_sigterm:  # Ray's own exits with an error
-        signal.signal(signal.SIGTERM, on_sigterm)
-    address, card = ray.util.get_node_ip_address(), RESOURCES.get(options.device or "")
-    bundle = {"CPU": options.threads or 1} | ({card: 1} if card else {})
-    group = _reserve(ray, bundle, options.tensor_parallel_size, address, cleanup)
+    _join_cluster(ray)
+    address, world_size = ray.util.get_node_ip_address(), options.tensor_parallel_size
+    accelerator = RAY_RESOURCE_BY_DEVICE.get(options.device or "")
+    bundle = {"CPU": options.threads or 1} | ({accelerator: 1} if accelerator else {})
+    group = _create_placement_group(ray, bundle, world_size, address, cleanup)
 
-    def run(rank: int, function: Any, *arguments: Any) -> Any:
+    def start_task(rank: int, function: Any, *arguments: Any) -> Any:
+        """Run a function as a Ray task on a rank's resources, and return its object reference."""
         task = ray.remote(max_calls=1, max_retries=0)(function).options(
             num_cpus=bundle["CPU"],
             num_gpus=bundle.get("GPU", 0),
@@ -57,73 +57,113 @@ def on_ray(options: EngineOptions, cleanup: ExitStack) -> Hosts:
         )
         return task.remote(*arguments)
 
-    first_card = None
-    if card:  # this process is no task, so it asks which card was reserved for it
-        [own] = ray.get(run(0, lambda: ray.get_runtime_context().get_accelerator_ids()[card]))
-        visible = visible_device_ids(options.device)
-        first_card = visible.index(own) if own in visible else int(own)
+    driver_device = None
+    if accelerator:  # this process is no task, so it asks one which device was reserved for it
+        query = start_task(0, lambda: ray.get_runtime_context().get_accelerator_ids()[accelerator])
+        [device_id] = ray.get(query)
+        visible_ids = visible_device_ids(options.device)
+        driver_device = visible_ids.index(device_id) if device_id in visible_ids else int(device_id)
 
-    table = ray.util.placement_group_table(group)["bundles_to_node_id"]
-    nodes = [table[rank] for rank in range(options.tensor_parallel_size)]
-    places = [(nodes[:rank].count(node), nodes.count(node)) for rank, node in enumerate(nodes)]
-    secret, ranks = secrets.token_bytes(16), {0: Host(None, address, places[0])}
+    node_by_rank = ray.util.placement_group_table(group)["bundles_to_node_id"]
+    nodes = [node_by_rank[rank] for rank in range(world_size)]
+
+    def place(rank: int, channel: Channel | None, host: str) -> RankPlacement:
+        """Return a rank's placement, with its index among the ranks on the same Ray node."""
+        node = nodes[rank]
+        return RankPlacement(channel, host, nodes[:rank].count(node), nodes.count(node))
+
+    secret = secrets.token_bytes(16)
+    connected = {0: place(0, None, address)}
     with socket.create_server((address, 0)) as listener:
-        here = listener.getsockname()
-        tasks = [run(rank, _call_back, here, secret, rank) for rank in range(1, len(nodes))]
-        deadline = time.monotonic() + START_SECONDS
-        while len(ranks) < len(nodes):
-            if called := _accept(listener, secret):
-                rank, link = called
-                cleanup.callback(link.close)
-                ranks[rank] = Host(link, link.socket.getpeername()[0], places[rank])
+        tasks = [
+            start_task(rank, _connect_and_run_worker, listener.getsockname(), secret, rank)
+            for rank in range(1, world_size)
+        ]
+        deadline = time.monotonic() + START_TIMEOUT_SECONDS
+        while len(connected) < world_size:
+            if accepted := _accept_worker(listener, secret):
+                rank, channel = accepted
+                cleanup.callback(channel.close)
+                connected[rank] = place(rank, channel, channel.socket.getpeername()[0])
             try:
-                ray.get(ray.wait(tasks, timeout=0)[0])
+                finished_tasks, _ = ray.wait(tasks, timeout=0)
+                ray.get(finished_tasks)
             except ray.exceptions.RayError as error:
                 reason = str(error).strip().splitlines()[-1]
                 raise LoadError(f"A rank could not start: {reason}") from None
             if time.monotonic() > deadline:
-                raise LoadError(f"Not every rank could reach {address} in {START_SECONDS} s.")
-    hosts = [ranks[rank] for rank in range(len(nodes))]
-    log.info("Ranks on %s", ", ".join(host.address for host in hosts))
-    return Hosts(hosts, None, first_card)
+                raise LoadError(
+                    f"Not every rank could reach {address} in {START_TIMEOUT_SECONDS} s."
+                )
+    ranks = [connected[rank] for rank in range(world_size)]
+    log.info("Ranks on %s", ", ".join(placed.address for placed in ranks))
+    return Placement(ranks, driver_device=driver_device)
 
 
-def _reserve(ray: Any, bundle: dict[str, int], count: int, address: str, cleanup: ExitStack) -> Any:
-    """Cards are best together. Ranks on CPUs each want a machine's memory bandwidth."""
-    total = ray.cluster_resources()
-    for name, each in bundle.items():
-        if (found := total.get(name, 0)) < each * count:
-            raise LoadError(f"The ranks need {each * count} {name}s, and Ray has {found:.0f}.")
-    bundles = [{**bundle, f"node:{address}": 0.001}, *[bundle] * (count - 1)]
+def _join_cluster(ray: Any) -> None:
+    """Connect this process to the running Ray cluster, without changing its SIGTERM handler."""
+    sigterm_handler = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init("auto", ignore_reinit_error=True, logging_level=logging.ERROR)
+    except ConnectionError as error:
+        raise LoadError(f"There is no Ray cluster to join: {error}") from None
+    if signal.getsignal(signal.SIGTERM) is not sigterm_handler:  # Ray's exits with an error
+        signal.signal(signal.SIGTERM, sigterm_handler)
+
+
+def _create_placement_group(
+    ray: Any, bundle: dict[str, int], world_size: int, driver_address: str, cleanup: ExitStack
+) -> Any:
+    """Reserve a bundle of Ray resources for each rank, the first on the driver's machine.
+
+    Ranks with accelerators are packed together. Those on CPUs are spread out, since each wants a
+    machine's memory bandwidth.
+    """
+    cluster_resources = ray.cluster_resources()
+    for name, per_rank in bundle.items():
+        needed, available = per_rank * world_size, cluster_resources.get(name, 0)
+        if available < needed:
+            raise LoadError(f"The ranks need {needed} {name}s, and Ray has {available:.0f}.")
+    bundles = [{**bundle, f"node:{driver_address}": 0.001}, *[bundle] * (world_size - 1)]
     group = ray.util.placement_group(bundles, "PACK" if len(bundle) > 1 else "SPREAD")
     cleanup.callback(lambda: ray.is_initialized() and ray.util.remove_placement_group(group))
-    if not group.wait(START_SECONDS):
-        raise LoadError(f"Ray found no room for {count} ranks of {bundle}, the first on {address}.")
+    if not group.wait(START_TIMEOUT_SECONDS):
+        raise LoadError(
+            f"Ray found no room for {world_size} ranks of {bundle}, the first on {driver_address}."
+        )
     return group
 
 
-def _accept(listener: socket.socket, secret: bytes) -> tuple[int, Channel] | None:
+def _accept_worker(listener: socket.socket, secret: bytes) -> tuple[int, Channel] | None:
+    """Wait a second for a worker to connect, and return its rank and its channel.
+
+    Return None if nobody connects, or if whoever does lacks the secret.
+    """
     listener.settimeout(1)
-    with suppress(OSError), ExitStack() as refusal:
-        link = Channel(refusal.enter_context(listener.accept()[0]))
-        link.socket.settimeout(SILENT_SECONDS)
-        hello = link.receive(Hello, most=256)
-        if secrets.compare_digest(hello.secret, secret):
-            refusal.pop_all()
-            return hello.rank, _probed(link)
+    with suppress(OSError), ExitStack() as close_if_refused:
+        channel = Channel(close_if_refused.enter_context(listener.accept()[0]))
+        channel.socket.settimeout(PEER_TIMEOUT_SECONDS)
+        registration = channel.receive(RegisterWorker, max_bytes=256)
+        if secrets.compare_digest(registration.secret, secret):
+            close_if_refused.pop_all()
+            _enable_keepalive(channel.socket)
+            return registration.rank, channel
     return None
 
 
-def _call_back(address: tuple[str, int], secret: bytes, rank: int) -> None:
-    link = _probed(Channel(socket.create_connection(address, START_SECONDS)))
-    link.send(Hello(secret, rank))
-    report_failure(follow, link)
+def _connect_and_run_worker(driver_address: tuple[str, int], secret: bytes, rank: int) -> None:
+    """Connect to the driver from inside a Ray task, and run as its worker until it disconnects."""
+    channel = Channel(socket.create_connection(driver_address, START_TIMEOUT_SECONDS))
+    _enable_keepalive(channel.socket)
+    channel.send(RegisterWorker(secret, rank))
+    run_and_report_failure(run_worker, channel)
 
 
-def _probed(link: Channel) -> Channel:
-    link.socket.settimeout(None)
-    link.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in ("KEEPIDLE", 1), ("KEEPINTVL", 1), ("USER_TIMEOUT", SILENT_SECONDS * 1000):
+def _enable_keepalive(connection: socket.socket) -> None:
+    """Replace a socket's timeout with TCP keep-alive, which notices a machine that is gone."""
+    connection.settimeout(None)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    settings = {"KEEPIDLE": 1, "KEEPINTVL": 1, "USER_TIMEOUT": PEER_TIMEOUT_SECONDS * 1000}
+    for name, value in settings.items():
         if option := getattr(socket, f"TCP_{name}", None):
-            link.socket.setsockopt(socket.IPPROTO_TCP, option, value)
-    return link
+            connection.setsockopt(socket.IPPROTO_TCP, option, value)

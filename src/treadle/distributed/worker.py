@@ -1,80 +1,71 @@
-"""A rank other than the first: it loads its part of the model, and does as it is told."""
+"""Runs a rank other than the first: it loads its shard of the model, and follows the driver."""
 
 from contextlib import suppress
 
 import numpy as np
 
-from treadle.backends.base import Backend, Batch, KVBlocks, ProcessGroupInfo
+from treadle.backends.base import Backend, ProcessGroupInfo
+from treadle.distributed.messages import (
+    AllReduceMin,
+    BlockData,
+    ExecuteModel,
+    InitWorker,
+    ReadBlocks,
+)
 from treadle.engine.loading.checkpoint import Checkpoint
 from treadle.engine.loading.loader import load_engine
-from treadle.engine.options import EngineOptions
 from treadle.engine.process_group import ProcessGroup
 from treadle.engine.resources import WorkerResources
-from treadle.ipc.channel import Channel, Message
-
-
-class Join(Message):
-    model: str
-    options: EngineOptions
-    vocab_size: int
-    team: ProcessGroupInfo
-    within: WorkerResources | None  # or else the whole of its machine
-    place: tuple[int, int]  # its index among the ranks there, and their count
-    own_card: bool  # only that one is visible
-
-
-class Number(Message):
-    value: int
-
-
-class Step(Message):
-    batch: Batch
-
-
-class Read(Message):
-    blocks: list[int]
-
-
-class Contents(Message):
-    blocks: list[int]
-    contents: KVBlocks
+from treadle.ipc.channel import Channel
 
 
 class Worker(ProcessGroup):
-    def __init__(self, link: Channel, team: ProcessGroupInfo, resources: WorkerResources) -> None:
+    """The process group as a rank other than the first sees it, through a channel to the driver."""
+
+    def __init__(
+        self, channel: Channel, group_info: ProcessGroupInfo, resources: WorkerResources
+    ) -> None:
         super().__init__(resources)
-        self.rank, self._link, self._team = team.rank, link, team
+        self.rank = group_info.rank
+        self._channel = channel
+        self._group_info = group_info
 
     def all_reduce_min(self, number: int) -> int:
-        self._link.send(Number(number))
-        return int(self._link.receive(Number).value)
+        self._channel.send(AllReduceMin(number))
+        return int(self._channel.receive(AllReduceMin).value)
 
     def init_backend(self, backend: Backend) -> None:
-        backend.init_process_group(self._team)
+        backend.init_process_group(self._group_info)
 
 
-def follow(link: Channel) -> None:
-    join: Join = link.receive(Join)
-    resources = (join.within or WorkerResources.of_machine()).partition(
-        *join.place, num_devices=0 if join.own_card else 1
+def run_worker(channel: Channel) -> None:
+    """Load this rank's shard of the model, and handle the driver's messages until it disconnects.
+
+    It is the main function of a worker process.
+    """
+    init: InitWorker = channel.receive(InitWorker)
+    node_resources = init.node_resources or WorkerResources.of_machine()
+    resources = node_resources.partition(
+        init.local_rank, init.local_world_size, num_devices=0 if init.sees_one_device else 1
     )
     resources.pin_thread()
-    checkpoint = Checkpoint.read(join.model, join.options)
-    ranks = Worker(link, join.team, resources)
-    engine, _ = load_engine(checkpoint, join.options, join.vocab_size, ranks)
-    runner, drafter = engine.runner, engine.speculator and engine.speculator.draft_proposer
+    checkpoint = Checkpoint.read(init.model, init.options)
+    worker = Worker(channel, init.group_info, resources)
+    engine, _ = load_engine(checkpoint, init.options, init.vocab_size, worker)
+    runner = engine.runner
+    proposer = engine.speculator and engine.speculator.draft_proposer
     with suppress(ConnectionError):
         while True:
-            match link.receive(Step | Read | Contents):
-                case Step(batch):
-                    if batch.embedding_indices:  # the first rank adds the image
+            match channel.receive(ExecuteModel | ReadBlocks | BlockData):
+                case ExecuteModel(batch):
+                    if batch.embedding_indices:  # the driver alone adds the image's embeddings
                         shape = len(batch.embedding_indices), checkpoint.model.hidden_size
                         batch.embeddings.append(np.zeros(shape, np.float32))
-                    for _ in (
-                        drafter.model if drafter and batch.hidden_states else runner
-                    ).compute_logits(batch):
+                    # Only a batch for the MTP layer has hidden states.
+                    model = proposer.model if proposer and batch.hidden_states else runner
+                    for _ in model.compute_logits(batch):  # the driver alone uses the logits
                         pass
-                case Read(blocks):
-                    link.send(Contents(blocks, runner.read_blocks(blocks)))
-                case Contents(blocks, contents):
-                    runner.write_blocks(blocks, contents)
+                case ReadBlocks(blocks):
+                    channel.send(BlockData(blocks, runner.read_blocks(blocks)))
+                case BlockData(blocks, data):
+                    runner.write_blocks(blocks, data)

@@ -1,4 +1,4 @@
-"""Processes that cannot outlive the one that started them, even if it is killed."""
+"""Starts child processes that cannot outlive their parent, even if it is killed."""
 
 import logging
 import os
@@ -12,72 +12,93 @@ from contextlib import suppress
 
 from treadle import progress
 from treadle.errors import TreadleError
-from treadle.ipc.channel import Channel, Failure
+from treadle.ipc.channel import Channel
+from treadle.ipc.messages import Failure
 
 log = logging.getLogger(__name__)
 
 
 class ChildProcess:
-    """Runs `main` with the other end of `link`. `files` keep their numbers there."""
+    """A handle to a new Python process, which calls `main` with the other end of `channel`.
+
+    `main` must be a module's top-level function. `name` goes before each of the child's log lines,
+    and the file descriptors in `pass_fds` keep their numbers there.
+    """
 
     def __init__(
-        self, main: Callable[[Channel], None], name: str, level: int, files: Sequence[int] = ()
+        self,
+        main: Callable[[Channel], None],
+        name: str,
+        log_level: int,
+        pass_fds: Sequence[int] = (),
     ) -> None:
-        fill_standard_files()
-        ours, theirs = socket.socketpair()
+        reserve_standard_fds()
+        parent_socket, child_socket = socket.socketpair()
         script = (
-            f"from {__name__} import run; from {main.__module__} import {main.__name__} as main; "
-            f"run(main, {theirs.fileno()}, {name!r}, {level})"
+            f"from {__name__} import run_child; "
+            f"from {main.__module__} import {main.__name__} as main; "
+            f"run_child(main, {child_socket.fileno()}, {name!r}, {log_level})"
         )
-        with theirs:
+        with child_socket:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", script],
                 stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno(), *files],
+                pass_fds=[child_socket.fileno(), *pass_fds],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 start_new_session=True,  # Ctrl-C is for the parent, which may want to drain
             )
-        self.link = Channel(ours)
+        self.channel = Channel(parent_socket)
 
     def wait(self, seconds: float) -> None:
-        """For it to end by itself."""
+        """Wait at most this long for the process to exit by itself."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(seconds)
 
-    def end(self) -> None:
+    def kill(self) -> None:
+        """Kill the process if it is still running, wait until it is gone, and close the channel."""
         self._process.kill()
         self._process.wait()
         if self._process.stdin:
             self._process.stdin.close()
-        self.link.close()
+        self.channel.close()
 
 
-def fill_standard_files() -> None:
-    """If one is closed, a file for a child would take its number."""
-    while (file := os.open(os.devnull, os.O_RDWR)) <= 2:
+def reserve_standard_fds() -> None:
+    """Open /dev/null in place of stdin, stdout or stderr, if any of them is closed.
+
+    Otherwise a file that is meant for a child could get one of their numbers.
+    """
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
-    os.close(file)
+    os.close(fd)
 
 
-def run(main: Callable[[Channel], None], file: int, name: str, level: int) -> None:
-    def outlive_nobody() -> None:
-        os.read(0, 1)  # returns when the parent's end of the pipe closes
+def run_child(main: Callable[[Channel], None], socket_fd: int, name: str, log_level: int) -> None:
+    """Set up a new child's logging and signals, call `main`, and exit.
+
+    It is the entry point of a ChildProcess. It also exits as soon as the parent has gone.
+    """
+
+    def exit_with_parent() -> None:
+        """Wait for the parent's end of stdin to close, and then end this process."""
+        os.read(0, 1)
         os._exit(0)
 
-    threading.Thread(target=outlive_nobody, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager sends it to every process
     logging.basicConfig(format=f"%(asctime)s %(levelname)s {name}: %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("treadle").setLevel(level)
+    logging.getLogger("treadle").setLevel(log_level)
     progress.quiet = True
-    report_failure(main, Channel(socket.socket(fileno=file)))
+    run_and_report_failure(main, Channel(socket.socket(fileno=socket_fd)))
     os._exit(0)
 
 
-def report_failure(main: Callable[[Channel], None], link: Channel) -> None:
+def run_and_report_failure(main: Callable[[Channel], None], channel: Channel) -> None:
+    """Call `main` with the channel. If it raises, send the error to the other end as a Failure."""
     try:
-        main(link)
+        main(channel)
     except Exception as error:
-        expected = isinstance(error, TreadleError | ConnectionError)
+        is_expected = isinstance(error, TreadleError | ConnectionError)
         with suppress(OSError):
-            link.send(Failure(str(error) if expected else repr(error)))
-            log.debug("It failed.", exc_info=not expected)
+            channel.send(Failure(str(error) if is_expected else repr(error)))
+            log.debug("It failed.", exc_info=not is_expected)

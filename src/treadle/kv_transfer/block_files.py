@@ -1,6 +1,6 @@
-"""A folder of KV blocks, one to a file. Any number of servers and models may share it.
+"""Stores KV blocks in a folder, one to a file. Any number of servers and models may share it.
 
-A file's name is the SHA-256 of the format's version, the engine's fingerprint and the block's key.
+A file's name is the SHA-256 of the format's version, the engine's fingerprint and the block's hash.
 It holds MAGIC, the version, a CRC-32 of that name and the block, and then the block. So a file that
 is cut off, damaged, misplaced or of another version is never taken for a block.
 """
@@ -23,105 +23,132 @@ from treadle.errors import LoadError
 
 MAGIC, VERSION = b"TREADLKV", 1
 HEADER = struct.Struct("<8sII")
-OURS = re.compile(r"[0-9a-f]{64}\.kv(\.\w+\.part)?")  # nothing else is ever deleted
-SLACK = 0.1  # of the limit: what is freed at a time, and written between two looks at the folder
-READERS = 4  # threads for one prompt: page faults, copies and checksums all run outside the GIL
+BLOCK_FILE_NAME = re.compile(r"[0-9a-f]{64}\.kv(\.\w+\.part)?")  # nothing else is ever deleted
+# This part of the size limit is freed by each eviction, and written before the next one.
+HEADROOM_FRACTION = 0.1
+NUM_READ_THREADS = 4  # for one prompt: page faults, copies and checksums all run outside the GIL
 
 
 class BlockFiles:
-    """Any thread may read, and one may write."""
+    """A folder of KV blocks, found by their hashes. The least recently used go to fit `max_bytes`.
 
-    def __init__(self, folder: Path, most_bytes: int, fingerprint: dict[str, str]) -> None:
-        self._folder, self._most_bytes = folder, most_bytes
-        self._salt = json.dumps([VERSION, fingerprint], sort_keys=True).encode()
-        self._room = 0.0
+    Any thread may read, and one may write.
+    """
+
+    def __init__(self, folder: Path, max_bytes: int, fingerprint: dict[str, str]) -> None:
+        self._folder = folder
+        self._max_bytes = max_bytes
+        self._name_salt = json.dumps([VERSION, fingerprint], sort_keys=True).encode()
+        self._bytes_until_eviction = 0.0
         try:
             folder.mkdir(0o700, parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
-            self._trim()
+            self._evict()
         except OSError as error:
             raise LoadError(f"Cannot keep prompts in {folder}: {error.strerror}.") from None
 
-    def capacity(self, block_bytes: int) -> int:
-        return int(self._most_bytes * (1 - SLACK)) // (HEADER.size + block_bytes)
+    def max_blocks(self, block_bytes: int) -> int:
+        """Return how many blocks of this size the folder can hold without any being evicted."""
+        return int(self._max_bytes * (1 - HEADROOM_FRACTION)) // (HEADER.size + block_bytes)
 
-    def has(self, key: bytes) -> bool:
-        return os.access(self._path(key), os.R_OK)
+    def contains(self, block_hash: bytes) -> bool:
+        """Return whether a block has a readable file. Its contents are not checked."""
+        return os.access(self._path(block_hash), os.R_OK)
 
-    def read(self, keys: list[bytes], blocks: KVBlocks) -> int:
-        """Returns how many are good, from the first on. All the files that are not are removed,
-        so that one recomputation writes them again."""
-        paths, good = [self._path(key) for key in keys], [False] * len(keys)
+    def read(self, block_hashes: list[bytes], blocks: KVBlocks) -> int:
+        """Read these blocks' files into `blocks`, and return how many precede the first bad one.
 
-        def read_run(start: int, end: int) -> None:
+        All the bad files are deleted, so that one recomputation writes them all again.
+        """
+        paths = [self._path(block_hash) for block_hash in block_hashes]
+        is_valid = [False] * len(paths)
+
+        def read_range(start: int, end: int) -> None:
+            """Read one thread's part of the files, and record which of them are valid."""
             for path in paths[start:end]:
                 _prefetch(path)
-            good[start:end] = map(_read, paths[start:end], blocks[start:end])
+            is_valid[start:end] = map(_read_block, paths[start:end], blocks[start:end])
 
-        runs = pairwise(sorted({len(keys) * index // READERS for index in range(READERS + 1)}))
-        threads = [threading.Thread(target=read_run, args=run, daemon=True) for run in runs]
+        bounds = {len(paths) * index // NUM_READ_THREADS for index in range(NUM_READ_THREADS + 1)}
+        threads = [
+            threading.Thread(target=read_range, args=(start, end), daemon=True)
+            for start, end in pairwise(sorted(bounds))
+        ]
         for thread in threads:
             thread.start()
         for thread in threads:
             thread.join()
-        return [*good, False].index(False)
+        return len(paths) if all(is_valid) else is_valid.index(False)
 
-    def write(self, key: bytes, block: KVBlocks) -> None:
-        """Without a sync: after a power cut, the checksum tells."""
-        path, data = self._path(key), block.reshape(-1).data
+    def write(self, block_hash: bytes, block: KVBlocks) -> None:
+        """Write one block's file atomically, evicting others if need be. Raises OSError.
+
+        It does not sync: after a power cut, the checksum shows which files are damaged.
+        """
+        path, data = self._path(block_hash), block.reshape(-1).data
         self._folder.mkdir(0o700, parents=True, exist_ok=True)  # it may have been deleted
-        if self._room < len(data):
-            self._trim()
-        self._room -= HEADER.size + len(data)
-        number, partial = tempfile.mkstemp(".part", f"{path.name}.", self._folder)
+        if self._bytes_until_eviction < len(data):
+            self._evict()
+        self._bytes_until_eviction -= HEADER.size + len(data)
+        fd, temporary_path = tempfile.mkstemp(".part", f"{path.name}.", self._folder)
         try:
-            with os.fdopen(number, "wb") as file:
-                file.writelines([_header(path, data), data])
-            Path(partial).replace(path)
+            with os.fdopen(fd, "wb") as file:
+                file.writelines([_pack_header(path, data), data])
+            Path(temporary_path).replace(path)
         finally:
-            Path(partial).unlink(missing_ok=True)
+            Path(temporary_path).unlink(missing_ok=True)
 
-    def touch(self, key: bytes) -> None:
-        """Makes it the last to be removed. The system's own times can be milliseconds coarse."""
+    def touch(self, block_hash: bytes) -> None:
+        """Mark a block as the most recently used, if it has a file."""
+        now = time.time_ns()  # the file system's own clock can be milliseconds coarse
         with suppress(OSError):
-            os.utime(self._path(key), ns=(time.time_ns(),) * 2)
+            os.utime(self._path(block_hash), ns=(now, now))
 
-    def _trim(self) -> None:
+    def _evict(self) -> None:
+        """Delete the least recently used block files, until the limit's headroom is free."""
         files = []
         for entry in os.scandir(self._folder):
             with suppress(OSError):
-                if OURS.fullmatch(entry.name):
+                if BLOCK_FILE_NAME.fullmatch(entry.name):
                     files.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
-        total = sum(size for _, size, _ in files)
-        for _, size, path in sorted(files):
-            if total <= self._most_bytes * (1 - SLACK):
+        total_bytes = sum(num_bytes for _, num_bytes, _ in files)
+        for _, num_bytes, path in sorted(files):
+            if total_bytes <= self._max_bytes * (1 - HEADROOM_FRACTION):
                 break
             with suppress(OSError):
                 Path(path).unlink()
-            total -= size
-        self._room = self._most_bytes * SLACK
+            total_bytes -= num_bytes
+        self._bytes_until_eviction = self._max_bytes * HEADROOM_FRACTION
 
-    def _path(self, key: bytes) -> Path:
-        return self._folder / f"{hashlib.sha256(self._salt + key).hexdigest()}.kv"
+    def _path(self, block_hash: bytes) -> Path:
+        """Return the path of a block's file, whose name also depends on the fingerprint."""
+        return self._folder / f"{hashlib.sha256(self._name_salt + block_hash).hexdigest()}.kv"
 
 
 def _prefetch(path: Path) -> None:
+    """Ask the operating system to start reading a file into its page cache."""
     if hasattr(os, "posix_fadvise"):
         with suppress(OSError), path.open("rb", buffering=0) as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
 
-def _read(path: Path, block: KVBlocks) -> bool:
+def _read_block(path: Path, block: KVBlocks) -> bool:
+    """Read a file into `block`, and return whether it is intact and belongs to this user.
+
+    If it is not, it is deleted.
+    """
     data = block.reshape(-1).data
     with suppress(OSError), path.open("rb") as file:
-        header, count = file.read(HEADER.size), file.readinto(data)
-        is_ours = os.fstat(file.fileno()).st_uid == os.geteuid()
-        if is_ours and count == len(data) and header == _header(path, data):
+        header = file.read(HEADER.size)
+        num_bytes = file.readinto(data)
+        is_same_user = os.fstat(file.fileno()).st_uid == os.geteuid()
+        if is_same_user and num_bytes == len(data) and header == _pack_header(path, data):
             return True
     with suppress(OSError):
         path.unlink()
     return False
 
 
-def _header(path: Path, data: memoryview) -> bytes:
+def _pack_header(path: Path, data: memoryview) -> bytes:
+    """Return the header of a block's file, with a checksum of the file's name and the block."""
     return HEADER.pack(MAGIC, VERSION, zlib.crc32(data, zlib.crc32(path.name.encode())))

@@ -1,4 +1,8 @@
-"""Carries KV blocks between an engine and somewhere else, off the engine's thread."""
+"""Defines the base class of the KV connectors, which load an engine's KV blocks and save them.
+
+The engine's own thread copies blocks into and out of its KV cache. Only reading, writing, sending
+and receiving those copies happens in the background.
+"""
 
 import threading
 import weakref
@@ -15,48 +19,56 @@ from treadle.kv_transfer.deferred import DeferredRequests
 
 
 class KVConnector(ABC):
-    """Implements Service, around another one. Blocks in transit take at most `most_bytes`."""
+    """Implements EngineCore around another one, whose prompts' KV blocks it loads and saves.
 
-    gauge: str  # counts those bytes
+    The blocks that it allocates or tracks take at most `max_bytes` together.
+    """
 
-    def __init__(self, inner: EngineCore, cache: KVCacheView, most_bytes: int) -> None:
-        self._inner, self._cache, self._most_bytes = inner, cache, most_bytes
-        self._detour = DeferredRequests(inner.send)
-        self._counts, self._lock = Counter[str](), threading.RLock()
+    held_bytes_gauge: str  # the name of the counter that holds their size
+
+    def __init__(self, inner: EngineCore, cache: KVCacheView, max_bytes: int) -> None:
+        self._inner = inner
+        self._cache = cache
+        self._max_bytes = max_bytes
+        self._deferred = DeferredRequests(inner.send)
+        self._counters = Counter[str]()
+        self._lock = threading.RLock()
 
     @abstractmethod
-    def _add(self, message: AddRequests) -> None:
-        """Passes on the choices of one prompt, now or by the detour."""
+    def _add_requests(self, message: AddRequests) -> None:
+        """Pass one prompt's choices to the inner core, now or once their blocks have loaded."""
 
     @abstractmethod
-    def _forget(self, request_id: int) -> None: ...
+    def _on_abort(self, request_id: int) -> None:
+        """Forget whatever was to be saved for a request that has been aborted."""
 
     @abstractmethod
-    def _take(self, output: EngineOutput) -> None:
-        """On the engine's thread."""
+    def _on_output(self, output: EngineOutput) -> None:
+        """Take an output's exported blocks, to save or offer them. Runs on the engine's thread."""
 
     def start(self, on_outputs: OutputCallback) -> None:
-        def relay(outputs: list[EngineOutput]) -> None:
+        def handle_outputs(outputs: list[EngineOutput]) -> None:
+            """Let this connector see each of the inner core's outputs, and then pass them on."""
             for output in outputs:
-                self._take(output)
+                self._on_output(output)
             on_outputs(outputs)
 
-        self._on_outputs = on_outputs
-        self._inner.start(relay)
+        self._forward_outputs = on_outputs  # an empty list says that the stats have changed
+        self._inner.start(handle_outputs)
 
     def send(self, message: AddRequests | AbortRequests) -> None:
         if isinstance(message, AddRequests):
-            for group in message.group_by_prompt():
-                self._add(AddRequests(group, message.imported_blocks))
+            for requests in message.group_by_prompt():
+                self._add_requests(AddRequests(requests, message.imported_blocks))
         else:
-            self._detour.abort(message)
+            self._deferred.abort(message)
             for request_id in message.request_ids:
-                self._forget(request_id)
+                self._on_abort(request_id)
 
     def stats(self) -> EngineStats:
         stats = self._inner.stats()
         with self._lock:
-            return replace(stats, counters=stats.counters | self._counts)
+            return replace(stats, counters=stats.counters | self._counters)
 
     def failure_reason(self, step_timeout: float) -> str:
         return self._inner.failure_reason(step_timeout)
@@ -64,18 +76,25 @@ class KVConnector(ABC):
     def stop(self, seconds: float) -> None:
         self._inner.stop(seconds)
 
-    def _reserve(self, count: int) -> KVBlocks:
-        """For blocks that will wait with their request until it is admitted."""
-        return self._charge(np.empty((count, *self._cache.block_shape), np.uint8))
+    def _allocate_blocks(self, num_blocks: int) -> KVBlocks:
+        """Return a buffer to load blocks into, where they wait until their request is admitted.
 
-    def _charge(self, contents: KVBlocks) -> KVBlocks:
+        Raises MemoryError if it would exceed the connector's limit.
+        """
+        return self._track_memory(np.empty((num_blocks, *self._cache.block_shape), np.uint8))
+
+    def _track_memory(self, blocks: KVBlocks) -> KVBlocks:
+        """Count an array against the connector's limit until it is freed, and return it.
+
+        Raises MemoryError if it does not fit.
+        """
         with self._lock:
-            if self._counts[self.gauge] + contents.nbytes > self._most_bytes:
+            if self._counters[self.held_bytes_gauge] + blocks.nbytes > self._max_bytes:
                 raise MemoryError("too many blocks are waiting")
-            self._count(self.gauge, contents.nbytes)
-        weakref.finalize(contents, self._count, self.gauge, -contents.nbytes)
-        return contents
+            self._add_to_counter(self.held_bytes_gauge, blocks.nbytes)
+        weakref.finalize(blocks, self._add_to_counter, self.held_bytes_gauge, -blocks.nbytes)
+        return blocks
 
-    def _count(self, name: str, amount: int) -> None:
+    def _add_to_counter(self, name: str, amount: int) -> None:
         with self._lock:
-            self._counts[name] += amount
+            self._counters[name] += amount

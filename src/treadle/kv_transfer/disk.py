@@ -1,4 +1,4 @@
-"""Keeps prompts' KV blocks on disk, so that they outlast the pool and the server."""
+"""Keeps prompts' KV blocks on disk, so that they outlast the prefix cache and the server."""
 
 import logging
 import math
@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
+from typing import NamedTuple
 
 from treadle.engine.core import EngineCore, KVCacheView, OutputCallback
 from treadle.engine.messages import AddRequests, EngineOutput, PrefixBlocks
@@ -17,97 +18,135 @@ from treadle.kv_transfer.connector import KVConnector
 
 log = logging.getLogger(__name__)
 
+MAX_CONCURRENT_LOADS = 2
+
+
+class _PendingSave(NamedTuple):
+    """Describes a prompt whose blocks are to be saved once the engine has computed them."""
+
+    block_hashes: list[bytes]  # filled in by the look-up on disk
+    keep_in_output: bool  # an outer connector wants the exported blocks too
+
+
+class _SaveJob(NamedTuple):
+    """Asks the writer thread to save a prompt's new blocks, and to mark all of them as used."""
+
+    block_hashes: list[bytes]
+    exported: PrefixBlocks | None  # None if all of them were on disk already
+
 
 class DiskKVConnector(KVConnector):
-    gauge = "prompt_cache_held_bytes"
+    """Loads a prompt's KV blocks from files before it runs, and saves the new ones afterwards.
+
+    The engine's thread copies the new blocks out of the KV cache. A background thread writes them.
+    """
+
+    held_bytes_gauge = "prompt_cache_held_bytes"
 
     def __init__(
-        self, inner: EngineCore, cache: KVCacheView, most_bytes: int, files: BlockFiles
+        self, inner: EngineCore, cache: KVCacheView, max_bytes: int, files: BlockFiles
     ) -> None:
-        super().__init__(inner, cache, most_bytes)
-        self._files, self._failing = files, False
-        self._reading = threading.Semaphore(2)
-        # By request: its blocks' keys, and whether an outer service wants the copies too.
-        self._saving: dict[int, tuple[list[bytes], bool]] = {}
-        self._unsaved = queue.SimpleQueue[tuple[list[bytes], PrefixBlocks | None] | None]()
-        self._writer = threading.Thread(target=self._save_all, daemon=True)
+        super().__init__(inner, cache, max_bytes)
+        self._files = files
+        self._last_write_failed = False
+        self._load_slots = threading.Semaphore(MAX_CONCURRENT_LOADS)
+        self._pending_saves: dict[int, _PendingSave] = {}  # by request id
+        self._save_queue = queue.SimpleQueue[_SaveJob | None]()  # None stops the writer
+        self._writer = threading.Thread(target=self._save_loop, daemon=True)
 
     def start(self, on_outputs: OutputCallback) -> None:
         super().start(on_outputs)
         self._writer.start()
 
     def stop(self, seconds: float) -> None:
+        """Stop the engine, and finish writing the queued blocks, all within this many seconds."""
         deadline = time.monotonic() + seconds
         super().stop(seconds)
-        self._unsaved.put(None)
+        self._save_queue.put(None)
         self._writer.join(deadline - time.monotonic())
 
-    def _add(self, message: AddRequests) -> None:
-        first = message.requests[0]
-        if first.num_transferable_blocks(self._cache.block_size):
-            self._saving[first.id] = [], first.export_from_block is not None
-            self._detour.add(message.requests, partial(self._look_up, message))
+    def _add_requests(self, message: AddRequests) -> None:
+        request = message.requests[0]
+        if request.num_transferable_blocks(self._cache.block_size):
+            keep_in_output = request.export_from_block is not None
+            self._pending_saves[request.id] = _PendingSave([], keep_in_output)
+            self._deferred.add(message.requests, partial(self._load_blocks, message))
         else:
             self._inner.send(message)
 
-    def _forget(self, request_id: int) -> None:
-        self._saving.pop(request_id, None)
+    def _on_abort(self, request_id: int) -> None:
+        self._pending_saves.pop(request_id, None)
 
-    def _look_up(self, message: AddRequests) -> AddRequests:
-        (first, *others), pulled = message
-        with self._reading:
-            keys = self._cache.prompt_block_hashes(first)
-            cached = self._cache.num_cached_blocks(keys)
-            stored = len(list(takewhile(self._files.has, keys)))
-            if stored > cached and not pulled and first.params.prompt_logprobs is None:
-                with suppress(MemoryError):
-                    blocks = self._reserve(stored - cached)
-                    count = self._files.read(keys[cached:stored], blocks)
-                    pulled, stored = PrefixBlocks(cached, blocks[:count]), cached + count
-                    self._count("prompt_cache_blocks_read", count)
-        if saving := self._saving.get(first.id):
-            saving[0].extend(keys)
-        if first.export_from_block is None:
-            first = replace(first, export_from_block=stored)
-        return AddRequests([first, *others], pulled)
-
-    def _take(self, output: EngineOutput) -> None:
-        if saving := self._saving.pop(output.request_id, None):
-            (keys, passed_on), prefix = saving, output.exported_blocks
-            output.exported_blocks = prefix if passed_on else None
-            try:
-                self._unsaved.put(
-                    (keys, prefix and PrefixBlocks(prefix[0], self._charge(prefix[1][:])))
-                )
-            except MemoryError:  # the disk is behind
-                self._count("prompt_cache_failed_writes", 1)
-
-    def _save_all(self) -> None:
-        while self._save(self._unsaved.get()):
-            self._on_outputs([])
-
-    def _save(self, job: tuple[list[bytes], PrefixBlocks | None] | None) -> bool:
-        """First block first, so that a save that is cut short is still of use."""
-        if not job:
-            return False
-        keys, prefix = job
-        keys = keys[: self._files.capacity(math.prod(self._cache.block_shape))]
-        self._keep(keys)  # or making room for the new blocks might remove these
+    def _on_output(self, output: EngineOutput) -> None:
+        pending = self._pending_saves.pop(output.request_id, None)
+        if pending is None:
+            return
+        exported = output.exported_blocks
+        if not pending.keep_in_output:
+            output.exported_blocks = None
         try:
-            for index, key in enumerate(keys):
-                if prefix and index >= prefix.first_block and not self._files.has(key):
-                    self._files.write(key, prefix.data[index - prefix.first_block])
-                    self._count("prompt_cache_blocks_written", 1)
-                    self._failing = False
-        except OSError as error:
-            if not self._failing:
-                log.warning("Prompts are not being saved to disk: %s", error.strerror)
-            self._failing = True
-            self._count("prompt_cache_failed_writes", 1)
-        self._keep(keys)
-        return True
+            if exported:
+                # A view of its own is freed after the save, even if a lease keeps the array.
+                exported = exported._replace(data=self._track_memory(exported.data[:]))
+            self._save_queue.put(_SaveJob(pending.block_hashes, exported))
+        except MemoryError:  # the disk is behind
+            self._add_to_counter("prompt_cache_failed_writes", 1)
 
-    def _keep(self, keys: list[bytes]) -> None:
-        """Last block first, so that a prefix outlives its continuations."""
-        for key in reversed(keys):
-            self._files.touch(key)
+    def _load_blocks(self, message: AddRequests) -> AddRequests:
+        """Return one prompt's requests with the blocks that the disk has and the engine lacks.
+
+        The first request also asks the engine to export those that the disk lacks. Nothing is read
+        if the message has blocks already, or if the prompt's logprobs must be computed anyway.
+        """
+        request, *other_choices = message.requests
+        imported = message.imported_blocks
+        with self._load_slots:
+            hashes = self._cache.prompt_block_hashes(request)
+            num_cached = self._cache.num_cached_blocks(hashes)
+            num_stored = len(list(takewhile(self._files.contains, hashes)))
+            if num_stored > num_cached and not imported and request.params.prompt_logprobs is None:
+                with suppress(MemoryError):
+                    blocks = self._allocate_blocks(num_stored - num_cached)
+                    num_read = self._files.read(hashes[num_cached:num_stored], blocks)
+                    imported = PrefixBlocks(num_cached, blocks[:num_read])
+                    num_stored = num_cached + num_read
+                    self._add_to_counter("prompt_cache_blocks_read", num_read)
+        if pending := self._pending_saves.get(request.id):
+            pending.block_hashes.extend(hashes)
+        if request.export_from_block is None:
+            request = replace(request, export_from_block=num_stored)
+        return AddRequests([request, *other_choices], imported)
+
+    def _save_loop(self) -> None:
+        """Save the queued prompts until stopped, and announce the new stats after each."""
+        while job := self._save_queue.get():
+            self._save_blocks(job)
+            del job  # frees its blocks now, and not when the next job comes
+            self._forward_outputs([])
+
+    def _save_blocks(self, job: _SaveJob) -> None:
+        """Write those of a prompt's blocks that the disk lacks, as far as its limit allows.
+
+        The first block goes first, so that a save that is cut short is still of use.
+        """
+        hashes, exported = job
+        hashes = hashes[: self._files.max_blocks(math.prod(self._cache.block_shape))]
+        self._touch_blocks(hashes)  # or making room for the new blocks might evict these
+        try:
+            for index, block_hash in enumerate(hashes):
+                if not exported or index < exported.first_block or self._files.contains(block_hash):
+                    continue
+                self._files.write(block_hash, exported.data[index - exported.first_block])
+                self._add_to_counter("prompt_cache_blocks_written", 1)
+                self._last_write_failed = False
+        except OSError as error:
+            if not self._last_write_failed:
+                log.warning("Prompts are not being saved to disk: %s", error.strerror)
+            self._last_write_failed = True
+            self._add_to_counter("prompt_cache_failed_writes", 1)
+        self._touch_blocks(hashes)
+
+    def _touch_blocks(self, block_hashes: list[bytes]) -> None:
+        """Mark a prompt's files as used, last first, so a prefix outlives its continuations."""
+        for block_hash in reversed(block_hashes):
+            self._files.touch(block_hash)

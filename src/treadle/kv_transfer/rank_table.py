@@ -1,4 +1,4 @@
-"""Ascend's table of the devices that read prompts and those that answer."""
+"""Reads and builds Ascend's rank table, which lists the prefill devices and the decode devices."""
 
 import ipaddress
 from collections.abc import Mapping, Sequence
@@ -13,24 +13,27 @@ from treadle.network import is_local_address
 VERSION = "1.2"
 
 
-class Entry(msgspec.Struct):
-    server_id: str
-    device_id: str | int
+class DeviceEntry(msgspec.Struct):
+    """Describes one device in a rank table."""
+
+    server_id: str  # its host's IP address
+    device_id: str | int  # its physical number on that host
     device_ip: str = ""
-    cluster_id: str | int = ""
+    cluster_id: str | int = ""  # its number in the whole table, from 1
 
 
 class RankTable(msgspec.Struct, kw_only=True):
-    """The vendor's tools write every scalar as a string."""
+    """Holds the contents of a rank table's file. Ascend's tools write every scalar as a string."""
 
     version: str | float = VERSION
     server_count: str | int = ""
-    prefill_device_list: list[Entry]
-    decode_device_list: list[Entry]
+    prefill_device_list: list[DeviceEntry]
+    decode_device_list: list[DeviceEntry]
     status: str = "completed"
 
     @classmethod
     def read(cls, path: str) -> "RankTable":
+        """Read a table from a JSON file. Raises LoadError if it or any address is malformed."""
         try:
             table = msgspec.convert(read_json(Path(path).expanduser()), cls)
             table.addresses()
@@ -39,44 +42,67 @@ class RankTable(msgspec.Struct, kw_only=True):
         return table
 
     @classmethod
-    def of(cls, servers: Mapping[str, Sequence[str]], prefill: int, decode: int) -> "RankTable":
-        """Takes each server's devices' addresses, by physical number."""
-        devices = [(host, *own) for host, ips in servers.items() for own in enumerate(ips)]
-        entries = [Entry(host, str(n), ip, str(id)) for id, (host, n, ip) in enumerate(devices, 1)]
-        if prefill + decode > len(entries):
-            raise ValueError(f"the roles need {prefill + decode} devices, of {len(entries)}")
+    def of(
+        cls, servers: Mapping[str, Sequence[str]], num_prefill: int, num_decode: int
+    ) -> "RankTable":
+        """Build a table whose first `num_prefill` devices prefill, and whose next ones decode.
+
+        `servers` maps each host's address to its devices' addresses, in their physical order.
+        Raises ValueError if there are too few devices, or if an address is malformed.
+        """
+        entries: list[DeviceEntry] = []
+        for host, device_ips in servers.items():
+            for device_id, device_ip in enumerate(device_ips):
+                entries.append(DeviceEntry(host, str(device_id), device_ip, str(len(entries) + 1)))
+        num_devices = num_prefill + num_decode
+        if num_devices > len(entries):
+            raise ValueError(f"the roles need {num_devices} devices, of {len(entries)}")
         table = cls(
-            server_count=str(len({own.server_id for own in entries[: prefill + decode]})),
-            prefill_device_list=entries[:prefill],
-            decode_device_list=entries[prefill : prefill + decode],
+            server_count=str(len({entry.server_id for entry in entries[:num_devices]})),
+            prefill_device_list=entries[:num_prefill],
+            decode_device_list=entries[num_prefill:num_devices],
         )
         table.addresses()
         return table
 
     def addresses(self) -> list[str]:
-        """Raises ValueError for any that is none."""
-        pairs = ((own.server_id, own.device_ip) for own in self._entries("both"))
-        return [str(ipaddress.ip_address(text.strip())) for pair in pairs for text in pair if text]
-
-    def entry(self, role: str, device: str, host: str | None) -> Entry:
-        """Of a physical device on `host`, which by default is any address of this machine."""
-        here = [
-            own
-            for own in self._entries(role)
-            if (own.server_id.strip() == host if host else is_local_address(own.server_id.strip()))
+        """Return every server's and device's IP address. Raises ValueError if one is malformed."""
+        return [
+            str(ipaddress.ip_address(address.strip()))
+            for entry in self._entries_for_role("both")
+            for address in (entry.server_id, entry.device_ip)
+            if address
         ]
-        found = {own.server_id: own for own in here if str(own.device_id).strip() == device}
-        if len(found) > 1:
-            servers = " and ".join(found)
+
+    def find_device(self, role: str, device_id: str, host: str | None) -> DeviceEntry:
+        """Return the entry of a physical device on `host`, or on this machine if that is None.
+
+        Raises LoadError unless exactly one server lists the device for this role.
+        """
+
+        def is_on_host(entry: DeviceEntry) -> bool:
+            server_ip = entry.server_id.strip()
+            return server_ip == host if host else is_local_address(server_ip)
+
+        host_entries = [entry for entry in self._entries_for_role(role) if is_on_host(entry)]
+        matches = {
+            entry.server_id: entry
+            for entry in host_entries
+            if str(entry.device_id).strip() == device_id
+        }
+        if len(matches) > 1:
+            servers = " and ".join(matches)
             raise LoadError(f"The rank table's {servers} are both this machine. Give --kv-host.")
-        if not found:
-            listed = ", ".join(str(own.device_id) for own in here) or "none"
+        if not matches:
+            listed = ", ".join(str(entry.device_id) for entry in host_entries) or "none"
             raise LoadError(
-                f"Device {device} of {host or 'this machine'} is not in the rank table "
+                f"Device {device_id} of {host or 'this machine'} is not in the rank table "
                 f"for the role {role}. The table has: {listed}."
             )
-        return found.popitem()[1]
+        [match] = matches.values()
+        return match
 
-    def _entries(self, role: str) -> list[Entry]:
+    def _entries_for_role(self, role: str) -> list[DeviceEntry]:
+        """Return the devices of the role "prefill" or "decode", or all of them for "both"."""
         prefill, decode = self.prefill_device_list, self.decode_device_list
         return {"prefill": prefill, "decode": decode}.get(role, prefill + decode)
