@@ -65,7 +65,7 @@ def random_prompt(num_words: int) -> str:
 def time_to_first_token(client: Client, prompt: str) -> float:
     """Return the seconds that a server takes to complete the prompt with one token."""
     start_time = time.perf_counter()
-    client.answer(ROUTE, {"prompt": prompt, "max_tokens": 1})
+    client.complete(ROUTE, {"prompt": prompt, "max_tokens": 1})
     return time.perf_counter() - start_time
 
 

@@ -38,7 +38,7 @@ def time_call(call: Callable[[], object]) -> float:
 def main() -> None:
     """Print both sides' median times for each shape and filter."""
     backend = CpuBackend()
-    torch.set_num_threads(backend.threads)
+    torch.set_num_threads(backend.num_threads)
     torch.manual_seed(0)
     print(backend.describe())
     for num_rows, vocab_size in SHAPES:

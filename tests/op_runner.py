@@ -21,10 +21,10 @@ class OpRunner:
 
     def read(self, rows):
         flat = self._arrays[rows.name].reshape(-1, rows.shape[-1])
-        return flat[rows.first : rows.first + rows.count]
+        return flat[rows.first_row : rows.first_row + rows.num_rows]
 
     def scales(self, rows):
-        return np.ones((rows.count, -(-rows.width // 64)), np.float32)
+        return np.ones((rows.num_rows, -(-rows.width // 64)), np.float32)
 
     def input_scale(self, rows):
         return None

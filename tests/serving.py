@@ -136,7 +136,7 @@ def serve(model, server_options=None, chat_template=None, kv_options=None, **opt
             yield Server(app, core, bound_socket.getsockname()[1])
         finally:
             server.should_exit = True
-            thread.join(30)
+            thread.join(600)
 
 
 @contextmanager

@@ -190,7 +190,7 @@ def test_a_transformers_4_config_gives_the_same_logprobs(tmp_path, rope, key):
 def count_declared_parameters(config):
     """Return the number of values in all the weights that a config's model declares."""
     parts = [part for weight in build_model(config).weights for part in weight.parts]
-    return sum(part.count * part.width for part in parts)
+    return sum(part.num_rows * part.width for part in parts)
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)

@@ -53,7 +53,7 @@ def dequantise(codes, scales, tile):
     return codes.float() * scales.float()[..., row, :][..., column]
 
 
-def save_pair(folder, model_type, format_name, **shape):
+def save_fp8_and_twin(folder, model_type, format_name, **shape):
     """Save an FP8 checkpoint and its dequantised twin in float32, and return both folders.
 
     The FP8 one keeps its scales in a different shard from its weights.
@@ -111,7 +111,7 @@ def test_fp8_weights_that_hold_nan_are_refused(isa, code):
 @pytest.mark.parametrize("format_name", FORMATS)
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "granitemoe"])
 def test_fp8_equals_its_dequantised_twin_bit_for_bit(tmp_path, model_type, format_name):
-    fp8, twin = save_pair(tmp_path, model_type, format_name)
+    fp8, twin = save_fp8_and_twin(tmp_path, model_type, format_name)
     assert logprobs_and_answer(fp8) == logprobs_and_answer(twin)
     assert logprobs_and_answer(fp8, max_num_batched_tokens=3) == logprobs_and_answer(twin)
     assert logprobs_and_answer(fp8, quantization="int4") == logprobs_and_answer(
@@ -128,7 +128,7 @@ def test_fp8_equals_its_dequantised_twin_bit_for_bit(tmp_path, model_type, forma
     ],
 )
 def test_bad_scales_give_a_clear_error(tmp_path, damage, message):
-    fp8, _ = save_pair(tmp_path, "llama", "block")
+    fp8, _ = save_fp8_and_twin(tmp_path, "llama", "block")
     scales = load_file(fp8 / "scales.safetensors")
     damage(scales, "model.layers.1.mlp.up_proj.weight_scale_inv")
     save_file(scales, fp8 / "scales.safetensors")
@@ -152,7 +152,7 @@ def test_convert_quantises_the_projections_and_copies_the_rest(
     tmp_path, monkeypatch, source_is_fp8, by_block, fp8_max
 ):
     monkeypatch.setattr(writer, "MAX_SHARD_BYTES", 300_000)
-    fp8, twin = save_pair(tmp_path, "deepseek_v3", "block")
+    fp8, twin = save_fp8_and_twin(tmp_path, "deepseek_v3", "block")
     out = tmp_path / "out"
     convert_checkpoint(str(fp8 if source_is_fp8 else twin), out, by_block, fp8_max, None)
     written, before = load_all_tensors(out), load_all_tensors(twin)

@@ -50,9 +50,11 @@ def test_linear_is_right_and_the_same_for_any_number_of_rows(
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_gated_linear_gives_silu_of_the_gate_times_up(op_runner, normal, dtype):
+def test_a_gated_linear_gives_silu_of_the_gate_times_up(op_runner, isa, normal, dtype):
     gates, ups = ((normal(107, 50) / 2).astype(dtype) for _ in range(2))
     x, biases = normal(15, 50), normal(2, 107)
+    if isa == "amx" and dtype is ml_dtypes.bfloat16:  # which reads 16 bits of an activation
+        x = (x.view(np.uint32) & 0xFFFFFF00).view(np.float32)
     matrix, bias = op_runner.matrix([gates, ups], gated=True), op_runner.vector(*biases)
     expected = silu_and_mul(
         linear_float64(x, gates) + biases[0], linear_float64(x, ups) + biases[1]

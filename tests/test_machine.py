@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from treadle.backends.cpu import _kernels
-from treadle.backends.cpu.machine import available_memory, default_threads, place_threads
+from treadle.backends.cpu.machine import available_memory, default_num_threads, place_threads
 
 GIB = 1 << 30
 CGROUP_V2 = {"proc/self/cgroup": "0::/pod/app"}
@@ -63,7 +63,7 @@ def fake_machine(tmp_path, monkeypatch):
 def test_default_threads_follow_the_cores_affinity_and_quota(
     fake_machine, files, affinity, threads
 ):
-    assert default_threads(fake_machine(files, affinity)) == threads
+    assert default_num_threads(fake_machine(files, affinity)) == threads
 
 
 @pytest.mark.parametrize(
@@ -120,5 +120,5 @@ def test_linux_reports_the_numa_policy_of_a_matrix(experts, policy):
         pytest.skip("this system has no NUMA policies, or may forbid them")
     before = maps.read_text().count(policy)
     device = _kernels.Device("portable", 2, [], [0, 0])
-    _matrix = device.matrix(_kernels.Format.float32, experts, 2048, 2048, False)
+    _matrix = device.allocate_matrix(_kernels.Format.float32, experts, 2048, 2048, False)
     assert maps.read_text().count(policy) > before

@@ -14,7 +14,7 @@ from treadle.text import markup
 from treadle.text.chat_template import ChatTemplate
 from treadle.text.choice import Delta
 from treadle.text.markup import Markup, OutputSpec, Tool
-from treadle.text.messages import normalise
+from treadle.text.messages import normalize_messages
 from treadle.text.reasoning import ReasoningParser
 from treadle.text.tool_calls import ToolCallParser
 
@@ -22,9 +22,9 @@ TOOLS = (Tool("f", None), Tool("g", None))
 ERNIE = OutputSpec(Markup(True, True, markup.HERMES), True, TOOLS)
 R1 = OutputSpec(Markup(True, False, markup.DEEPSEEK), True, TOOLS)
 QWEN = OutputSpec(Markup(True, False, markup.HERMES), None, TOOLS)
-MISTRAL = OutputSpec(Markup(calls=markup.MISTRAL), None, TOOLS)
-GRANITE_SPEC = OutputSpec(Markup(calls=markup.GRANITE), None, TOOLS)
-LLAMA = OutputSpec(Markup(calls=markup.LLAMA), None, TOOLS)
+MISTRAL = OutputSpec(Markup(tool_call_format=markup.MISTRAL), None, TOOLS)
+GRANITE_SPEC = OutputSpec(Markup(tool_call_format=markup.GRANITE), None, TOOLS)
+LLAMA = OutputSpec(Markup(tool_call_format=markup.LLAMA), None, TOOLS)
 
 ARGUMENTS = r'{"a": "}\"]</tool_call> 雪", "b": [1, {"c": null}]}'
 CALL_F = f'{{"name": "f", "arguments": {ARGUMENTS}}}'
@@ -149,21 +149,24 @@ def template_source(name):
     ("name", "expected"),
     [
         ("plain", Markup()),
-        ("hermes", Markup(calls=markup.HERMES)),
-        ("hermes_reasoning", Markup(has_reasoning=True, calls=markup.HERMES)),
-        ("response_tags", Markup(has_reasoning=True, has_response_tags=True, calls=markup.HERMES)),
-        ("deepseek_reasoning", Markup(has_reasoning=True, calls=markup.DEEPSEEK)),
-        ("llama_json", Markup(calls=markup.LLAMA)),
-        ("mistral", Markup(calls=markup.MISTRAL)),
-        ("granite", Markup(calls=markup.GRANITE)),
-        ("DeepSeek-R1", Markup(has_reasoning=True, calls=markup.DEEPSEEK)),
+        ("hermes", Markup(tool_call_format=markup.HERMES)),
+        ("hermes_reasoning", Markup(has_reasoning=True, tool_call_format=markup.HERMES)),
+        (
+            "response_tags",
+            Markup(has_reasoning=True, has_response_tags=True, tool_call_format=markup.HERMES),
+        ),
+        ("deepseek_reasoning", Markup(has_reasoning=True, tool_call_format=markup.DEEPSEEK)),
+        ("llama_json", Markup(tool_call_format=markup.LLAMA)),
+        ("mistral", Markup(tool_call_format=markup.MISTRAL)),
+        ("granite", Markup(tool_call_format=markup.GRANITE)),
+        ("DeepSeek-R1", Markup(has_reasoning=True, tool_call_format=markup.DEEPSEEK)),
         ("ERNIE-4.5", Markup()),
-        ("Llama-3.1", Markup(calls=markup.LLAMA)),
-        ("Mistral-7B-Instruct-v0.3", Markup(calls=markup.MISTRAL)),
-        ("Qwen2.5", Markup(calls=markup.HERMES)),
+        ("Llama-3.1", Markup(tool_call_format=markup.LLAMA)),
+        ("Mistral-7B-Instruct-v0.3", Markup(tool_call_format=markup.MISTRAL)),
+        ("Qwen2.5", Markup(tool_call_format=markup.HERMES)),
         ("Qwen2.5-VL", Markup()),
-        ("Qwen3", Markup(has_reasoning=True, calls=markup.HERMES)),
-        (GRANITE, Markup(calls=markup.GRANITE)),
+        ("Qwen3", Markup(has_reasoning=True, tool_call_format=markup.HERMES)),
+        (GRANITE, Markup(tool_call_format=markup.GRANITE)),
         (SMOLLM, Markup()),
     ],
 )
@@ -176,11 +179,11 @@ def test_the_parser_detected_from_a_template_reads_the_calls_that_it_renders(nam
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "content": "RESULT", "tool_call_id": call["id"]},
     ]
-    rendered = template.render(normalise(messages)).partition("QUESTION")[2]
-    if call_format := expected.calls:
+    rendered = template.render(normalize_messages(messages)).partition("QUESTION")[2]
+    if call_format := expected.tool_call_format:
         if call_format.marker_is_optional:
             rendered = rendered[rendered.index("{") :]
         assert (
-            parse(OutputSpec(Markup(calls=call_format), False, TOOLS), rendered)[2]
+            parse(OutputSpec(Markup(tool_call_format=call_format), False, TOOLS), rendered)[2]
             == BOTH_CALLS[:1]
         )

@@ -13,7 +13,7 @@ from helpers import PADDED, TORCH, children, is_running, shared_file, wait_until
 from reference import logprob_gaps
 from serving import launch
 from test_families import CASES, LARGE_FAMILIES, TOKENS
-from test_fp8 import save_pair
+from test_fp8 import save_fp8_and_twin
 from test_invariance import PARAMS, answers
 from tiny_models import save_tiny
 
@@ -113,7 +113,7 @@ def deepseek(tmp_path_factory):
         "moe_intermediate_size": 260,
         "v_head_dim": 32,
     }
-    return save_pair(tmp_path_factory.mktemp("fp8"), "deepseek_v3", "block", **shape)
+    return save_fp8_and_twin(tmp_path_factory.mktemp("fp8"), "deepseek_v3", "block", **shape)
 
 
 @pytest.mark.parametrize("expert_parallel", [False, True])
@@ -162,7 +162,7 @@ def assert_even_shards(folder, config_text, options, max_ratio):
     checkpoint, num_ranks = Checkpoint.read(str(folder), options), options.tensor_parallel_size
 
     def num_parameters(model):
-        return sum(part.count * part.width for weight in model.weights for part in weight.parts)
+        return sum(part.num_rows * part.width for weight in model.weights for part in weight.parts)
 
     even_share = num_parameters(checkpoint.model) / num_ranks
     for rank in (0, num_ranks - 1):

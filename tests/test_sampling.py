@@ -32,7 +32,7 @@ def probabilities_by_sorting(logits, temperature, top_k, top_p, min_p=0.0):
 def probabilities_by_kernel(isa, logits, temperature, top_k, top_p, min_p=0.0):
     """Return each token's probability after the filters, as the kernels for `isa` compute it."""
     fields = temperature, top_k, top_p, min_p, 0.0
-    return np.array(_kernels.Device(isa, 1, [], []).distribution(logits[None], fields))
+    return np.array(_kernels.Device(isa, 1, [], []).sampling_probs(logits[None], fields))
 
 
 @st.composite

@@ -14,7 +14,7 @@ from treadle import RequestError
 from treadle.checkpoint.hub import Repository
 from treadle.text.chat_template import ChatTemplate
 from treadle.text.detokenizer import Detokenizer, StopStringMatcher
-from treadle.text.messages import normalise
+from treadle.text.messages import normalize_messages
 from treadle.text.tokenizer import Tokenizer
 from treadle.text.tokenizer_json import JsonVocabulary
 
@@ -129,10 +129,10 @@ def test_a_template_renders_as_in_transformers(name):
     as_sent = copy.deepcopy(messages)
     for call in as_sent[-2].get("tool_calls", []):
         call["function"]["arguments"] = '{"é": "<1>"}'
-    assert ours.render(normalise(as_sent)) == expected
+    assert ours.render(normalize_messages(as_sent)) == expected
 
 
 def test_a_template_cannot_reach_python():
     template = ChatTemplate("{{ messages.__class__.__mro__[1].__subclasses__() }}", {})
     with pytest.raises(RequestError, match="unsafe"):
-        template.render(normalise(CONVERSATION))
+        template.render(normalize_messages(CONVERSATION))

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from reference import logprob_gaps
 from safetensors.torch import load_file
 from test_families import TOKENS
-from test_fp8 import save_pair
+from test_fp8 import save_fp8_and_twin
 from tiny_models import save_tiny
 
 from treadle import LLM, LoadError
@@ -87,7 +87,7 @@ def test_fp8_experts_match_the_same_rounding_in_numpy(monkeypatch, activations, 
 @pytest.mark.parametrize("name", ["block", "tensor", "compressed block"])
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "granitemoe"])
 def test_without_fp8_activations_a_checkpoint_is_its_dequantised_twin(tmp_path, model_type, name):
-    fp8, twin = save_pair(tmp_path, model_type, name)
+    fp8, twin = save_fp8_and_twin(tmp_path, model_type, name)
     gaps = logprob_gaps(LLM(fp8, **PADDED), twin, TOKENS)
     assert gaps.mean < 0.0002
     assert gaps.max < 0.001

@@ -62,7 +62,7 @@ def test_every_bucket_traces_without_values(monkeypatch, name):
     checks.load_case(backend, case)
     backend.compile_head(lambda ops, x: ops.linear(x, case.weights[0]), cases.WIDTH)
     if case.vision:
-        backend.compile_encoder(case.vision, case.vision.embedding.inputs)
+        backend.compile_encoder(case.vision, case.vision.patch_embed.in_features)
     backend.warm_up(skip=False)
     assert len(traced) >= backend.counters()["compilations"] > 40
     with pytest.raises(torch._subclasses.fake_tensor.DataDependentOutputException):

@@ -28,7 +28,7 @@ from treadle.sampling_params import (
 from treadle.text.chat_template import ChatTemplate
 from treadle.text.choice import Choice
 from treadle.text.markup import END_THINK, Markup, OutputSpec
-from treadle.text.messages import Message, image_urls, normalise
+from treadle.text.messages import Message, find_image_urls, normalize_messages
 from treadle.text.reasoning import starts_in_reasoning
 from treadle.text.tokenizer import Tokenizer
 
@@ -107,9 +107,9 @@ class Frontend:
                 "Give one with --chat-template, or send a plain prompt.",
                 "messages",
             )
-        conversation = normalise(messages)
+        conversation = normalize_messages(messages)
         continued = conversation[-1]["content"] if continue_final_message else None
-        if (urls := image_urls(messages)) and not self.image_reader:
+        if (urls := find_image_urls(messages)) and not self.image_reader:
             image_field = next(iter(urls))
             raise RequestError(
                 f"{image_field} is an image, and this model reads only text.", image_field
@@ -127,11 +127,14 @@ class Frontend:
         prompt = self._encode(text, "messages", False)  # a template writes its own BOS
         if parse_reasoning:
             prompt = replace(
-                prompt, output_spec=OutputSpec(replace(self.markup, calls=None), thinking)
+                prompt,
+                output_spec=OutputSpec(replace(self.markup, tool_call_format=None), thinking),
             )
         if not (urls and self.image_reader):
             return prompt
-        tokens, images = self.image_reader.insert(prompt.tokens, urls, self.max_model_len)
+        tokens, images = self.image_reader.expand_placeholders(
+            prompt.tokens, urls, self.max_model_len
+        )
         return replace(prompt, tokens=tokens, images=images)
 
     def grammar_compiler(self) -> "GrammarCompiler":
@@ -161,7 +164,7 @@ class Frontend:
         is_json = output_spec.must_call or not (structure and (structure.regex or structure.choice))
         try:
             return self.grammar_compiler().compile(
-                write_grammar(output_spec, structure), json=is_json
+                write_grammar(output_spec, structure), is_json=is_json
             )
         except (ValueError, TypeError) as error:
             if output_spec.tools and not output_spec.must_call:  # find the field at fault
@@ -282,7 +285,7 @@ def load_frontend(
         tokenizer = Tokenizer.load(folder)
     template = ChatTemplate.load(folder, tokenizer, chat_template)
     markup = template.markup if template else Markup()
-    markup = markup.overridden(options.reasoning_parser, options.tool_call_parser)
+    markup = markup.with_parsers(options.reasoning_parser, options.tool_call_parser)
     if markup.markers:
         log.info("Markup: %s", markup.describe())
     configs = config, config.section("text_config"), generation
@@ -313,7 +316,7 @@ def _sampling_defaults(generation: Config, options: EngineOptions) -> dict[str, 
         generation = Config({}, "--override-generation-config")
     elif options.generation_config != "auto":
         generation = Config.read(Path(options.generation_config) / "generation_config.json")
-    generation = generation.overridden(options.override_generation_config)
+    generation = generation.with_overrides(options.override_generation_config)
     defaults = {
         key: generation.get(key, Any) for key in GENERATION_CONFIG_KEYS if generation.has(key)
     }

@@ -55,7 +55,7 @@ def _load_checkpoint(
 ) -> tuple[Frontend, Engine]:
     """Load the frontend and then the engine, so that a faulty small file is refused at once."""
     frontend = load_frontend(checkpoint, options, chat_template)
-    vocab_size = frontend.tokenizer.size
+    vocab_size = frontend.tokenizer.vocab_size
     if (name := options.speculative_model) and options.load_format != "dummy":
         _check_draft_tokenizer(frontend.tokenizer, name, options)
     if options.tensor_parallel_size == 1:
@@ -73,7 +73,11 @@ def _check_draft_tokenizer(tokenizer: Tokenizer, draft_name: str, options: Engin
     Special tokens may differ, as they do between a model and its distillations.
     """
     draft = Tokenizer.load(read_draft_checkpoint(draft_name, options).repository.folder)
-    tokens = set(range(min(tokenizer.size, draft.size))) - tokenizer.special_ids - draft.special_ids
+    tokens = (
+        set(range(min(tokenizer.vocab_size, draft.vocab_size)))
+        - tokenizer.special_ids
+        - draft.special_ids
+    )
     num_different = sum(tokenizer.token_bytes(id) != draft.token_bytes(id) for id in tokens)
     if num_different > len(tokens) // 100:
         raise LoadError(f"{draft_name} cannot draft for this model: its tokenizer is another.")

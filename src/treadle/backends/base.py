@@ -24,8 +24,8 @@ class Chunk(NamedTuple):
     """Describes one request's run of consecutive tokens in a batch."""
 
     start: int  # the first token's position in its sequence; all before it are in the cache
-    size: int  # the number of tokens
-    blocks: list[int]  # the sequence's block table, from position 0
+    num_tokens: int
+    block_table: list[int]  # the sequence's blocks, from position 0
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class OpCost(NamedTuple):
 class OpTimer(Protocol):
     """Measures what a backend's operations cost, for `--profile`."""
 
-    def measure_limits(self) -> OpCost:
+    def measure_roofline(self) -> OpCost:
         """Measure the most work of each kind that the device does in one second."""
 
     def take_costs(self) -> dict[str, OpCost]:

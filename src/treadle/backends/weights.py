@@ -48,25 +48,25 @@ class Precision(Enum):
 class TensorSlice:
     """Names a run of consecutive rows of one checkpoint tensor.
 
-    The tensor is seen as a matrix: its last `axes` dimensions are flattened into the columns, and
-    all the others into the rows. A one-dimensional tensor is therefore one row.
+    The tensor is seen as a matrix: its last `num_column_axes` dimensions are flattened into the
+    columns, and all the others into the rows. A one-dimensional tensor is one row.
     """
 
     name: str  # the tensor's name in the checkpoint
     shape: tuple[int, ...]  # the whole tensor's shape, which the checkpoint must match
-    first: int  # the index of the first row
-    count: int  # the number of rows
-    axes: int = 1
+    first_row: int
+    num_rows: int
+    num_column_axes: int = 1
     columns: range | None = None  # if set, one rank's columns; only SlicedTensors can read these
 
     @property
     def width(self) -> int:
         """Return the number of columns in the slice."""
-        return len(self.columns) if self.columns else math.prod(self.shape[-self.axes :])
+        return len(self.columns) if self.columns else math.prod(self.shape[-self.num_column_axes :])
 
-    def slice_rows(self, first: int, count: int) -> "TensorSlice":
-        """Return `count` of this slice's rows, from its row `first` on."""
-        return replace(self, first=self.first + first, count=count)
+    def slice_rows(self, first_row: int, num_rows: int) -> "TensorSlice":
+        """Return `num_rows` of this slice's rows, from its row `first_row` on."""
+        return replace(self, first_row=self.first_row + first_row, num_rows=num_rows)
 
     def shard(self, indices: range, split: Split) -> "TensorSlice":
         """Return one rank's part: the inputs at `indices` for Split.ROW, or else the outputs."""
@@ -99,17 +99,17 @@ class Matrix:
         return [part for expert in self.experts for part in expert]
 
     @property
-    def inputs(self) -> int:
+    def in_features(self) -> int:
         """Return the number of input features of one expert."""
         part = self.experts[0][0]
-        return part.count if self.transposed else part.width
+        return part.num_rows if self.transposed else part.width
 
     @property
-    def outputs(self) -> int:
+    def out_features(self) -> int:
         """Return the number of output features of one expert, after any gate."""
         if self.transposed:
             return self.experts[0][0].width
-        return sum(part.count for part in self.experts[0]) // (2 if self.gated else 1)
+        return sum(part.num_rows for part in self.experts[0]) // (2 if self.gated else 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,17 +133,17 @@ class TensorSource(Protocol):
         """
 
     def read(self, rows: TensorSlice) -> NDArray[Any]:
-        """Return the slice's [count, width] values in the tensor's dtype, without any scales."""
+        """Return the slice's [num_rows, width] values in the tensor's dtype, without any scales."""
 
     def scales(self, rows: TensorSlice) -> NDArray[np.float32]:
-        """Return the factors that dequantise FLOAT8 rows: [count, ceil(width / SCALE_GROUP)]."""
+        """Return the factors that dequantise FLOAT8 rows: [num_rows, ceil(width / SCALE_GROUP)]."""
 
     def input_scale(self, rows: TensorSlice) -> float | None:
         """Return the static scale of the activations that FLOAT8 rows multiply, if it is stored."""
 
 
 def read_floats(source: TensorSource, rows: TensorSlice) -> NDArray[np.float32]:
-    """Read a slice as [count, width] float32 values, dequantising it if it is FP8."""
+    """Read a slice as [num_rows, width] float32 values, dequantising it if it is FP8."""
     values = source.read(rows)
     if values.dtype != FLOAT8:
         return values.astype(np.float32)

@@ -33,7 +33,7 @@ class Config:
         """Return a copy with absent keys filled in. A null stays null, such as for no window."""
         return Config({**defaults, **self._values}, self._origin)
 
-    def overridden(self, values: Mapping[str, Any] | None) -> "Config":
+    def with_overrides(self, values: Mapping[str, Any] | None) -> "Config":
         """Return a copy in which these values replace the config's."""
         return Config({**self._values, **(values or {})}, self._origin)
 
@@ -43,7 +43,7 @@ class Config:
 
     def flattened(self, key: str) -> "Config":
         """Return a copy in which the nested object under `key` overrides the top-level keys."""
-        return self.overridden(self.get(key, dict[str, Any], {}))
+        return self.with_overrides(self.get(key, dict[str, Any], {}))
 
     @property
     def keys(self) -> list[str]:
@@ -69,22 +69,24 @@ class Config:
         except msgspec.ValidationError as error:
             raise self.error(f"{key} is {self._values[key]!r}. {error}") from None
 
-    def size(self, key: str, default: int | None = None, *, maximum: int = MAX_SIZE) -> int:
+    def get_positive_int(
+        self, key: str, default: int | None = None, *, maximum: int = MAX_SIZE
+    ) -> int:
         """Return a key's value as an integer from 1 to `maximum`."""
         return int(self.get(key, Annotated[int, msgspec.Meta(gt=0, le=maximum)], default))
 
-    def count(self, key: str, default: int = 0) -> int:
+    def get_non_negative_int(self, key: str, default: int = 0) -> int:
         """Return a key's value as an integer that may be 0, but not negative."""
         return int(self.get(key, Annotated[int, msgspec.Meta(ge=0, le=MAX_SIZE)], default))
 
-    def number(self, key: str, default: float | None = None) -> float:
+    def get_positive_float(self, key: str, default: float | None = None) -> float:
         """Return a key's value as a positive, finite float."""
         value = float(self.get(key, float, default))
         if not 0 < value < math.inf:
             raise self.error(f"{key} must be a positive number, not {value}")
         return value
 
-    def flag(self, key: str, default: bool = False) -> bool:
+    def get_bool(self, key: str, default: bool = False) -> bool:
         """Return a key's value as a boolean."""
         return bool(self.get(key, bool, default))
 

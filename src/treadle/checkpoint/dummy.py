@@ -29,16 +29,16 @@ class DummyTensors:
         return FLOAT8 if self._is_fp8 and PROJECTION.fullmatch(rows.name) else self._dtype
 
     def read(self, rows: TensorSlice) -> NDArray[Any]:
-        shape = rows.count, rows.width
+        shape = rows.num_rows, rows.width
         if len(rows.shape) == 1 and rows.name.endswith(".weight"):  # a norm's gains
             return np.ones(shape, self._dtype)
-        start = (zlib.crc32(rows.name.encode()) + rows.first * rows.width) % POOL_SIZE
-        num_values = min(rows.count * rows.width, POOL_SIZE)
+        start = (zlib.crc32(rows.name.encode()) + rows.first_row * rows.width) % POOL_SIZE
+        num_values = min(rows.num_rows * rows.width, POOL_SIZE)
         values = self._pool(self.dtype(rows))[start : start + num_values]
         return values.reshape(shape) if values.size < POOL_SIZE else np.resize(values, shape)
 
     def scales(self, rows: TensorSlice) -> NDArray[np.float32]:
-        shape = rows.count, -(-rows.width // SCALE_GROUP)
+        shape = rows.num_rows, -(-rows.width // SCALE_GROUP)
         return np.full(shape, WEIGHT_STD / FLOAT8_STD, np.float32)
 
     def input_scale(self, rows: TensorSlice) -> float | None:

@@ -78,7 +78,9 @@ class Fp8Config:
         rows_per_expert = rows.shape[-2]  # a dense tensor counts as one expert
         tiles_down = -(-rows_per_expert // tile_height)
         tiles_across = -(-rows.width // tile_width)
-        expert, row = np.divmod(np.arange(rows.first, rows.first + rows.count), rows_per_expert)
+        expert, row = np.divmod(
+            np.arange(rows.first_row, rows.first_row + rows.num_rows), rows_per_expert
+        )
         tile_rows = expert * tiles_down + row // tile_height  # for each weight row
         num_tile_rows = tile_rows[-1] + 1 - tile_rows[0]
         values: NDArray[Any] = scale.read(tile_rows[0] * tiles_across, num_tile_rows * tiles_across)

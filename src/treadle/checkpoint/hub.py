@@ -5,7 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from treadle.checkpoint.tensors import INDEX_SUFFIX, PYTORCH_FILE, SAFETENSORS_FILE, shard_names
+from treadle.checkpoint.tensors import (
+    INDEX_SUFFIX,
+    PYTORCH_FILE,
+    SAFETENSORS_FILE,
+    weight_file_names,
+)
 from treadle.errors import LoadError
 
 DOWNLOAD_THREADS = 8
@@ -75,10 +80,10 @@ class Repository:
         if not self._on_hub or self.has_weights:
             return
         commit = self.folder.name  # the cache names a snapshot's folder after its commit
-        self._download(shard_names(self.folder), revision=commit)
+        self._download(weight_file_names(self.folder), revision=commit)
         if not self.has_weights:
             self._download([PYTORCH_FILE, PYTORCH_FILE + INDEX_SUFFIX], revision=commit)
-            self._download(shard_names(self.folder), revision=commit)
+            self._download(weight_file_names(self.folder), revision=commit)
 
     def _find_cached_folder(self) -> Path | None:
         """Return the folder in the Hugging Face cache that has the model's config, if any."""
@@ -111,7 +116,7 @@ class Repository:
 
 def _has_weights(folder: Path) -> bool:
     """Return whether a folder holds its single weight file, or every shard in its index."""
-    return all((folder / name).exists() for name in shard_names(folder))
+    return all((folder / name).exists() for name in weight_file_names(folder))
 
 
 def has_tokenizer(folder: Path) -> bool:

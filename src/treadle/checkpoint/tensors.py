@@ -24,7 +24,7 @@ INDEX_SUFFIX = ".index.json"  # after either name, it is the index of a sharded 
 AUXILIARY_TENSOR = re.compile(r"rotary_emb|_(scale|scale_inv|zero_point)$")
 
 
-def shard_names(folder: Path) -> list[str]:
+def weight_file_names(folder: Path) -> list[str]:
     """Return the names of a checkpoint's weight files: a single file, or those in its index.
 
     Safetensors are preferred to PyTorch's files, and assumed if the folder has neither yet.
@@ -53,7 +53,7 @@ class CheckpointTensors:
         self._folder = folder
         self._fp8 = fp8 or Fp8Config(None)
         self.stored: dict[str, StoredTensor] = {}
-        for name in shard_names(folder):
+        for name in weight_file_names(folder):
             for tensor_name, tensor in _read_header(folder / name).items():
                 self.stored[_canonical_name(tensor_name)] = tensor
 
@@ -82,13 +82,13 @@ class CheckpointTensors:
                 f"{rows.name} in {stored.path} has the shape {list(stored.shape)}, "
                 f"but config.json implies {list(rows.shape)}."
             )
-        if DTYPES[stored.dtype] == FLOAT8 and (len(rows.shape) < 2 or rows.axes > 1):
+        if DTYPES[stored.dtype] == FLOAT8 and (len(rows.shape) < 2 or rows.num_column_axes > 1):
             raise LoadError(f"{rows.name} is FP8, which only a matrix may be.")
         return DTYPES[stored.dtype]
 
     def read(self, rows: TensorSlice) -> NDArray[Any]:
-        flat = self.find(rows.name).read(rows.first * rows.width, rows.count * rows.width)
-        return flat.reshape(rows.count, rows.width)
+        flat = self.find(rows.name).read(rows.first_row * rows.width, rows.num_rows * rows.width)
+        return flat.reshape(rows.num_rows, rows.width)
 
     def scales(self, rows: TensorSlice) -> NDArray[np.float32]:
         return self._fp8.read_scales(rows, self._find_scale(rows.name))
@@ -102,7 +102,7 @@ class CheckpointTensors:
         if not (scales.size and np.isfinite(scales).all() and (scales > 0).all()):
             raise LoadError(f"{name} must be positive and finite.")
         is_per_expert = len(rows.shape) > 2 and scales.size == rows.shape[0]
-        return float(scales[rows.first // rows.shape[-2]] if is_per_expert else scales.max())
+        return float(scales[rows.first_row // rows.shape[-2]] if is_per_expert else scales.max())
 
     def find(self, name: str) -> StoredTensor:
         """Locate a tensor. Raises LoadError if it is absent, or its dtype is not supported."""

@@ -10,8 +10,8 @@ BITS_PER_WEIGHT = {"bfloat16": 16, "int8": 8.25, "int4": 4.75}  # including the 
 def doctor() -> None:
     """Measure this machine, and show the settings that Treadle would choose on it."""
     backend = CpuBackend()
-    cores = machine.cores()
-    limits = backend.measure_limits()
+    cores = machine.usable_cores()
+    limits = backend.measure_roofline()
     num_cpus = sum(len(core.cpus) for core in cores)
     num_nodes = len({core.node for core in cores})
     nodes = f"{num_nodes} NUMA nodes" if num_nodes > 1 else f"{num_nodes} NUMA node"
@@ -23,7 +23,7 @@ def doctor() -> None:
         "Cores": f"{len(cores)} physical, {num_cpus} logical, on {nodes}",
         "Instruction sets": ", ".join(_kernels.instruction_sets()),
         "Memory available": format_bytes(backend.free_memory()),
-        "Huge pages": "on" if machine.huge_pages() else "off, which slows decoding on Linux",
+        "Huge pages": "on" if machine.has_huge_pages() else "off, which slows decoding on Linux",
         "Treadle would use": backend.describe(),
         "Memory bandwidth": f"{limits.bytes / 1e9:.1f} GB/s",
         "Vector float32 peak": f"{limits.float_operations / 1e9:,.0f} GFLOP/s",

@@ -149,7 +149,7 @@ def serve(
     # raises the signal again once the requests have drained.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     from treadle.server.app import create_app
-    from treadle.server.listener import Server, allow_many_connections, listen
+    from treadle.server.listener import Server, listen, raise_open_file_limit
 
     if not all(key.strip() for key in api_key or ()):
         raise typer.BadParameter("A key cannot be empty.", param_hint="--api-key")
@@ -177,7 +177,7 @@ def serve(
     )
     if not kv_role and (kv_host or kv_port or kv_peers or rank_table):
         log.warning("Without --kv-role, the rank table and the other --kv flags are ignored")
-    allow_many_connections()
+    raise_open_file_limit()
     ports = [port]
     if metrics_port is not None and (metrics_port != port or port == 0):
         ports.append(metrics_port)

@@ -28,7 +28,7 @@ def measure_input_amax(
     matrices = [
         weight for weight in model.weights if isinstance(weight, Matrix) and not weight.transposed
     ]
-    observers = [backend.watch_inputs(matrix) for matrix in matrices]
+    observers = [backend.track_input_absmax(matrix) for matrix in matrices]
 
     runner = ModelRunner(backend, model, model.vocab_size)
     blocks = range(-(-window_size // options.block_size))
@@ -43,7 +43,7 @@ def measure_input_amax(
             for part in parts:
                 num_experts = part.shape[0] if len(part.shape) > 2 else 1
                 tensor_amax = amax_by_name.setdefault(part.name, [0.0] * num_experts)
-                expert = part.first // part.shape[-2] if num_experts > 1 else 0
+                expert = part.first_row // part.shape[-2] if num_experts > 1 else 0
                 # An expert that the text never reached takes the largest value in its layer.
                 tensor_amax[expert] = max(tensor_amax[expert], amax or max(amax_by_expert))
     return amax_by_name

@@ -23,7 +23,7 @@ def start_local_workers(world_size: int, cleanup: ExitStack) -> Placement:
         cleanup.callback(os.close, shm_fd)
     else:
         shm_fd = cleanup.enter_context(tempfile.TemporaryFile()).fileno()  # noqa: SIM115
-    os.ftruncate(shm_fd, _kernels.Team.bytes(world_size))
+    os.ftruncate(shm_fd, _kernels.ShmCommunicator.shared_bytes(world_size))
     ranks = [RankPlacement(None, "127.0.0.1", 0, world_size)]
     for rank in range(1, world_size):
         child = ChildProcess(run_worker, f"Rank {rank}", logging.ERROR, [shm_fd])

@@ -11,7 +11,7 @@ class Profiler:
 
     def __init__(self, timer: OpTimer) -> None:
         self._timer = timer
-        self._peak_rates = timer.measure_limits()
+        self._peak_rates = timer.measure_roofline()
         self._start_time = 0.0
         self._num_steps = self._num_tokens = 0
 

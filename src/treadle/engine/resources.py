@@ -20,8 +20,8 @@ class WorkerResources:
     @classmethod
     def of_machine(cls) -> "WorkerResources":
         """Return all that the calling thread may use now, under its affinity and its cgroup."""
-        cores = [core.cpus for core in machine.cores()]
-        return cls(cores, machine.default_threads(), machine.available_memory())
+        cores = [core.cpus for core in machine.usable_cores()]
+        return cls(cores, machine.default_num_threads(), machine.available_memory())
 
     def partition(self, index: int, num_parts: int, num_devices: int = 1) -> "WorkerResources":
         """Return part `index` of `num_parts` even parts, each with `num_devices` accelerators.

@@ -87,7 +87,9 @@ class ModelRunner(CompiledModel):
         self._model = model
         self._image_embeddings: dict[tuple[str, bytes], Array] = {}  # least recently used first
         if model.vision and not self.process_group.rank:
-            self._encoder = backend.compile_encoder(model.vision, model.vision.embedding.inputs)
+            self._encoder = backend.compile_encoder(
+                model.vision, model.vision.patch_embed.in_features
+            )
 
     def run(self, scheduled: list[ScheduledRequest]) -> list[RunnerOutput]:
         """Run one forward pass, and return each request's new tokens and logprobs.

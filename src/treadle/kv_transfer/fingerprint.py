@@ -10,7 +10,7 @@ from typing import Any
 from treadle.backends.base import Backend
 from treadle.backends.cpu import _kernels
 from treadle.backends.weights import read_floats
-from treadle.checkpoint.tensors import shard_names
+from treadle.checkpoint.tensors import weight_file_names
 from treadle.engine.loading.checkpoint import Checkpoint
 from treadle.engine.options import EngineOptions
 
@@ -31,7 +31,7 @@ def model_fingerprint(
     for weight in checkpoint.model.weights:
         formats_hash.update(backend.weight_format(weight, source).encode())
         for part in weight.parts:
-            for row in (0, part.count - 1):
+            for row in (0, part.num_rows - 1):
                 weights_hash.update(read_floats(source, part.slice_rows(row, 1)).tobytes())
     keys = (key for key in config.keys if config.has(key) and key not in IGNORED_CONFIG_KEYS)
     settings = {key: config.get(key, Any) for key in keys}
@@ -52,7 +52,7 @@ def bitwise_fingerprint(
     Blocks on disk must match this too.
     """
     folder = checkpoint.repository.folder
-    shards = [] if options.load_format == "dummy" else shard_names(folder)
+    shards = [] if options.load_format == "dummy" else weight_file_names(folder)
     paths = [(folder / name).resolve() for name in shards]
     # In the hub's cache, a file's own name is its hash. Elsewhere its time shows an edit.
     files = [(path.name, path.parent.name == "blobs" or path.stat().st_mtime_ns) for path in paths]

@@ -31,14 +31,14 @@ class Attention:
         window: int | None = None,
         scale: float | None = None,
     ) -> None:
-        hidden_size = config.size("hidden_size")
-        num_heads = config.size("num_attention_heads")
-        num_kv_heads = config.size("num_key_value_heads", num_heads)
+        hidden_size = config.get_positive_int("hidden_size")
+        num_heads = config.get_positive_int("num_attention_heads")
+        num_kv_heads = config.get_positive_int("num_key_value_heads", num_heads)
         if num_heads % num_kv_heads:
             raise config.error("num_attention_heads must be a multiple of num_key_value_heads")
         if not config.has("head_dim") and hidden_size % num_heads:
             raise config.error("hidden_size must be a multiple of num_attention_heads")
-        head_dim = config.size("head_dim", hidden_size // num_heads)
+        head_dim = config.get_positive_int("head_dim", hidden_size // num_heads)
         local_heads, local_kv_heads = scope.shard.partition_heads(num_heads, num_kv_heads)
         self.cache_shape = CacheShape(1, len(local_kv_heads), head_dim)
         self.total_kv_heads = num_kv_heads

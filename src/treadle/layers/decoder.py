@@ -47,7 +47,7 @@ class DecoderLayer:
         build_layer: BuildLayer,
         residual_scale: float = 1.0,
     ) -> None:
-        hidden_size = config.size("hidden_size")
+        hidden_size = config.get_positive_int("hidden_size")
         self.attention_norm = RMSNorm(config, scope, "input_layernorm", hidden_size)
         self.mlp_norm = RMSNorm(config, scope, "post_attention_layernorm", hidden_size)
         self.attention, self.mlp = build_layer(scope, index)
@@ -108,8 +108,8 @@ class Decoder:
         )
         if (activation := config.get("hidden_act", str, "silu")) not in ("silu", "swish"):
             raise config.error(f"hidden_act {activation!r} is not supported. Treadle runs silu")
-        self.vocab_size = config.size("vocab_size")
-        self.hidden_size = config.size("hidden_size")
+        self.vocab_size = config.get_positive_int("vocab_size")
+        self.hidden_size = config.get_positive_int("hidden_size")
         self.context_length = context_length(config)
         self.embedding_scale = embedding_scale
         self.logit_scale = logit_scale
@@ -120,29 +120,29 @@ class Decoder:
             len(shard.partition(self.vocab_size, rank)) for rank in range(shard.world_size)
         ]
         self.embedding = self._declare_vocab_matrix(root, "model.embed_tokens")
-        num_layers = config.size("num_hidden_layers", maximum=MAX_LAYERS)
-        self.blocks = [
+        num_layers = config.get_positive_int("num_hidden_layers", maximum=MAX_LAYERS)
+        self.layers = [
             DecoderLayer(config, root / "model.layers" / index, index, build_layer, residual_scale)
             for index in range(num_layers)
         ]
         self.norm = RMSNorm(config, root, "model.norm", self.hidden_size)
         self.lm_head = self.embedding
-        if not config.flag("tie_word_embeddings"):
+        if not config.get_bool("tie_word_embeddings"):
             self.lm_head = self._declare_vocab_matrix(root, "lm_head")
 
         # Rank 0 alone encodes images, so the other ranks leave the tower out of their weights.
         vision_scope = Scope(weights=self.weights if shard.rank == 0 else [])
         self.vision = build_vision(vision_scope) if build_vision else None
 
-        attention = self.blocks[0].attention
+        attention = self.layers[0].attention
         self.total_kv_heads = attention.total_kv_heads
         self.rope = build_rope(config, attention.rope_dim)
-        has_experts = any(isinstance(block.mlp, MixtureOfExperts) for block in self.blocks)
+        has_experts = any(isinstance(layer.mlp, MixtureOfExperts) for layer in self.layers)
         self.cache_shape = replace(
             attention.cache_shape, num_layers=num_layers, high_precision=has_experts
         )
         # Multi-token-prediction layers follow the model's layers in the checkpoint.
-        num_mtp_layers = min(config.count("num_nextn_predict_layers"), MAX_LAYERS)
+        num_mtp_layers = min(config.get_non_negative_int("num_nextn_predict_layers"), MAX_LAYERS)
         self.unused_prefixes = tuple(
             f"model.layers.{num_layers + index}." for index in range(num_mtp_layers)
         )
@@ -158,8 +158,8 @@ class Decoder:
         """Run all the layers, and return the final hidden states of the rows that need logits."""
         x = self.embed(ops)
         cos_sin = ops.rope_cos_sin(self.rope)
-        for block in self.blocks:
-            x = block(ops, x, cos_sin, is_last=block is self.blocks[-1])
+        for layer in self.layers:
+            x = layer(ops, x, cos_sin, is_last=layer is self.layers[-1])
         return self.norm(ops, x)
 
     def head(self, ops: Ops[T], hidden_states: T) -> T:
@@ -171,7 +171,7 @@ class Decoder:
 
     def _declare_vocab_matrix(self, root: Scope, name: str) -> Matrix:
         """Declare this rank's rows of an embedding table or a head, which has a row per token."""
-        [all_rows] = root.stack({name: self.vocab_size}, self.hidden_size)
+        [all_rows] = root.weight_slices({name: self.vocab_size}, self.hidden_size)
         local_tokens = self.shard.partition(self.vocab_size)
         parts = (all_rows.shard(local_tokens, Split.COLUMN),)
         shard_start = local_tokens.start if self.shard.world_size > 1 else None

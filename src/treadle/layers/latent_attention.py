@@ -21,19 +21,19 @@ class LatentAttention:
 
     def __init__(self, config: Config, scope: Scope, layer_index: int) -> None:
         scope /= "self_attn"
-        hidden_size = config.size("hidden_size")
-        bias = config.flag("attention_bias")
+        hidden_size = config.get_positive_int("hidden_size")
+        bias = config.get_bool("attention_bias")
         # A per-head matrix stores each head as an expert, so the limit on experts applies.
-        num_heads = config.size("num_attention_heads", maximum=MAX_EXPERTS)
+        num_heads = config.get_positive_int("num_attention_heads", maximum=MAX_EXPERTS)
         local_heads, _ = scope.shard.partition_heads(num_heads, 1)
         self.num_local_heads = len(local_heads)
         self.total_kv_heads = 1
-        self.kv_lora_rank = config.size("kv_lora_rank")
-        self.rope_dim = config.size("qk_rope_head_dim")
-        qk_nope_head_dim = config.size("qk_nope_head_dim")
-        v_head_dim = config.size("v_head_dim")
+        self.kv_lora_rank = config.get_positive_int("kv_lora_rank")
+        self.rope_dim = config.get_positive_int("qk_rope_head_dim")
+        qk_nope_head_dim = config.get_positive_int("qk_nope_head_dim")
+        v_head_dim = config.get_positive_int("v_head_dim")
         self.layer_index = layer_index
-        self.adjacent_rope = config.flag("rope_interleave", True)
+        self.adjacent_rope = config.get_bool("rope_interleave", True)
         self.cache_shape = CacheShape(1, 1, self.kv_lora_rank + self.rope_dim, self.kv_lora_rank)
         mscale = yarn_get_mscale(config.rope, config.rope.get("mscale_all_dim", float, 0))
         self.scale = (qk_nope_head_dim + self.rope_dim) ** -0.5 * mscale**2
@@ -42,14 +42,17 @@ class LatentAttention:
             name: str, input_size: int, first_dim: int, second_dim: int
         ) -> tuple[list[TensorSlice], list[TensorSlice]]:
             """Return each local head's first `first_dim` rows of a module, and its other rows."""
-            [all_rows] = scope.stack({name: num_heads * (first_dim + second_dim)}, input_size)
+            [all_rows] = scope.weight_slices(
+                {name: num_heads * (first_dim + second_dim)}, input_size
+            )
             starts = [head * (first_dim + second_dim) for head in local_heads]
             return (
                 [all_rows.slice_rows(start, first_dim) for start in starts],
                 [all_rows.slice_rows(start + first_dim, second_dim) for start in starts],
             )
 
-        self.q_lora_rank = config.count("q_lora_rank")  # 0 if queries are not compressed
+        # It is 0 if queries are not compressed.
+        self.q_lora_rank = config.get_non_negative_int("q_lora_rank")
         output_sizes = {"q_a_proj": self.q_lora_rank} if self.q_lora_rank else {}
         output_sizes["kv_a_proj_with_mqa"] = self.kv_lora_rank + self.rope_dim
         self.fused_qkv_a_proj = Linear(

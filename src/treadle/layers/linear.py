@@ -26,7 +26,7 @@ class Linear:
         precision: Precision = Precision.NORMAL,
         shard_ranges: Sequence[range] = (),
     ) -> None:
-        self.matrix = scope.matrix(
+        self.matrix = scope.declare_matrix(
             output_sizes,
             input_size,
             split,
@@ -36,9 +36,9 @@ class Linear:
         )
         self.bias: Vector | None = None
         if bias and split is not Split.ROW:
-            self.bias = scope.vector(output_sizes, "bias", split, shard_ranges)
+            self.bias = scope.declare_vector(output_sizes, "bias", split, shard_ranges)
         elif bias and scope.shard.rank == 0:  # the ranks' results are summed, so only one adds it
-            self.bias = scope.vector(output_sizes, "bias", Split.REPLICATED)
+            self.bias = scope.declare_vector(output_sizes, "bias", Split.REPLICATED)
 
     def __call__(self, ops: Ops[T], x: T) -> T:
         return ops.linear(x, self.matrix, self.bias)

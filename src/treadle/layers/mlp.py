@@ -16,8 +16,8 @@ class GatedMLP:
     def __init__(
         self, config: Config, scope: Scope, intermediate_size: int = 0, *, bias: bool = False
     ) -> None:
-        hidden_size = config.size("hidden_size")
-        intermediate_size = intermediate_size or config.size("intermediate_size")
+        hidden_size = config.get_positive_int("hidden_size")
+        intermediate_size = intermediate_size or config.get_positive_int("intermediate_size")
         local_range = scope.shard.partition_aligned(intermediate_size)
         self.gate_up_proj = Linear(
             scope,

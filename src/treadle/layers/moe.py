@@ -40,14 +40,16 @@ def declare_experts(
     """
     expert_scopes = [scope / "experts" / expert for expert in range(num_experts)]
     router = declare_router(config, scope, "gate", num_experts)
-    gate_up, down = declare_expert_mlps(config, expert_scopes, config.size("moe_intermediate_size"))
+    gate_up, down = declare_expert_mlps(
+        config, expert_scopes, config.get_positive_int("moe_intermediate_size")
+    )
     return router, gate_up, down
 
 
 def declare_router(config: Config, scope: Scope, name: str, num_experts: int) -> Matrix:
     """Declare the matrix that scores the experts. Every rank holds all of it, unquantised."""
-    hidden_size = config.size("hidden_size")
-    return scope.matrix(
+    hidden_size = config.get_positive_int("hidden_size")
+    return scope.declare_matrix(
         {name: num_experts}, hidden_size, Split.REPLICATED, precision=Precision.EXACT
     )
 
@@ -56,10 +58,13 @@ def declare_expert_mlps(
     config: Config, expert_scopes: Sequence[Scope], intermediate_size: int
 ) -> tuple[Matrix, Matrix]:
     """Declare the gate_up and down matrices of experts that are stored as one module each."""
-    hidden_size = config.size("hidden_size")
+    hidden_size = config.get_positive_int("hidden_size")
     gate_up_sizes = {"gate_proj": intermediate_size, "up_proj": intermediate_size}
-    gate_up = [scope.stack(gate_up_sizes, hidden_size) for scope in expert_scopes]
-    down = [scope.stack({"down_proj": hidden_size}, intermediate_size) for scope in expert_scopes]
+    gate_up = [scope.weight_slices(gate_up_sizes, hidden_size) for scope in expert_scopes]
+    down = [
+        scope.weight_slices({"down_proj": hidden_size}, intermediate_size)
+        for scope in expert_scopes
+    ]
     return declare_expert_slices(expert_scopes[0], gate_up, down)
 
 

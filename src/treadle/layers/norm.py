@@ -10,8 +10,8 @@ class RMSNorm:
     """Applies RMS normalisation to each run of `size` columns: a whole row, or each head."""
 
     def __init__(self, config: Config, scope: Scope, name: str, size: int) -> None:
-        self.weight = scope.vector({name: size}, "weight", Split.REPLICATED)
-        self.epsilon = config.number("rms_norm_eps", 1e-6)
+        self.weight = scope.declare_vector({name: size}, "weight", Split.REPLICATED)
+        self.epsilon = config.get_positive_float("rms_norm_eps", 1e-6)
 
     def __call__(self, ops: Ops[T], x: T) -> T:
         return ops.rms_norm(x, self.weight, self.epsilon)

@@ -18,9 +18,9 @@ Floats = NDArray[np.floating]
 def build_rope(config: Config, head_dim: int) -> Rope:
     """Return the model's rope, with any linear, llama3 or YaRN scaling applied."""
     settings = config.rope
-    if head_dim % 2 or settings.number("partial_rotary_factor", 1) != 1:
+    if head_dim % 2 or settings.get_positive_float("partial_rotary_factor", 1) != 1:
         raise config.error("rope must cover all of a head, and head_dim must be even")
-    theta = settings.number("rope_theta", 10_000)
+    theta = settings.get_positive_float("rope_theta", 10_000)
     if theta <= 1:
         raise config.error(f"rope_theta must be above 1, not {theta}")
     frequencies: Floats = theta ** -(np.arange(0, head_dim, 2) / head_dim)
@@ -34,7 +34,8 @@ def build_rope(config: Config, head_dim: int) -> Rope:
             unscaled = 0.0
         case "llama3":
             num_rotations = _original_context_length(config) * frequencies / (2 * math.pi)
-            low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+            low = settings.get_positive_float("low_freq_factor")
+            high = settings.get_positive_float("high_freq_factor")
             unscaled = _linear_ramp(num_rotations, low, high)
         case "yarn":
             unscaled = 1 - _linear_ramp(
@@ -45,23 +46,25 @@ def build_rope(config: Config, head_dim: int) -> Rope:
             raise config.error(
                 f"rope scaling {rope_type!r} is not supported. Treadle runs linear, llama3 and yarn"
             )
-    frequencies = frequencies * (unscaled + (1 - unscaled) / settings.number("factor"))
+    frequencies = frequencies * (unscaled + (1 - unscaled) / settings.get_positive_float("factor"))
     return Rope(tuple(frequencies.tolist()), scale, axes)
 
 
 def context_length(config: Config) -> int:
     """Return the longest sequence that the model takes, counting what YaRN adds."""
-    length = config.size("max_position_embeddings")
+    length = config.get_positive_int("max_position_embeddings")
     if config.rope.get("rope_type", str, "default") == "yarn":
         # Qwen's instructions add YaRN to a config and leave max_position_embeddings alone.
-        return max(length, int(_original_context_length(config) * config.rope.number("factor")))
+        return max(
+            length, int(_original_context_length(config) * config.rope.get_positive_float("factor"))
+        )
     return length
 
 
 def _original_context_length(config: Config) -> int:
     """Return the context length that the model had before rope scaling extended it."""
-    max_positions = config.size("max_position_embeddings")
-    return config.rope.size("original_max_position_embeddings", max_positions)
+    max_positions = config.get_positive_int("max_position_embeddings")
+    return config.rope.get_positive_int("original_max_position_embeddings", max_positions)
 
 
 def _linear_ramp(values: Floats, low: float, high: float) -> Floats:
@@ -79,18 +82,18 @@ def _yarn_correction_range(config: Config, head_dim: int, theta: float) -> tuple
         / 2
         * math.log(_original_context_length(config) / (2 * math.pi * num_rotations), theta)
         for num_rotations in (
-            config.rope.number("beta_fast", 32),
-            config.rope.number("beta_slow", 1),
+            config.rope.get_positive_float("beta_fast", 32),
+            config.rope.get_positive_float("beta_slow", 1),
         )
     )
-    if config.rope.flag("truncate", True):
+    if config.rope.get_bool("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     return max(low, 0), min(high, head_dim - 1)
 
 
 def yarn_get_mscale(settings: Config, mscale: float) -> float:
     """Return YaRN's magnitude correction, 1 + 0.1 * mscale * ln(factor), or 1 without scaling."""
-    return 1 + 0.1 * mscale * math.log(max(settings.number("factor", 1), 1))
+    return 1 + 0.1 * mscale * math.log(max(settings.get_positive_float("factor", 1), 1))
 
 
 def _yarn_attention_factor(settings: Config) -> float:
@@ -101,7 +104,7 @@ def _yarn_attention_factor(settings: Config) -> float:
         default = yarn_get_mscale(settings, mscale) / yarn_get_mscale(settings, mscale_all_dim)
     else:
         default = yarn_get_mscale(settings, 1)
-    return settings.number("attention_factor", default)
+    return settings.get_positive_float("attention_factor", default)
 
 
 def _mrope_axes(settings: Config, head_dim: int) -> tuple[int, ...]:

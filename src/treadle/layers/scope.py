@@ -30,7 +30,7 @@ class Scope:
         self.weights.append(weight)
         return weight
 
-    def matrix(
+    def declare_matrix(
         self,
         output_sizes: Mapping[str, int],
         input_size: int,
@@ -45,17 +45,19 @@ class Scope:
         `output_sizes` maps each module's name to its number of outputs. `shard_ranges` has this
         rank's range of each module: of its inputs for Split.ROW, and otherwise of its outputs.
         """
-        parts = _shard_slices(self.stack(output_sizes, input_size), shard_ranges, split)
+        parts = _shard_slices(self.weight_slices(output_sizes, input_size), shard_ranges, split)
         return self.declare(Matrix((parts,), split, gated, precision))
 
-    def stack(self, output_sizes: Mapping[str, int], input_size: int) -> tuple[TensorSlice, ...]:
+    def weight_slices(
+        self, output_sizes: Mapping[str, int], input_size: int
+    ) -> tuple[TensorSlice, ...]:
         """Return a slice that covers the whole weight of each named module. It declares nothing."""
         return tuple(
             TensorSlice(f"{self.prefix}{name}.weight", (output_size, input_size), 0, output_size)
             for name, output_size in output_sizes.items()
         )
 
-    def vector(
+    def declare_vector(
         self,
         sizes: Mapping[str, int],
         suffix: str,

@@ -19,8 +19,8 @@ class VisionBlock:
     """One transformer layer over patches, which attend within their window if it is `windowed`."""
 
     def __init__(self, config: Config, scope: Scope, windowed: bool) -> None:
-        self.hidden_size = hidden_size = config.size("hidden_size")
-        self.num_heads = config.size("num_heads")
+        self.hidden_size = hidden_size = config.get_positive_int("hidden_size")
+        self.num_heads = config.get_positive_int("num_heads")
         self.windowed = windowed
         self.attention_norm = RMSNorm(config, scope, "norm1", hidden_size)
         self.mlp_norm = RMSNorm(config, scope, "norm2", hidden_size)
@@ -42,51 +42,55 @@ class VisionBlock:
 class VisionTower:
     """A vision transformer that encodes one image for the language model.
 
-    It embeds square patches, runs its blocks on them, and then merges each square of `merge` by
-    `merge` patches into one token.
+    It embeds square patches, runs its blocks on them, and then merges each square of patches,
+    `spatial_merge_size` on a side, into one token.
     """
 
     def __init__(
         self, config: Config, scope: Scope, out_hidden_size: int, image_token_id: int
     ) -> None:
-        hidden_size, num_heads = config.size("hidden_size"), config.size("num_heads")
+        hidden_size = config.get_positive_int("hidden_size")
+        num_heads = config.get_positive_int("num_heads")
         if hidden_size % (4 * num_heads):
             raise config.error("hidden_size must be a multiple of 4 times num_heads")
         self.image_token_id = image_token_id
-        self.patch_size = config.size("patch_size", 14)
-        self.merge = config.size("spatial_merge_size", 2)
-        self.token_side = self.patch_size * self.merge  # in pixels
-        self.temporal_patch_size = config.size("temporal_patch_size", 2)
-        self.window_side = max(config.size("window_size", 112) // self.token_side, 1)  # in tokens
+        self.patch_size = config.get_positive_int("patch_size", 14)
+        self.spatial_merge_size = config.get_positive_int("spatial_merge_size", 2)
+        self.token_side = self.patch_size * self.spatial_merge_size  # in pixels
+        self.temporal_patch_size = config.get_positive_int("temporal_patch_size", 2)
+        window_pixels = config.get_positive_int("window_size", 112)
+        self.window_side = max(window_pixels // self.token_side, 1)  # in tokens
 
         # The patch embedding is a 3-D convolution whose stride is its size: a matrix product.
         shape = hidden_size, 3, self.temporal_patch_size, self.patch_size, self.patch_size
-        rows = TensorSlice(f"{scope.prefix}patch_embed.proj.weight", shape, 0, hidden_size, axes=4)
-        self.embedding = scope.declare(
+        rows = TensorSlice(
+            f"{scope.prefix}patch_embed.proj.weight", shape, 0, hidden_size, num_column_axes=4
+        )
+        self.patch_embed = scope.declare(
             Matrix(((rows,),), Split.REPLICATED, precision=Precision.EXACT)
         )
         full_attention = config.get("fullatt_block_indexes", list[int], [7, 15, 23, 31])
         self.blocks = [
             VisionBlock(config, scope / "blocks" / index, windowed=index not in full_attention)
-            for index in range(config.size("depth", 32, maximum=MAX_DEPTH))
+            for index in range(config.get_positive_int("depth", 32, maximum=MAX_DEPTH))
         ]
-        merged_size = hidden_size * self.merge**2
+        merged_size = hidden_size * self.spatial_merge_size**2
         self.merger_norm = RMSNorm(config, scope, "merger.ln_q", hidden_size)
         self.merger_fc1 = _biased_linear(scope, "merger.mlp.0", merged_size, merged_size)
         self.merger_fc2 = _biased_linear(scope, "merger.mlp.2", out_hidden_size, merged_size)
 
         num_pairs = hidden_size // num_heads // 4  # for the row, and as many for the column
-        theta = config.rope.number("rope_theta", 10_000)
+        theta = config.rope.get_positive_float("rope_theta", 10_000)
         frequencies = theta ** -(np.arange(num_pairs) / num_pairs)
         self.rope = Rope(tuple(frequencies.tolist()) * 2, axes=(0,) * num_pairs + (1,) * num_pairs)
 
     def __call__(self, ops: Ops[T], pixels: T) -> T:
         """Encode the patches from `patchify`, and return an embedding for each token."""
-        x = ops.linear(pixels, self.embedding)
+        x = ops.linear(pixels, self.patch_embed)
         cos_sin = ops.rope_cos_sin(self.rope)
         for block in self.blocks:
             x = block(ops, x, cos_sin)
-        merged = ops.merge_rows(self.merger_norm(ops, x), self.merge**2)
+        merged = ops.merge_rows(self.merger_norm(ops, x), self.spatial_merge_size**2)
         return self.merger_fc2(ops, ops.gelu(self.merger_fc1(ops, merged)))
 
     def patchify(self, image: NDArray[np.float32]) -> tuple[Patches, list[int]]:
@@ -98,22 +102,23 @@ class VisionTower:
         row, column = np.divmod(np.arange(num_rows * num_columns), num_columns)  # of each token
         window_ids = row // self.window_side * num_columns + column // self.window_side
         order = np.argsort(window_ids, kind="stable")
+        merge = self.spatial_merge_size
 
         def cut_patches(values: NDArray[np.generic], side: int) -> NDArray[np.generic]:
             """Cut [height, width, channel] values into [patch, channel, side, side].
 
             A token's patches stay together, and the tokens are ordered by window.
             """
-            split = values.reshape(num_rows, self.merge, side, num_columns, self.merge, side, -1)
+            split = values.reshape(num_rows, merge, side, num_columns, merge, side, -1)
             tokens = split.transpose(0, 3, 1, 4, 6, 2, 5)[row[order], column[order]]
             return tokens.reshape(-1, values.shape[-1], side, side)
 
         # A still image is repeated as every frame of a temporal patch.
         frames = cut_patches(image, self.patch_size)[:, :, None].repeat(self.temporal_patch_size, 2)
         pixels = frames.reshape(len(frames), -1).astype(np.float32, copy=False)
-        grid = np.moveaxis(np.indices((num_rows * self.merge, num_columns * self.merge)), 0, -1)
+        grid = np.moveaxis(np.indices((num_rows * merge, num_columns * merge)), 0, -1)
         positions = cut_patches(grid, 1).ravel().tolist()
-        window_sizes = np.unique_counts(window_ids).counts * self.merge**2
+        window_sizes = np.unique_counts(window_ids).counts * merge**2
         return Patches(pixels, positions, window_sizes.tolist()), np.argsort(order).tolist()
 
 

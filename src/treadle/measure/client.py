@@ -51,7 +51,7 @@ class Client:
         with self._request("/models") as reply:
             return str(json.load(reply)["data"][0]["id"])
 
-    def answer(self, route: str, body: dict[str, Any]) -> tuple[str, str]:
+    def complete(self, route: str, body: dict[str, Any]) -> tuple[str, str]:
         """Post a request, and return the text and the finish reason of its first choice."""
         with self._request(route, body) as reply:
             choice = json.load(reply)["choices"][0]

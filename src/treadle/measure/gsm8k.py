@@ -141,7 +141,7 @@ class FewShotPrompter:
             body = {"prompt": prompt}
         body |= {"stop": STOP_STRINGS, **self.request_fields}
         try:
-            text, finish_reason = self.client.answer(route, body)
+            text, finish_reason = self.client.complete(route, body)
         except ServerError as error:
             return Attempt(problem, error=str(error))
         # A server without a reasoning parser leaves the reasoning in the text.

@@ -48,8 +48,8 @@ class ImageReader:
         def read_area_bound(key: str, newer_key: str, default_tokens: int) -> int:
             """Return a bound on an image's area in pixels, from `key` or else size.`newer_key`."""
             default = default_tokens * pixels_per_token
-            default = config.section("size").size(newer_key, default, maximum=2**31)
-            return config.size(key, default, maximum=2**31)
+            default = config.section("size").get_positive_int(newer_key, default, maximum=2**31)
+            return config.get_positive_int(key, default, maximum=2**31)
 
         self._max_pixels = min(
             read_area_bound("max_pixels", "longest_edge", 1280),
@@ -61,7 +61,7 @@ class ImageReader:
         # [256, 3]: the normalised value of each byte in each channel.
         self._normalised_levels = ((np.arange(256)[:, None] / 255 - mean) / std).astype(np.float32)
 
-    def insert(
+    def expand_placeholders(
         self, tokens: list[int], urls: Mapping[str, str], max_tokens: int
     ) -> tuple[list[int], tuple[Image, ...]]:
         """Load a request's images, and expand each one's placeholder token to its full length.

@@ -34,18 +34,18 @@ def build(config: Config) -> Decoder:
     """Build a DeepSeek model, whose first layers are dense and whose others have experts."""
     is_v3 = config.get("model_type", str) == "deepseek_v3"
     config = config.with_defaults(**ATTENTION_DEFAULTS, **(V3_DEFAULTS if is_v3 else V2_DEFAULTS))
-    bias = config.flag("mlp_bias")
+    bias = config.get_bool("mlp_bias")
 
     def build_layer(scope: Scope, index: int) -> tuple[LatentAttention, Layer]:
-        moe_layer_freq = config.size("moe_layer_freq", 1)
-        if index < config.count("first_k_dense_replace") or index % moe_layer_freq:
+        moe_layer_freq = config.get_positive_int("moe_layer_freq", 1)
+        if index < config.get_non_negative_int("first_k_dense_replace") or index % moe_layer_freq:
             return LatentAttention(config, scope, index), GatedMLP(config, scope / "mlp", bias=bias)
         return build_moe_layer(scope, index)
 
     def build_moe_layer(scope: Scope, index: int) -> tuple[LatentAttention, Layer]:
         return LatentAttention(config, scope, index), _build_moe(config, scope / "mlp", is_v3, bias)
 
-    prefix = f"model.layers.{config.size('num_hidden_layers')}"
+    prefix = f"model.layers.{config.get_positive_int('num_hidden_layers')}"
     mtp_spec = MTPSpec(
         build_moe_layer,
         decoder_layer=prefix,
@@ -59,9 +59,10 @@ def build(config: Config) -> Decoder:
 
 def _build_moe(config: Config, scope: Scope, is_v3: bool, mlp_bias: bool) -> MixtureOfExperts:
     """Build one layer's routed and shared experts. Only V3 has a bias on the router's scores."""
-    num_experts = config.size("n_routed_experts", maximum=MAX_EXPERTS)
+    num_experts = config.get_positive_int("n_routed_experts", maximum=MAX_EXPERTS)
     score_bias = TensorSlice(f"{scope.prefix}gate.e_score_correction_bias", (num_experts,), 0, 1)
-    shared_size = config.count("n_shared_experts") * config.size("moe_intermediate_size")
+    num_shared = config.get_non_negative_int("n_shared_experts")
+    shared_size = num_shared * config.get_positive_int("moe_intermediate_size")
     return MixtureOfExperts(
         *declare_experts(config, scope, num_experts),
         _read_routing(config, num_experts, is_v3),
@@ -80,15 +81,19 @@ def _read_routing(config: Config, num_experts: int, is_v3: bool) -> Routing:
     group_score_top_k = 2 if is_v3 else 1
     num_groups = top_k_groups = 1
     if method != "greedy":
-        num_groups = config.size("n_group", maximum=max(num_experts // group_score_top_k, 1))
-        top_k_groups = config.size("topk_group", maximum=num_groups)
+        num_groups = config.get_positive_int(
+            "n_group", maximum=max(num_experts // group_score_top_k, 1)
+        )
+        top_k_groups = config.get_positive_int("topk_group", maximum=num_groups)
     if num_experts % num_groups:
         raise config.error("n_routed_experts must be a multiple of n_group")
     return Routing(
-        config.size("num_experts_per_tok", maximum=num_experts // num_groups * top_k_groups),
+        config.get_positive_int(
+            "num_experts_per_tok", maximum=num_experts // num_groups * top_k_groups
+        ),
         sigmoid=is_v3,
-        renormalize=is_v3 and config.flag("norm_topk_prob"),
-        scale=config.number("routed_scaling_factor", 1),
+        renormalize=is_v3 and config.get_bool("norm_topk_prob"),
+        scale=config.get_positive_float("routed_scaling_factor", 1),
         num_groups=num_groups,
         top_k_groups=top_k_groups,
         group_score_top_k=group_score_top_k,

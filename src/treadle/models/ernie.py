@@ -26,7 +26,7 @@ def build(config: Config) -> Decoder:
     """Build an ERNIE-4.5 model, dense or with experts as its model_type says."""
     is_moe = config.get("model_type", str) == "ernie4_5_moe"
     config = config.with_defaults(**DEFAULTS, **(MOE_DEFAULTS if is_moe else DENSE_DEFAULTS))
-    bias = config.flag("use_bias")
+    bias = config.get_bool("use_bias")
 
     def build_layer(scope: Scope, index: int, is_moe: bool = is_moe) -> tuple[Attention, Layer]:
         attention = Attention(
@@ -49,21 +49,22 @@ def build(config: Config) -> Decoder:
 
 def _is_moe_layer(config: Config, index: int) -> bool:
     """Return whether the layer at this index has experts instead of a dense MLP."""
-    start_index = config.count("moe_layer_start_index", 1)
+    start_index = config.get_non_negative_int("moe_layer_start_index", 1)
     end_index = config.get("moe_layer_end_index", int, -1)
     in_range = start_index <= index and (end_index == -1 or index <= end_index)
-    return in_range and (index + 1) % config.size("moe_layer_interval", 1) == 0
+    return in_range and (index + 1) % config.get_positive_int("moe_layer_interval", 1) == 0
 
 
 def _build_moe(config: Config, scope: Scope, mlp_bias: bool) -> MixtureOfExperts:
     """Build one layer's routed and shared experts."""
-    num_experts = config.size("moe_num_experts", 64, maximum=MAX_EXPERTS)
-    top_k = config.size("moe_k", min(6, num_experts), maximum=num_experts)
-    min_weight_sum = config.number("moe_norm_min", 1e-12)
+    num_experts = config.get_positive_int("moe_num_experts", 64, maximum=MAX_EXPERTS)
+    top_k = config.get_positive_int("moe_k", min(6, num_experts), maximum=num_experts)
+    min_weight_sum = config.get_positive_float("moe_norm_min", 1e-12)
     score_bias = TensorSlice(
         f"{scope.prefix}moe_statics.e_score_correction_bias", (1, num_experts), 0, 1
     )
-    shared_size = config.count("moe_num_shared_experts", 2) * config.size("moe_intermediate_size")
+    num_shared = config.get_non_negative_int("moe_num_shared_experts", 2)
+    shared_size = num_shared * config.get_positive_int("moe_intermediate_size")
     return MixtureOfExperts(
         *declare_experts(config, scope, num_experts),
         Routing(top_k, min_weight_sum=min_weight_sum),

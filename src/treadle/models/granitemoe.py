@@ -18,8 +18,8 @@ from treadle.layers.scope import Scope
 def build(config: Config) -> Decoder:
     """Build a Granite MoE model, with scaled embeddings, attention, residuals and logits."""
     config = config.with_defaults(max_position_embeddings=2048)
-    bias = config.flag("attention_bias")
-    scale = config.number("attention_multiplier", 1)
+    bias = config.get_bool("attention_bias")
+    scale = config.get_positive_float("attention_multiplier", 1)
 
     def build_layer(scope: Scope, index: int) -> tuple[Attention, MixtureOfExperts]:
         attention = Attention(config, scope, index, qkv_bias=bias, output_bias=bias, scale=scale)
@@ -28,16 +28,17 @@ def build(config: Config) -> Decoder:
     return Decoder(
         config,
         build_layer,
-        embedding_scale=config.number("embedding_multiplier", 1),
-        residual_scale=config.number("residual_multiplier", 1),
-        logit_scale=1 / config.number("logits_scaling", 1),
+        embedding_scale=config.get_positive_float("embedding_multiplier", 1),
+        residual_scale=config.get_positive_float("residual_multiplier", 1),
+        logit_scale=1 / config.get_positive_float("logits_scaling", 1),
     )
 
 
 def _build_moe(config: Config, scope: Scope) -> MixtureOfExperts:
     """Build one layer's experts, which the checkpoint stacks in two 3-D tensors."""
-    hidden_size, intermediate_size = config.size("hidden_size"), config.size("intermediate_size")
-    num_experts = config.size("num_local_experts", 8, maximum=MAX_EXPERTS)
+    hidden_size = config.get_positive_int("hidden_size")
+    intermediate_size = config.get_positive_int("intermediate_size")
+    num_experts = config.get_positive_int("num_local_experts", 8, maximum=MAX_EXPERTS)
 
     def slice_experts(
         module: str, num_parts: int, output_size: int, input_size: int
@@ -58,5 +59,7 @@ def _build_moe(config: Config, scope: Scope) -> MixtureOfExperts:
     return MixtureOfExperts(
         declare_router(config, scope, "router.layer", num_experts),
         *declare_expert_slices(scope, gate_up, down),
-        Routing(config.size("num_experts_per_tok", min(2, num_experts), maximum=num_experts)),
+        Routing(
+            config.get_positive_int("num_experts_per_tok", min(2, num_experts), maximum=num_experts)
+        ),
     )

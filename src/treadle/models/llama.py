@@ -10,10 +10,10 @@ from treadle.layers.scope import Scope
 def build(config: Config) -> Decoder:
     """Build a Llama model: grouped-query attention and a gated MLP, with optional biases."""
     config = config.with_defaults(max_position_embeddings=2048)
-    bias = config.flag("attention_bias")
+    bias = config.get_bool("attention_bias")
 
     def build_layer(scope: Scope, index: int) -> tuple[Attention, GatedMLP]:
         attention = Attention(config, scope, index, qkv_bias=bias, output_bias=bias)
-        return attention, GatedMLP(config, scope / "mlp", bias=config.flag("mlp_bias"))
+        return attention, GatedMLP(config, scope / "mlp", bias=config.get_bool("mlp_bias"))
 
     return Decoder(config, build_layer)

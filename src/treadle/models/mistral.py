@@ -12,7 +12,7 @@ def build(config: Config) -> Decoder:
     config = config.with_defaults(
         max_position_embeddings=131_072, num_key_value_heads=8, sliding_window=4096
     )
-    window = config.size("sliding_window") if config.has("sliding_window") else None
+    window = config.get_positive_int("sliding_window") if config.has("sliding_window") else None
 
     def build_layer(scope: Scope, index: int) -> tuple[Attention, GatedMLP]:
         return Attention(config, scope, index, window=window), GatedMLP(config, scope / "mlp")

@@ -14,14 +14,14 @@ DEFAULTS = {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "slidi
 
 def layer_sliding_window(config: Config, index: int) -> int | None:
     """Return a layer's sliding window in tokens, or None if it has full attention."""
-    if not (config.flag("use_sliding_window") and config.has("sliding_window")):
+    if not (config.get_bool("use_sliding_window") and config.has("sliding_window")):
         return None
     if config.has("layer_types"):
         layer_types = config.get("layer_types", list[str])
         is_sliding = index < len(layer_types) and layer_types[index] == "sliding_attention"
     else:
         is_sliding = index >= config.get("max_window_layers", int, 28)
-    return config.size("sliding_window") if is_sliding else None
+    return config.get_positive_int("sliding_window") if is_sliding else None
 
 
 def build(config: Config, build_vision: Callable[[Scope], VisionTower] | None = None) -> Decoder:

@@ -21,13 +21,16 @@ def build(config: Config) -> Decoder:
     if not text_config.rope.has("mrope_section"):
         raise config.error("mrope_section is missing from the rope settings")
     vision_config = config.section("vision_config").with_defaults(**VISION_DEFAULTS)
-    image_token_id = config.size(
-        "image_token_id", 151_655, maximum=text_config.size("vocab_size") - 1
+    image_token_id = config.get_positive_int(
+        "image_token_id", 151_655, maximum=text_config.get_positive_int("vocab_size") - 1
     )
 
     def build_vision(root: Scope) -> VisionTower:
         return VisionTower(
-            vision_config, root / "visual", text_config.size("hidden_size"), image_token_id
+            vision_config,
+            root / "visual",
+            text_config.get_positive_int("hidden_size"),
+            image_token_id,
         )
 
     return qwen2.build(text_config, build_vision)

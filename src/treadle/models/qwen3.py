@@ -11,7 +11,7 @@ from treadle.models.qwen2 import DEFAULTS, layer_sliding_window
 def build(config: Config) -> Decoder:
     """Build a dense Qwen3 model, with Qwen2's defaults and sliding windows."""
     config = config.with_defaults(**DEFAULTS, head_dim=128)
-    bias = config.flag("attention_bias")
+    bias = config.get_bool("attention_bias")
 
     def build_layer(scope: Scope, index: int) -> tuple[Attention, GatedMLP]:
         window = layer_sliding_window(config, index)

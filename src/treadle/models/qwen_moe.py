@@ -21,14 +21,14 @@ DEFAULTS = {"max_position_embeddings": 32_768, "sliding_window": 4096}
 
 def build_qwen2(config: Config) -> Decoder:
     """Build a Qwen2-MoE model, in which each mixture of experts also has a shared expert."""
-    num_layers = config.size("num_hidden_layers")
-    max_window_layers = config.count("max_window_layers", 28)
+    num_layers = config.get_positive_int("num_hidden_layers")
+    max_window_layers = config.get_non_negative_int("max_window_layers", 28)
     layer_types = [
         "full_attention" if index % 2 else "sliding_attention"
         for index in range(min(num_layers, max_window_layers))
     ]
     config = config.with_defaults(**DEFAULTS, num_key_value_heads=16, layer_types=layer_types)
-    bias = config.flag("qkv_bias", True)
+    bias = config.get_bool("qkv_bias", True)
 
     def build_layer(scope: Scope, index: int) -> tuple[Attention, Layer]:
         window = layer_sliding_window(config, index)
@@ -41,9 +41,9 @@ def build_qwen2(config: Config) -> Decoder:
 def build_qwen3(config: Config) -> Decoder:
     """Build a Qwen3-MoE model, which normalises query and key heads and has no shared expert."""
     config = config.with_defaults(**DEFAULTS, num_key_value_heads=4)
-    bias = config.flag("attention_bias")
-    is_sliding = config.flag("use_sliding_window") and config.has("sliding_window")
-    window = config.size("sliding_window") if is_sliding else None
+    bias = config.get_bool("attention_bias")
+    is_sliding = config.get_bool("use_sliding_window") and config.has("sliding_window")
+    window = config.get_positive_int("sliding_window") if is_sliding else None
 
     def build_layer(scope: Scope, index: int) -> tuple[Attention, Layer]:
         attention = Attention(
@@ -57,21 +57,21 @@ def build_qwen3(config: Config) -> Decoder:
 def _build_mlp(config: Config, scope: Scope, index: int, *, has_shared_expert: bool) -> Layer:
     """Build a layer's mixture of experts, or a gated MLP if the config makes that layer dense."""
     dense_layers = config.get("mlp_only_layers", list[int], [])
-    if index in dense_layers or (index + 1) % config.size("decoder_sparse_step", 1):
+    if index in dense_layers or (index + 1) % config.get_positive_int("decoder_sparse_step", 1):
         return GatedMLP(config, scope)
     key = "num_local_experts" if config.has("num_local_experts") else "num_experts"
-    num_experts = config.size(key, maximum=MAX_EXPERTS)
-    top_k = config.size("num_experts_per_tok", maximum=num_experts)
+    num_experts = config.get_positive_int(key, maximum=MAX_EXPERTS)
+    top_k = config.get_positive_int("num_experts_per_tok", maximum=num_experts)
     return MixtureOfExperts(
         *declare_experts(config, scope, num_experts),
-        Routing(top_k, renormalize=config.flag("norm_topk_prob")),
+        Routing(top_k, renormalize=config.get_bool("norm_topk_prob")),
         shared_experts=_build_shared_expert(config, scope) if has_shared_expert else None,
     )
 
 
 def _build_shared_expert(config: Config, scope: Scope) -> MixtureOfExperts:
     """Build Qwen2's shared expert, an MLP times a sigmoid gate, as a mixture of one expert."""
-    intermediate_size = config.size("shared_expert_intermediate_size")
+    intermediate_size = config.get_positive_int("shared_expert_intermediate_size")
     return MixtureOfExperts(
         declare_router(config, scope, "shared_expert_gate", 1),
         *declare_expert_mlps(config, [scope / "shared_expert"], intermediate_size),

@@ -62,7 +62,7 @@ def run_replica(channel: Channel) -> None:
         """Compile a grammar, and return the requests with it. If that fails, fail them instead."""
         try:
             with compile_slots:
-                matcher = frontend.grammar_compiler().compile(grammar, json=is_json)
+                matcher = frontend.grammar_compiler().compile(grammar, is_json=is_json)
         except Exception as error:
             send_outputs(
                 [EngineOutput(request.id, error=TreadleError(str(error))) for request in requests]

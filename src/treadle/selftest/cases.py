@@ -90,14 +90,18 @@ def operation_cases() -> Iterator[Case]:
     """Yield a case for each operation, but for those that only a vision tower uses."""
     root = Scope()
     layer = root / "model.layers.0"
-    table = root.matrix({"table": VOCAB_SIZE}, WIDTH, Split.REPLICATED, precision=Precision.EXACT)
-    plain = layer.matrix({"o_proj": WIDTH}, WIDTH, Split.ROW)
-    gated = layer.matrix({"gate_proj": WIDTH, "up_proj": WIDTH}, WIDTH, Split.COLUMN, gated=True)
-    stacks = tuple(layer.stack({f"head{index}": 64}, 64) for index in range(4))
+    table = root.declare_matrix(
+        {"table": VOCAB_SIZE}, WIDTH, Split.REPLICATED, precision=Precision.EXACT
+    )
+    plain = layer.declare_matrix({"o_proj": WIDTH}, WIDTH, Split.ROW)
+    gated = layer.declare_matrix(
+        {"gate_proj": WIDTH, "up_proj": WIDTH}, WIDTH, Split.COLUMN, gated=True
+    )
+    stacks = tuple(layer.weight_slices({f"head{index}": 64}, 64) for index in range(4))
     by_head = root.declare(Matrix(stacks, Split.EXPERT, precision=Precision.HIGH))
-    bias = root.vector({"o_proj": WIDTH}, "bias", Split.REPLICATED)
-    gains = root.vector({"norm": 64}, "weight", Split.REPLICATED)
-    score_bias = root.vector({"router": 8}, "bias", Split.REPLICATED)
+    bias = root.declare_vector({"o_proj": WIDTH}, "bias", Split.REPLICATED)
+    gains = root.declare_vector({"norm": 64}, "weight", Split.REPLICATED)
+    score_bias = root.declare_vector({"router": 8}, "bias", Split.REPLICATED)
     matrices = declare_experts(Config(SMALL_CONFIG), layer, 8)
     mixture = MixtureOfExperts(*matrices, Routing(2))
     grouped = MixtureOfExperts(

@@ -131,7 +131,9 @@ def load_case(backend: Backend, case: Case) -> Callable[[Batch], Any]:
 def make_batch(case: Case, step: list[tuple[int, int]]) -> Batch:
     """Return a repeatable batch of random tokens, with a request for each (start, size)."""
     chunks = [
-        Chunk(start, size, blocks=list(range(71 - index, 0, -3)))  # interleaved, and descending
+        Chunk(
+            start, size, block_table=list(range(71 - index, 0, -3))
+        )  # interleaved, and descending
         for index, (start, size) in enumerate(step)
     ]
     positions = np.concatenate([np.arange(start, start + size) for start, size in step])
@@ -153,7 +155,7 @@ def _run_case(backend: Backend, case: Case) -> tuple[list[NDArray[np.float32]], 
     image = []
     if tower := case.vision:
         pixels = np.random.default_rng(0).standard_normal((168, 196, 3), np.float32)
-        encode = backend.compile_encoder(tower, tower.embedding.inputs)
+        encode = backend.compile_encoder(tower, tower.patch_embed.in_features)
         patches, _ = tower.patchify(pixels)
         image = [encode(patches).copy()]
         batches[0] = replace(batches[0], embedding_indices=list(range(5, 47)), embeddings=image)

@@ -29,7 +29,7 @@ class RandomTensors:
 
     def read(self, rows: TensorSlice) -> NDArray[Any]:
         tensor = _seeded_normal(rows.name, rows.shape).reshape(-1, rows.width)
-        values = tensor[rows.first : rows.first + rows.count]
+        values = tensor[rows.first_row : rows.first_row + rows.num_rows]
         if self.dtype(rows) == FLOAT8:
             values = (values * FP8_CODE_STD).clip(-448, 448)
         elif len(rows.shape) == 1:
@@ -40,8 +40,8 @@ class RandomTensors:
         return np.asarray(values, self.dtype(rows))
 
     def scales(self, rows: TensorSlice) -> NDArray[np.float32]:
-        row, column = np.indices((rows.count, -(-rows.width // SCALE_GROUP)))
-        blocks = (row + rows.first) // 128 + column * SCALE_GROUP // 128
+        row, column = np.indices((rows.num_rows, -(-rows.width // SCALE_GROUP)))
+        blocks = (row + rows.first_row) // 128 + column * SCALE_GROUP // 128
         return np.asarray((0.7 + 0.3 * (blocks % 3)) * rows.width**-0.5 / FP8_CODE_STD, np.float32)
 
     def input_scale(self, rows: TensorSlice) -> float | None:

@@ -34,7 +34,7 @@ def listen(host: str, port: int) -> socket.socket:
         raise TreadleError(f"Cannot listen on {host}, port {port}: {reason}.") from None
 
 
-def allow_many_connections() -> None:
+def raise_open_file_limit() -> None:
     """Raise this process's limit on open files, as far as the system allows, up to 65,536.
 
     Each connection is an open file, and the usual limit is far below the request queue's.

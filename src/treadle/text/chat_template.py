@@ -77,11 +77,11 @@ class ChatTemplate:
     ) -> str:
         """Return the prompt text for a conversation, or raise RequestError if the template fails.
 
-        The conversation must come from `normalise`, and may be changed in place.
+        The conversation must come from `normalize_messages`, and may be changed in place.
         """
-        if self.markup.calls:
+        if self.markup.tool_call_format:
             for message in conversation:
-                adapt_tool_calls(message, self.markup.calls, self._renders_tool_calls)
+                adapt_tool_calls(message, self.markup.tool_call_format, self._renders_tool_calls)
         # A continued message ends at this sentinel, whatever the template writes after it.
         sentinel = secrets.token_hex(16)
         if continue_final_message:

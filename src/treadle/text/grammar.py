@@ -62,7 +62,7 @@ def _answer_expression(structure: StructuredOutputsParams, schemas: dict[str, ob
 
 def _call_rules(output_spec: OutputSpec, schemas: dict[str, object]) -> Iterator[str]:
     """Yield the Lark rules `call` and `calls`, and add each tool's parameters to `schemas`."""
-    call_format = output_spec.markup.calls
+    call_format = output_spec.markup.tool_call_format
     assert call_format
     calls = []
     for index, tool in enumerate(output_spec.tools):

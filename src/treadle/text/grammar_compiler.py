@@ -32,14 +32,15 @@ class GrammarCompiler:
         self._tokenizer = tokenizer
         non_text_ids = (tokenizer.special_ids - tokenizer.token_ids(markers)) | set(eos_ids)
         token_bytes = [
-            b"" if id in non_text_ids else tokenizer.token_bytes(id) for id in range(tokenizer.size)
+            b"" if id in non_text_ids else tokenizer.token_bytes(id)
+            for id in range(tokenizer.vocab_size)
         ]
         token_bytes.append(b"")  # the end of text, which stands for whichever tokens end a request
         # llguidance reads these three attributes.
         self.tokens = [
             raw or SPECIAL_TOKEN_PREFIX + b"<[%d]>" % id for id, raw in enumerate(token_bytes)
         ]
-        self.eos_token_id = tokenizer.size
+        self.eos_token_id = tokenizer.vocab_size
         self.bos_token_id = None
 
         self.byte_ids = {raw[0]: id for id, raw in enumerate(self.tokens) if len(raw) == 1}
@@ -57,10 +58,10 @@ class GrammarCompiler:
                 return tokens
         return [self.byte_ids[byte] for byte in text if byte in self.byte_ids]
 
-    def compile(self, grammar: str, *, json: bool) -> "LLGuidanceMatcher":
+    def compile(self, grammar: str, *, is_json: bool) -> "LLGuidanceMatcher":
         """Compile a grammar into a matcher, or raise RequestError. Releases the GIL meanwhile.
 
-        With `json`, the matcher also limits a number to MAX_DIGITS digits in a row.
+        With `is_json`, the matcher also limits a number to MAX_DIGITS digits in a row.
         """
         if len(grammar) > MAX_GRAMMAR_LENGTH:
             raise RequestError(f"it is longer than {MAX_GRAMMAR_LENGTH:,} characters")
@@ -71,7 +72,7 @@ class GrammarCompiler:
                     future = pool.submit(self._create_matcher, grammar)
                 finally:
                     threading.stack_size(previous_size)
-            return LLGuidanceMatcher(self, future.result(), grammar, json)
+            return LLGuidanceMatcher(self, future.result(), grammar, is_json)
 
     def _create_matcher(self, grammar: str) -> llguidance.LLMatcher:
         """Return llguidance's matcher for a grammar. The calling thread needs a large stack."""

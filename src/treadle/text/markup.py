@@ -105,20 +105,20 @@ class Markup:
 
     has_reasoning: bool = False  # between THINK and END_THINK
     has_response_tags: bool = False  # it puts its answer between RESPONSE and END_RESPONSE
-    calls: ToolCallFormat | None = None
+    tool_call_format: ToolCallFormat | None = None
 
     @classmethod
     def detect(cls, template: str) -> "Markup":
         """Infer a model's markup from the markers that appear in its chat template's source."""
         has_reasoning = THINK in template or END_THINK in template
         formats = (DEEPSEEK, MISTRAL, GRANITE, HERMES, LLAMA)
-        calls = next((format for format in formats if format.markers[0] in template), None)
-        if not calls and '"parameters": ' in template:
-            calls = LLAMA
+        call_format = next((format for format in formats if format.markers[0] in template), None)
+        if not call_format and '"parameters": ' in template:
+            call_format = LLAMA
         has_response_tags = has_reasoning and (RESPONSE in template or "think_mode" in template)
-        return cls(has_reasoning, has_response_tags, calls)
+        return cls(has_reasoning, has_response_tags, call_format)
 
-    def overridden(self, reasoning_parser: str | None, tool_call_parser: str | None) -> "Markup":
+    def with_parsers(self, reasoning_parser: str | None, tool_call_parser: str | None) -> "Markup":
         """Return a copy that uses the parsers that are named. An unknown name is a LoadError."""
         for flag, name, parsers in (
             ("--reasoning-parser", reasoning_parser, REASONING_PARSERS),
@@ -132,8 +132,8 @@ class Markup:
         has_reasoning, has_response_tags = REASONING_PARSERS.get(
             reasoning_parser or "", (self.has_reasoning, self.has_response_tags)
         )
-        calls = TOOL_CALL_PARSERS.get(tool_call_parser or "", self.calls)
-        return Markup(has_reasoning, has_response_tags, calls)
+        call_format = TOOL_CALL_PARSERS.get(tool_call_parser or "", self.tool_call_format)
+        return Markup(has_reasoning, has_response_tags, call_format)
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -141,14 +141,14 @@ class Markup:
         return (
             ((THINK, END_THINK) if self.has_reasoning else ())
             + ((RESPONSE, END_RESPONSE) if self.has_response_tags else ())
-            + (self.calls.markers if self.calls else ())
+            + (self.tool_call_format.markers if self.tool_call_format else ())
         )
 
     def describe(self) -> str:
         """Return a line for the log that names the reasoning and tool-call parsers in use."""
         reasoning = "separated" if self.has_reasoning else "none"
         parser_name = next(
-            name for name, format in TOOL_CALL_PARSERS.items() if format is self.calls
+            name for name, format in TOOL_CALL_PARSERS.items() if format is self.tool_call_format
         )
         return f"reasoning {reasoning}, tool calls {parser_name}"
 

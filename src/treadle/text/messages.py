@@ -13,16 +13,16 @@ from treadle.text.tool_calls import CALL_ID_LENGTH
 Message = Mapping[str, Any]
 
 
-def normalise(messages: Sequence[Message]) -> list[dict[str, Any]]:
+def normalize_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
     """Return copies of the messages in the form that templates expect, or raise RequestError."""
     if isinstance(messages, str | Mapping) or not messages:
         raise RequestError("messages must be a list of at least one message.", "messages")
     return [
-        _normalise_message(message, f"messages[{index}]") for index, message in enumerate(messages)
+        _normalize_message(message, f"messages[{index}]") for index, message in enumerate(messages)
     ]
 
 
-def _normalise_message(message: Message, field: str) -> dict[str, Any]:
+def _normalize_message(message: Message, field: str) -> dict[str, Any]:
     """Return a copy of one message without nulls, and with its role, content and calls converted.
 
     Errors name it as `field`.
@@ -33,17 +33,17 @@ def _normalise_message(message: Message, field: str) -> dict[str, Any]:
     if result["role"] == "developer":
         result["role"] = "system"
     default_content = "" if result["role"] == "assistant" else None
-    result["content"] = _normalise_content(
+    result["content"] = _normalize_content(
         result.get("content", default_content), f"{field}.content"
     )
     if "reasoning" in result:
         result.setdefault("reasoning_content", result["reasoning"])
     if calls := result.pop("tool_calls", None):
-        result["tool_calls"] = _normalise_tool_calls(calls, f"{field}.tool_calls")
+        result["tool_calls"] = _normalize_tool_calls(calls, f"{field}.tool_calls")
     return result
 
 
-def image_urls(messages: Sequence[Message]) -> dict[str, str]:
+def find_image_urls(messages: Sequence[Message]) -> dict[str, str]:
     """Return the messages' image URLs in order, keyed by field. The messages must be valid."""
     return {
         f"messages[{i}].content[{j}]": url
@@ -62,7 +62,7 @@ def _image_url(part: object) -> str | None:
     return None
 
 
-def _normalise_content(content: object, field: str) -> str | list[dict[str, str]]:
+def _normalize_content(content: object, field: str) -> str | list[dict[str, str]]:
     """Return a message's content as one string or, if it has images, as a list of parts."""
     if isinstance(content, str):
         return content
@@ -87,7 +87,7 @@ def _normalise_content(content: object, field: str) -> str | list[dict[str, str]
     return parts
 
 
-def _normalise_tool_calls(calls: object, field: str) -> list[dict[str, Any]]:
+def _normalize_tool_calls(calls: object, field: str) -> list[dict[str, Any]]:
     """Return a message's tool calls, with their arguments parsed wherever they are valid JSON."""
     problem = f"{field} must be a list of function calls."
     if not isinstance(calls, list | tuple):

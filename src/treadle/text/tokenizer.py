@@ -49,7 +49,7 @@ class Tokenizer:
         self.settings = settings
         self.named_tokens = _named_tokens(settings)
         self.special_ids = {id for id, special in vocabulary.added_tokens.items() if special}
-        self.size = vocabulary.size
+        self.vocab_size = vocabulary.size
         self._bytes_cache: dict[int, bytes] = {}
 
     @classmethod

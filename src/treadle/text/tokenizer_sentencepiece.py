@@ -37,10 +37,10 @@ class SentencePieceVocabulary:
         config = Config(settings, str(path.with_name("tokenizer_config.json")))
         # One processor encodes the start of a text, and the other each part after an added token.
         # They can differ in whether they put a space first.
-        add_prefix_space = config.flag("add_prefix_space", True)
+        add_prefix_space = config.get_bool("add_prefix_space", True)
         self._first_processor = _load_processor(path, add_prefix_space)
         self._later_processor = _load_processor(
-            path, add_prefix_space and config.flag("legacy", True)
+            path, add_prefix_space and config.get_bool("legacy", True)
         )
 
         num_pieces = self._first_processor.get_piece_size()
@@ -52,11 +52,11 @@ class SentencePieceVocabulary:
             read_json(path.with_name("added_tokens.json"), optional=True), "added_tokens.json"
         )
         for piece in added_tokens_file.keys:
-            self._add_token(added_tokens_file.count(piece), piece, special=False)
+            self._add_token(added_tokens_file.get_non_negative_int(piece), piece, special=False)
         added_tokens_decoder = config.section("added_tokens_decoder")
         for id in filter(str.isdecimal, added_tokens_decoder.keys):
             token = added_tokens_decoder.section(id)
-            self._add_token(int(id), token.get("content", str), special=token.flag("special"))
+            self._add_token(int(id), token.get("content", str), special=token.get_bool("special"))
         self._ids = {piece: id for id, piece in self._pieces.items()}
         additional = config.get("additional_special_tokens", list[Any], [])
         for piece in (*named_tokens.values(), *additional):
@@ -71,11 +71,11 @@ class SentencePieceVocabulary:
 
         # Llama's class starts a text with BOS unless told not to. ERNIE's never does.
         is_ernie = "Ernie" in config.get("tokenizer_class", str, "")
-        add_bos = config.flag("add_bos_token", not is_ernie)
+        add_bos = config.get_bool("add_bos_token", not is_ernie)
         bos = self._ids.get(named_tokens.get("bos_token", "<s>"))
         eos = self._ids.get(named_tokens.get("eos_token", "</s>"))
         self._prefix_ids = [bos] if add_bos and bos is not None else []
-        self._suffix_ids = [eos] if config.flag("add_eos_token") and eos is not None else []
+        self._suffix_ids = [eos] if config.get_bool("add_eos_token") and eos is not None else []
 
     def _add_token(self, token: int, piece: str, *, special: bool) -> None:
         """Register a token that is matched whole in a text. Once special, it stays special."""

@@ -38,7 +38,7 @@ class ToolCallParser:
         self._text: list[str] = []
         self._pieces: list[ToolCall] = []
         self._num_calls = 0
-        call_format = output_spec.markup.calls
+        call_format = output_spec.markup.tool_call_format
         self._coroutine = self._parse(call_format) if call_format else None
 
     def add(self, text: str, *, is_last: bool = False) -> tuple[str, list[ToolCall]]:

@@ -54,14 +54,14 @@ class CpuBackend:
         profile: bool = False,
     ) -> None:
         self.instruction_set = _instruction_set()
-        self.threads = threads or machine.default_threads()
-        self.placement = machine.place_threads(self.threads)
-        self._device = _kernels.Device(self.instruction_set, self.threads, *self.placement)
+        self.num_threads = threads or machine.default_num_threads()
+        self.placement = machine.place_threads(self.num_threads)
+        self._device = _kernels.Device(self.instruction_set, self.num_threads, *self.placement)
         self._weights = WeightStore(self._device, dtype)
         self._cache_dtype = cache_dtype
         self._profile = profile
         self._cache: _kernels.KvCache | None = None
-        self._communicator: _kernels.Team | AllGather | None = None
+        self._communicator: _kernels.ShmCommunicator | AllGather | None = None
         self._recorders: list[Recorder] = []
         self._sampling_seconds = 0.0
 
@@ -70,9 +70,9 @@ class CpuBackend:
 
     def describe(self) -> str:
         cpus, nodes = self.placement
-        plural = "s" if self.threads > 1 else ""
+        plural = "s" if self.num_threads > 1 else ""
         return (
-            f"CPU, {self.instruction_set} kernels, {self.threads} thread{plural}"
+            f"CPU, {self.instruction_set} kernels, {self.num_threads} thread{plural}"
             + (" pinned to cores" if cpus else "")
             + (f", weights placed on {len(set(nodes))} NUMA nodes" if nodes else "")
         )
@@ -132,8 +132,8 @@ class CpuBackend:
 
     def init_process_group(self, info: ProcessGroupInfo) -> Callable[[], None]:
         if info.shm_fd is not None:
-            self._communicator = _kernels.Team(info.shm_fd, info.rank, info.world_size)
-            return self._communicator.disband
+            self._communicator = _kernels.ShmCommunicator(info.shm_fd, info.rank, info.world_size)
+            return self._communicator.abort
         from treadle.backends import collectives
 
         self._communicator = collectives.all_gather_arrays
@@ -191,14 +191,16 @@ class CpuBackend:
     def compute_logprobs(
         self, logits: Floats, tokens: Sequence[int], num_top: int
     ) -> list[TokenLogprobs]:
-        return [TokenLogprobs(*row) for row in self._device.score(logits, tokens, num_top)]
+        return [
+            TokenLogprobs(*row) for row in self._device.compute_logprobs(logits, tokens, num_top)
+        ]
 
     def op_timer(self) -> OpTimer | None:
         return self if self._profile else None
 
-    def measure_limits(self) -> OpCost:
+    def measure_roofline(self) -> OpCost:
         num_bytes = min(BANDWIDTH_TEST_BYTES, self.free_memory() // 4)
-        return OpCost(1, *self._device.measure_limits(num_bytes))
+        return OpCost(1, *self._device.measure_roofline(num_bytes))
 
     def take_costs(self) -> dict[str, OpCost]:
         costs = {"sample": OpCost(self._sampling_seconds)}
@@ -208,18 +210,18 @@ class CpuBackend:
                 costs[label] = OpCost(*cost).plus(costs.get(label, OpCost()))
         return costs
 
-    def watch_inputs(self, matrix: Matrix) -> Callable[[], list[float]]:
+    def track_input_absmax(self, matrix: Matrix) -> Callable[[], list[float]]:
         """Start tracking the largest magnitude among a matrix's inputs, for FP8 calibration.
 
         Returns a function that gives the largest so far for each expert. Only functions that are
         compiled after this call are tracked.
         """
         packed = self._weights[matrix]
-        assert isinstance(packed, _kernels.Matrix)
-        packed.watch_inputs()
-        return packed.input_peaks
+        assert isinstance(packed, _kernels.PackedMatrix)
+        packed.track_input_absmax()
+        return packed.input_absmax
 
-    def _kv_dtype(self, shape: CacheShape) -> _kernels.Cells:
+    def _kv_dtype(self, shape: CacheShape) -> _kernels.KvDtype:
         """Return the KV cache's dtype, or raise LoadError if the one asked for does not apply."""
         name = self._cache_dtype
         if name == "auto":
@@ -228,7 +230,7 @@ class CpuBackend:
             raise LoadError(
                 f"--kv-cache-dtype {name} does not apply to a model with a latent cache."
             )
-        return _kernels.Cells[name]
+        return _kernels.KvDtype[name]
 
     @staticmethod
     def _run(

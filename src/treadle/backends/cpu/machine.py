@@ -27,7 +27,7 @@ class Placement(NamedTuple):
     nodes: list[int]  # for each thread, the NUMA node on which its share of the weights goes
 
 
-def cores(root: Path = ROOT) -> list[Core]:
+def usable_cores(root: Path = ROOT) -> list[Core]:
     """Return the physical cores in this process's affinity mask, sorted by NUMA node."""
     if hasattr(os, "sched_getaffinity"):
         cpus = os.sched_getaffinity(0)
@@ -48,11 +48,11 @@ def place_threads(num_threads: int, root: Path = ROOT) -> Placement:
     With fewer, the machine is shared, and two servers that both chose the first cores would halve
     each other's speed.
     """
-    usable_cores = cores(root)
-    if num_threads != len(usable_cores) or num_threads == 1:
+    cores = usable_cores(root)
+    if num_threads != len(cores) or num_threads == 1:
         return Placement([], [])
-    nodes = [core.node for core in usable_cores]
-    return Placement([core.cpus for core in usable_cores], nodes if len(set(nodes)) > 1 else [])
+    nodes = [core.node for core in cores]
+    return Placement([core.cpus for core in cores], nodes if len(set(nodes)) > 1 else [])
 
 
 def processor_name(root: Path = ROOT) -> str:
@@ -61,15 +61,15 @@ def processor_name(root: Path = ROOT) -> str:
     return match[1] if match else platform.machine()
 
 
-def huge_pages(root: Path = ROOT) -> bool:
+def has_huge_pages(root: Path = ROOT) -> bool:
     """Return whether the system gives transparent huge pages to memory that asks for them."""
     setting = _read_or_empty(root / "sys/kernel/mm/transparent_hugepage/enabled")
     return "[always]" in setting or "[madvise]" in setting
 
 
-def default_threads(root: Path = ROOT) -> int:
+def default_num_threads(root: Path = ROOT) -> int:
     """Return the number of usable physical cores, capped by any cgroup's quota (rounded down)."""
-    limits = [len(cores(root))]
+    limits = [len(usable_cores(root))]
     for group in _cgroup_folders("cpu", root):
         quota, _, period = _read_or_empty(group / "cpu.max").partition(" ")
         quota = quota or _read_or_empty(group / "cpu.cfs_quota_us")

@@ -41,7 +41,7 @@ class Recorder:
         device: _kernels.Device,
         weights: WeightStore,
         timed: bool,
-        communicator: _kernels.Team | AllGather | None,
+        communicator: _kernels.ShmCommunicator | AllGather | None,
     ) -> None:
         self._communicator = communicator
         self.program = _kernels.Program(device, timed)
@@ -73,21 +73,21 @@ class Recorder:
         return argument
 
     def embed(self, table: Matrix) -> Value:
-        return self._record("embed", table.inputs, table)
+        return self._record("embed", table.in_features, table)
 
     def hidden_states(self, width: int) -> Value:
         self.hidden_states_input = Value(_kernels.Tensor(width, _kernels.Buffer()), width)
         return self.hidden_states_input
 
     def linear(self, x: Value, matrix: Matrix, bias: Vector | None = None) -> Value:
-        out = self._record("linear", matrix.outputs, x, matrix, bias or [])
-        self.labels[-1] += f" {matrix.inputs} to {matrix.outputs}"
+        out = self._record("linear", matrix.out_features, x, matrix, bias or [])
+        self.labels[-1] += f" {matrix.in_features} to {matrix.out_features}"
         if matrix.gated:
             self.labels[-1] += ", gated"
         return out
 
     def linear_per_head(self, x: Value, matrix: Matrix) -> Value:
-        return self._record("linear_per_head", len(matrix.experts) * matrix.outputs, x, matrix)
+        return self._record("linear_per_head", len(matrix.experts) * matrix.out_features, x, matrix)
 
     def gelu(self, x: Value) -> Value:
         return self._record("gelu", x.width, x)
@@ -146,10 +146,12 @@ class Recorder:
 
     def route(self, logits: Value, routing: Routing, bias: Vector | None = None) -> Value:
         top_k, *settings = astuple(routing)
-        return self._record("route", 2 * top_k, logits, bias or [], _kernels.Routing(*settings))
+        return self._record(
+            "route", 2 * top_k, logits, bias or [], _kernels.RoutingConfig(*settings)
+        )
 
     def experts(self, x: Value, routes: Value, gate_up: Matrix, down: Matrix) -> Value:
-        return self._record("experts", down.outputs, x, routes, gate_up, down)
+        return self._record("experts", down.out_features, x, routes, gate_up, down)
 
     def all_reduce(self, x: Value) -> Value:
         if callable(self._communicator):
@@ -178,7 +180,7 @@ class Recorder:
         padding = [(0, 0), (0, max_width - x.width)]
         all_gather = self._communicator
         assert callable(all_gather)
-        self.program.call_back(
+        self.program.record_callback(
             lambda: out_tensor.write(combine(all_gather(np.pad(x_tensor.view(), padding))))
         )
         self.labels.append("exchange between machines")

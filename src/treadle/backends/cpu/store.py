@@ -34,12 +34,12 @@ class WeightStore:
     def __init__(self, device: _kernels.Device, dtype: str | None) -> None:
         self._device = device
         self._dtype = dtype
-        self._loaded: dict[Weight, _kernels.Matrix | NDArray[np.float32]] = {}
+        self._loaded: dict[Weight, _kernels.PackedMatrix | NDArray[np.float32]] = {}
 
-    def __getitem__(self, weight: Weight) -> _kernels.Matrix | list[float]:
+    def __getitem__(self, weight: Weight) -> _kernels.PackedMatrix | list[float]:
         """Return a loaded weight as the kernels take it: a packed matrix, or a list of floats."""
         loaded = self._loaded[weight]
-        return loaded if isinstance(loaded, _kernels.Matrix) else list(loaded.tolist())
+        return loaded if isinstance(loaded, _kernels.PackedMatrix) else list(loaded.tolist())
 
     def format(self, weight: Weight, source: TensorSource) -> _kernels.Format:
         """Choose a weight's format in memory, from `dtype`, its precision and its stored dtype."""
@@ -79,12 +79,12 @@ class WeightStore:
 
     def _pack(
         self, weight: Matrix, source: TensorSource, format: _kernels.Format
-    ) -> _kernels.Matrix:
+    ) -> _kernels.PackedMatrix:
         """Allocate a matrix in `format`, and fill it from the source, a group of rows at a time."""
         read = _read_transposed if weight.transposed else _read_row_groups
-        packed = self._device.matrix(format, *_dimensions(weight))
+        packed = self._device.allocate_matrix(format, *_dimensions(weight))
         if weight.shard_start is not None:
-            packed.start_at(weight.shard_start)
+            packed.set_shard_offset(weight.shard_start)
         for expert, parts in enumerate(weight.experts):
             # A gated matrix is packed as its gate half and then its up half.
             halves = [(False, parts[:1]), (True, parts[1:])] if weight.gated else [(False, parts)]
@@ -101,7 +101,7 @@ class WeightStore:
 
 def _dimensions(matrix: Matrix) -> tuple[int, int, int, bool]:
     """Return a matrix's shape as the kernels take it: experts, outputs, inputs and gatedness."""
-    return len(matrix.experts), matrix.outputs, matrix.inputs, matrix.gated
+    return len(matrix.experts), matrix.out_features, matrix.in_features, matrix.gated
 
 
 # For each group of rows: the index of its first output, its values, and their scales if FP8.
@@ -114,17 +114,18 @@ def _read_row_groups(parts: Sequence[TensorSlice], source: TensorSource) -> RowG
     A group may span several parts. Parts of different dtypes are all read as float32.
     """
     group_size = (
-        max(MAX_VALUES_PER_READ // parts[0].width // _kernels.PACK_ROWS, 4) * _kernels.PACK_ROWS
+        max(MAX_VALUES_PER_READ // parts[0].width // _kernels.PACK_ROW_ALIGNMENT, 4)
+        * _kernels.PACK_ROW_ALIGNMENT
     )
     dtypes = {source.dtype(part) for part in parts}
-    for first_output in range(0, sum(part.count for part in parts), group_size):
+    for first_output in range(0, sum(part.num_rows for part in parts), group_size):
         pieces = []
         offset = first_output  # the group's first row, counted from the start of the current part
         for part in parts:
-            begin, end = max(offset, 0), min(offset + group_size, part.count)
+            begin, end = max(offset, 0), min(offset + group_size, part.num_rows)
             if begin < end:
                 pieces.append(part.slice_rows(begin, end - begin))
-            offset -= part.count
+            offset -= part.num_rows
         if len(dtypes) > 1:
             yield (
                 first_output,

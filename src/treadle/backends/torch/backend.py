@@ -79,7 +79,7 @@ class TorchBackend:
         self._memory_utilization = gpu_memory_utilization
         self.on_host = device.name == "cpu"
         device.select()
-        torch.set_num_threads(threads or machine.default_threads())
+        torch.set_num_threads(threads or machine.default_num_threads())
         self.dtype, self._dtype_reason = device.compute_dtype()
         if dtype:
             self.dtype, self._dtype_reason = getattr(torch, dtype), "--dtype says so"

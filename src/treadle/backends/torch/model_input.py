@@ -107,11 +107,12 @@ class ModelInputBuilder:
         prefills: list[_BatchChunk] = []
         offset = 0
         for chunk in batch.chunks:
-            if chunk.size == 1 and token_ids[offset] >= 0:  # only prefill takes image embeddings
+            # Only prefill takes image embeddings.
+            if chunk.num_tokens == 1 and token_ids[offset] >= 0:
                 decodes.append(_BatchChunk(offset, chunk))
             else:
                 prefills.append(_BatchChunk(offset, chunk))
-            offset += chunk.size
+            offset += chunk.num_tokens
 
         for decoding, chunks in ((True, decodes), (False, self._split_prefills(prefills))):
             for group in self._group_into_passes(decoding, chunks):
@@ -185,11 +186,14 @@ class ModelInputBuilder:
         That part is the positions, the slot mapping, the page table and the page mask.
         """
         offsets, starts, sizes, table_lens = np.array(
-            [(offset, chunk.start, chunk.size, len(chunk.blocks)) for offset, chunk in group]
+            [
+                (offset, chunk.start, chunk.num_tokens, len(chunk.block_table))
+                for offset, chunk in group
+            ]
         ).T
         ends = starts + sizes
         block_tables = np.fromiter(
-            chain.from_iterable(chunk.blocks for _, chunk in group), np.int64
+            chain.from_iterable(chunk.block_table for _, chunk in group), np.int64
         )
         table_starts = table_lens.cumsum() - table_lens
 

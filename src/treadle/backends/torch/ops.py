@@ -169,9 +169,9 @@ class TrunkOps(TorchOps):
 
     def embed(self, table: Matrix) -> Tensor:
         rows = self._token_ids - (table.shard_start or 0)
-        x = self._matrices[table].look_up(rows.clamp(0, table.outputs - 1)).float()
+        x = self._matrices[table].look_up(rows.clamp(0, table.out_features - 1)).float()
         if table.shard_start is not None:
-            x = x.masked_fill(((rows < 0) | (rows >= table.outputs))[:, None], 0)
+            x = x.masked_fill(((rows < 0) | (rows >= table.out_features))[:, None], 0)
         if not self._image_embeddings.numel():
             return x
         return x.masked_fill(self._token_ids[:, None] < 0, 0) + self._image_embeddings

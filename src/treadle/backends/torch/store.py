@@ -65,7 +65,7 @@ class WeightStore:
 
     def num_bytes(self, weight: Weight, source: TensorSource) -> int:
         """Estimate the bytes that a weight will take: its values, and any scales by group."""
-        num_values = sum(part.count * part.width for part in weight.parts)
+        num_values = sum(part.num_rows * part.width for part in weight.parts)
         has_group_scales = self.activations(weight, source) == "none"
         scale_bytes = 4 * num_values // SCALE_GROUP if has_group_scales else 0
         return num_values * self.dtype(weight, source).itemsize + scale_bytes
@@ -89,7 +89,7 @@ class WeightStore:
         """Assemble a matrix on the host, piece by piece, and upload it with any FP8 scales."""
         dtype, activations = self.dtype(matrix, source), self.activations(matrix, source)
         pieces = [piece for part in matrix.parts for piece in _split_for_reading(part)]
-        values = torch.empty(sum(piece.count for piece in pieces), pieces[0].width, dtype=dtype)
+        values = torch.empty(sum(piece.num_rows for piece in pieces), pieces[0].width, dtype=dtype)
         scales = []
         any_exceeds_range = False
         start = 0
@@ -102,8 +102,8 @@ class WeightStore:
                 rows = torch.from_numpy(read_floats(source, piece))
             else:
                 rows = _to_tensor(source.read(piece))
-            values[start : start + piece.count] = rows
-            start += piece.count
+            values[start : start + piece.num_rows] = rows
+            start += piece.num_rows
         values = values.view(len(matrix.experts), -1, values.shape[1])
         values = self._to_device(values.mT.contiguous() if matrix.transposed else values)
         if not activations:
@@ -167,8 +167,8 @@ def _split_for_reading(part: TensorSlice) -> list[TensorSlice]:
     """Cut a slice into runs of whole rows, of about MAX_VALUES_PER_READ values at most."""
     step = max(MAX_VALUES_PER_READ // part.width, 1)
     return [
-        part.slice_rows(start, min(step, part.count - start))
-        for start in range(0, part.count, step)
+        part.slice_rows(start, min(step, part.num_rows - start))
+        for start in range(0, part.num_rows, step)
     ]
 
 

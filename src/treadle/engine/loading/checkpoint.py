@@ -27,7 +27,7 @@ class Checkpoint(NamedTuple):
     def read(cls, name: str, options: EngineOptions) -> "Checkpoint":
         """Find a model by its folder or hub name, read its config, and build its layers."""
         repository = Repository(name, options.revision, options.download_dir)
-        config = Config.read(repository.folder / "config.json").overridden(options.hf_overrides)
+        config = Config.read(repository.folder / "config.json").with_overrides(options.hf_overrides)
         return cls(repository, config, build_model(config))
 
     def model_shard(self, rank: int, options: EngineOptions) -> Decoder:

@@ -67,7 +67,7 @@ def choose_draft_model(
                 if source.dtype(part) == FLOAT8:  # each of these calls raises for a missing tensor
                     source.scales(part.slice_rows(0, 1))
         except LoadError as error:
-            if model.config.count("num_nextn_predict_layers"):
+            if model.config.get_non_negative_int("num_nextn_predict_layers"):
                 log.info("No multi-token-prediction layer will draft. %s", error)
             return None
     else:

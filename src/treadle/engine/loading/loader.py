@@ -135,7 +135,7 @@ def _prepare_backend(
     sizes = options.max_num_batched_tokens, options.max_num_seqs, max_model_len, model.hidden_size
     limits, ropes = BatchLimits(*sizes, vocab_size), [model.rope]
     if model.vision:
-        patches_per_token = model.vision.merge**2
+        patches_per_token = model.vision.spatial_merge_size**2
         max_patches = patches_per_token * min(options.max_image_tokens, max_model_len)
         limits = replace(limits, max_patches=max_patches, patches_per_token=patches_per_token)
         ropes.append(model.vision.rope)

@@ -10,7 +10,7 @@ from treadle.server.openai.endpoint import OpenAIEndpoint, to_json_logprob
 from treadle.server.openai.tools import ToolsBody
 from treadle.server.responses import Json
 from treadle.text.choice import Choice, Delta
-from treadle.text.messages import normalise
+from treadle.text.messages import normalize_messages
 from treadle.text.tool_calls import ToolCall
 
 
@@ -49,7 +49,7 @@ class ChatEndpoint(OpenAIEndpoint):
             variables=variables,
             parse_reasoning=True,
         )
-        output_spec = body.apply_tool_choice(prompt.output_spec, frontend.markup.calls)
+        output_spec = body.apply_tool_choice(prompt.output_spec, frontend.markup.tool_call_format)
         prompt = replace(prompt, output_spec=output_spec)
 
         # The limit has two names, and errors use the one that the request did.
@@ -67,7 +67,7 @@ class ChatEndpoint(OpenAIEndpoint):
                 raise RequestError(problem, limit_name) from None
             raise
 
-        [last_message] = normalise(body.messages[-1:])
+        [last_message] = normalize_messages(body.messages[-1:])
         content = last_message["content"]
         echoes = body.echo and last_message["role"] == "assistant" and isinstance(content, str)
         self._echo_text: str = content if echoes else ""

@@ -54,7 +54,7 @@ class ToolsBody(OpenAIBody, kw_only=True):
             )
         if mode == "none" or not tools or not (call_format or must_call):
             return output_spec
-        markup = replace(output_spec.markup, calls=call_format or PLAIN_JSON)
+        markup = replace(output_spec.markup, tool_call_format=call_format or PLAIN_JSON)
         return OutputSpec(markup, output_spec.thinking, tuple(tools), must_call, single_call)
 
 
