@@ -177,7 +177,7 @@ def test_the_selftest_notices_fp8_products_that_are_a_little_off(monkeypatch, fa
 
     monkeypatch.setattr(devices, "Cuda", FakeGpu)
     options = EngineOptions(backend="torch", device="cuda", dtype="bfloat16")
-    quantising = [case for case in cases.operation_cases() if case.quantises]
+    quantising = [case for case in cases.operation_cases() if case.quantises_activations]
     assert {checks.compare_fp8_with_torch_cpu(case, options).passed for case in quantising} == {
         passes
     }

@@ -51,8 +51,9 @@
 // 3. Include the header below, and add a case to `dispatch_format`.
 // 4. Export the enumerator in `bind_storage` in bindings.cpp, and list it in
 //    src/treadle/backends/cpu/_kernels.pyi.
-// 5. Make the loader choose it. The weight store in src/treadle/backends/cpu/ looks up the value of
-//    --quantization in `Format` by name, so add the name to that option's choices.
+// 5. Make the loader choose it. `WeightStore.choose_format` in src/treadle/backends/cpu/store.py
+//    looks up the value of --quantization in `Format` by name, so add the name to that option's
+//    choices in src/treadle/engine/options.py, and to its help in src/treadle/cli/flags.py.
 // 6. Add it to the list of formats in tests/native/compare.cpp, which compares instruction sets,
 //    and test its accuracy from Python.
 #pragma once
@@ -76,8 +77,9 @@ using Bfloat16Format = FloatFormat<Bfloat16Pair>;
 struct AmxTileScope {};  // without AMX there is nothing to configure
 #endif
 
-// Packed bfloat16 falls back to plain bfloat16 except on AVX-512 without AMX. Unpacking pays only
-// with AVX-512's registers, and AMX's tiles read straight from memory.
+// Packed bfloat16 is bfloat16 compressed without loss. It falls back to plain bfloat16 except on
+// AVX-512 without AMX, since unpacking pays only with AVX-512's registers, and AMX's tiles read
+// straight from memory.
 using PackedBfloat16Format =
     std::conditional_t<kLanes == 16 && std::is_same_v<Bfloat16Format, FloatFormat<Bfloat16Pair>>,
                        CompressedFormat<PackedBfloat16Codec, Bfloat16Pair>, Bfloat16Format>;

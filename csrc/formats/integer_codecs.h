@@ -49,8 +49,8 @@ TREADLE_INLINE VecF32 safe_reciprocal(VecF32 scale) {
   return abs(scale) > 1e-30f ? 1.f / scale : VecF32{};
 }
 
-// Rounds a weight scale to bfloat16, in which it is stored. Rounding away from zero keeps the
-// limits above.
+// Rounds a weight scale to bfloat16, in which it is stored. It rounds away from zero, since a
+// smaller scale could push the codes or their norms past the limits of `min_int8_scale`.
 TREADLE_INLINE VecF32 round_scale_to_bf16(VecF32 scale) {
   return scale == scale ? VecF32((VecU32(scale) + 0xffff) & 0xffff0000) : scale;
 }

@@ -8,10 +8,9 @@ where a new weight format can plug in:
   `tensors.py` there is the TensorSource for safetensors and PyTorch files, and `fp8.py` reads
   FP8's scales. `engine/loading/checkpoint.py` chooses the source. Models and backends need no
   change as long as the source gives floats or FP8.
-- A new format to compute from, in memory, belongs to a backend. For the CPU, write its decoder in
-  `csrc/formats/`, list it in `formats.h` there, bind its name, and choose it in
-  `WeightStore.format` in `cpu/store.py`; `engine/options.py` lists the values of `--quantization`.
-  For PyTorch, `torch/store.py` loads a DeviceWeight, and `torch/matmul.py` multiplies by it.
+- A new format to compute from, in memory, belongs to a backend. For the CPU, follow the steps in
+  `csrc/formats/formats.h`. For PyTorch, `torch/store.py` loads a DeviceWeight, and
+  `torch/matmul.py` multiplies by it.
 """
 
 import math

@@ -76,6 +76,7 @@ class CheckpointTensors:
                 )
 
     def dtype(self, rows: TensorSlice) -> np.dtype[Any]:
+        """Return a tensor's stored dtype. Raise LoadError unless it has the declared shape."""
         stored = self.find(rows.name)
         if stored.shape != rows.shape:
             raise LoadError(

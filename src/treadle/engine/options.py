@@ -8,7 +8,7 @@ from treadle.errors import LoadError
 
 Json = dict[str, Any]
 
-DTYPES = {
+DTYPE_ALIASES = {
     "auto": None,
     "bfloat16": "bfloat16",
     "float16": "float16",
@@ -17,7 +17,7 @@ DTYPES = {
     "float": "float32",
 }
 CHOICES: dict[str, Collection[str | None]] = {
-    "dtype": DTYPES,
+    "dtype": DTYPE_ALIASES,
     "quantization": (None, "int16", "int8", "int4"),
     "kv_cache_dtype": ("auto", "float16", "int16", "int8"),
     "load_format": ("auto", "safetensors", "dummy"),

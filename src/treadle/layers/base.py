@@ -6,7 +6,7 @@ from treadle.backends.base import CacheShape
 from treadle.backends.ops import Ops, T
 
 
-class Layer(Protocol):
+class FeedForward(Protocol):
     """The feed-forward half of a decoder layer: an MLP, or a mixture of experts."""
 
     def __call__(self, ops: Ops[T], x: T) -> T:

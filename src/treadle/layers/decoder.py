@@ -8,7 +8,7 @@ from typing import NamedTuple
 from treadle.backends.ops import Ops, T
 from treadle.backends.weights import Matrix, Precision, Split
 from treadle.checkpoint.config import Config
-from treadle.layers.base import AttentionLayer, Layer
+from treadle.layers.base import AttentionLayer, FeedForward
 from treadle.layers.moe import MixtureOfExperts
 from treadle.layers.norm import RMSNorm
 from treadle.layers.rope import build_rope, context_length
@@ -19,7 +19,7 @@ from treadle.layers.vision import VisionTower
 MAX_LAYERS = 1024
 
 # Takes a decoder layer's scope and index, and returns its attention and its MLP.
-BuildLayer = Callable[[Scope, int], tuple[AttentionLayer, Layer]]
+BuildLayer = Callable[[Scope, int], tuple[AttentionLayer, FeedForward]]
 
 
 class MTPSpec(NamedTuple):

@@ -8,7 +8,7 @@ from treadle.layers.scope import Scope
 
 
 class GatedMLP:
-    """A Layer that computes down_proj(silu(gate_proj(x)) * up_proj(x)).
+    """Computes down_proj(silu(gate_proj(x)) * up_proj(x)).
 
     `intermediate_size` defaults to the config's, and is divided among the ranks.
     """

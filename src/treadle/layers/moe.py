@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from treadle.backends.ops import Ops, Routing, T
 from treadle.backends.weights import Matrix, Precision, Split, TensorSlice, Vector
 from treadle.checkpoint.config import Config
-from treadle.layers.base import Layer
+from treadle.layers.base import FeedForward
 from treadle.layers.scope import Scope
 
 MAX_EXPERTS = 4095
@@ -16,14 +16,14 @@ ExpertSlices = Sequence[tuple[TensorSlice, ...]]  # for each expert, the parts o
 
 @dataclass(frozen=True)
 class MixtureOfExperts:
-    """A Layer that routes each token to a few gated MLPs, and sums their weighted outputs."""
+    """Routes each token to a few gated MLPs, and sums their weighted outputs."""
 
     router: Matrix
     gate_up: Matrix
     down: Matrix
     routing: Routing
     e_score_correction_bias: Vector | None = None  # affects the choice of experts, not the weights
-    shared_experts: Layer | None = None  # every token goes through this as well
+    shared_experts: FeedForward | None = None  # every token goes through this as well
 
     def __call__(self, ops: Ops[T], x: T) -> T:
         routes = ops.route(ops.linear(x, self.router), self.routing, self.e_score_correction_bias)

@@ -3,7 +3,7 @@
 from treadle.backends.ops import Routing
 from treadle.backends.weights import Split, TensorSlice, Vector
 from treadle.checkpoint.config import Config
-from treadle.layers.base import Layer
+from treadle.layers.base import FeedForward
 from treadle.layers.decoder import Decoder, MTPSpec
 from treadle.layers.latent_attention import LatentAttention
 from treadle.layers.mlp import GatedMLP
@@ -36,13 +36,13 @@ def build(config: Config) -> Decoder:
     config = config.with_defaults(**ATTENTION_DEFAULTS, **(V3_DEFAULTS if is_v3 else V2_DEFAULTS))
     bias = config.get_bool("mlp_bias")
 
-    def build_layer(scope: Scope, index: int) -> tuple[LatentAttention, Layer]:
+    def build_layer(scope: Scope, index: int) -> tuple[LatentAttention, FeedForward]:
         moe_layer_freq = config.get_positive_int("moe_layer_freq", 1)
         if index < config.get_non_negative_int("first_k_dense_replace") or index % moe_layer_freq:
             return LatentAttention(config, scope, index), GatedMLP(config, scope / "mlp", bias=bias)
         return build_moe_layer(scope, index)
 
-    def build_moe_layer(scope: Scope, index: int) -> tuple[LatentAttention, Layer]:
+    def build_moe_layer(scope: Scope, index: int) -> tuple[LatentAttention, FeedForward]:
         return LatentAttention(config, scope, index), _build_moe(config, scope / "mlp", is_v3, bias)
 
     prefix = f"model.layers.{config.get_positive_int('num_hidden_layers')}"

@@ -6,7 +6,7 @@ from treadle.backends.ops import Routing
 from treadle.backends.weights import Split, TensorSlice, Vector
 from treadle.checkpoint.config import Config
 from treadle.layers.attention import Attention
-from treadle.layers.base import Layer
+from treadle.layers.base import FeedForward
 from treadle.layers.decoder import Decoder, MTPSpec
 from treadle.layers.mlp import GatedMLP
 from treadle.layers.moe import MAX_EXPERTS, MixtureOfExperts, declare_experts
@@ -28,7 +28,9 @@ def build(config: Config) -> Decoder:
     config = config.with_defaults(**DEFAULTS, **(MOE_DEFAULTS if is_moe else DENSE_DEFAULTS))
     bias = config.get_bool("use_bias")
 
-    def build_layer(scope: Scope, index: int, is_moe: bool = is_moe) -> tuple[Attention, Layer]:
+    def build_layer(
+        scope: Scope, index: int, is_moe: bool = is_moe
+    ) -> tuple[Attention, FeedForward]:
         attention = Attention(
             config, scope, index, qkv_bias=bias, output_bias=bias, adjacent_rope=True
         )

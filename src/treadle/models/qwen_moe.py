@@ -3,7 +3,7 @@
 from treadle.backends.ops import Routing
 from treadle.checkpoint.config import Config
 from treadle.layers.attention import Attention
-from treadle.layers.base import Layer
+from treadle.layers.base import FeedForward
 from treadle.layers.decoder import Decoder
 from treadle.layers.mlp import GatedMLP
 from treadle.layers.moe import (
@@ -30,7 +30,7 @@ def build_qwen2(config: Config) -> Decoder:
     config = config.with_defaults(**DEFAULTS, num_key_value_heads=16, layer_types=layer_types)
     bias = config.get_bool("qkv_bias", True)
 
-    def build_layer(scope: Scope, index: int) -> tuple[Attention, Layer]:
+    def build_layer(scope: Scope, index: int) -> tuple[Attention, FeedForward]:
         window = layer_sliding_window(config, index)
         attention = Attention(config, scope, index, qkv_bias=bias, window=window)
         return attention, _build_mlp(config, scope / "mlp", index, has_shared_expert=True)
@@ -45,7 +45,7 @@ def build_qwen3(config: Config) -> Decoder:
     is_sliding = config.get_bool("use_sliding_window") and config.has("sliding_window")
     window = config.get_positive_int("sliding_window") if is_sliding else None
 
-    def build_layer(scope: Scope, index: int) -> tuple[Attention, Layer]:
+    def build_layer(scope: Scope, index: int) -> tuple[Attention, FeedForward]:
         attention = Attention(
             config, scope, index, qkv_bias=bias, output_bias=bias, qk_norm=True, window=window
         )
@@ -54,7 +54,7 @@ def build_qwen3(config: Config) -> Decoder:
     return Decoder(config, build_layer)
 
 
-def _build_mlp(config: Config, scope: Scope, index: int, *, has_shared_expert: bool) -> Layer:
+def _build_mlp(config: Config, scope: Scope, index: int, *, has_shared_expert: bool) -> FeedForward:
     """Build a layer's mixture of experts, or a gated MLP if the config makes that layer dense."""
     dense_layers = config.get("mlp_only_layers", list[int], [])
     if index in dense_layers or (index + 1) % config.get_positive_int("decoder_sparse_step", 1):

@@ -64,7 +64,7 @@ class Case:
         return "fp8_activations" in self.options
 
     @property
-    def quantises(self) -> bool:
+    def quantises_activations(self) -> bool:
         """Return whether activations are quantised to FP8, and not only the weights."""
         return self.options.get("fp8_activations", "none") != "none"
 

@@ -56,7 +56,7 @@ def run_checks(options: EngineOptions, only: str = "") -> Iterator[CheckResult]:
     }
     if choose_backend(options).device.name != "cpu":  # type: ignore[attr-defined]
         for case in operations:
-            if case.quantises:
+            if case.quantises_activations:
                 checks[f"{case.name}, closely"] = partial(compare_fp8_with_torch_cpu, case, options)
     checks["sample, score"] = partial(_compare_sampling, operations[0], options)
     for name, check in checks.items():
@@ -71,7 +71,7 @@ def _compare_with_kernels(case: Case, options: EngineOptions) -> CheckResult:
     """Run a case on the device and on the CPU kernels, with a tolerance that suits the dtype."""
     backend: Any = choose_backend(replace(options, **case.options))  # type: ignore[arg-type]
     tolerance = TOLERANCES[_dtype_name(backend)] * (4 if case.is_whole_model else 1)
-    if case.quantises:
+    if case.quantises_activations:
         tolerance = FP8_TOLERANCE * (2 if case.is_whole_model else 1)
     return _compare_backends(case, backend, CpuBackend(), tolerance)
 

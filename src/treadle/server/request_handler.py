@@ -47,7 +47,9 @@ class RequestHandler:
             problem = f"This server's model is {self.model_names[0]!r}, not {name[:200]!r}."
             raise HTTPStatusError(404, problem, "model_not_found", "model")
 
-    async def generate(self, request: Request, endpoint_type: type[Endpoint]) -> GenerationResponse:
+    async def prepare_generation(
+        self, request: Request, endpoint_type: type[Endpoint]
+    ) -> GenerationResponse:
         """Read and check a request to generate text, and return the response that will run it.
 
         The request counts against the server's limits until that response has been sent.

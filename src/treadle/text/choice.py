@@ -77,7 +77,7 @@ class Choice:
         self._detokenizer = Detokenizer(
             tokenizer,
             skip_special_tokens=params.skip_special_tokens,
-            kept_tokens=output_spec.markup.markers,
+            special_tokens_to_keep=output_spec.markup.markers,
         )
         self._reasoning_parser = ReasoningParser(output_spec)
         self._tool_call_parser = ToolCallParser(output_spec)

@@ -7,17 +7,21 @@ from treadle.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Decodes one sequence of tokens incrementally. `kept_tokens` are never skipped as special.
+    """Decodes one sequence of tokens incrementally.
 
     It holds back the bytes of an unfinished character, and drops them if it never ends.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, *, skip_special_tokens: bool, kept_tokens: Sequence[str] = ()
+        self,
+        tokenizer: Tokenizer,
+        *,
+        skip_special_tokens: bool,
+        special_tokens_to_keep: Sequence[str] = (),
     ) -> None:
         self._tokenizer = tokenizer
         self._skipped_ids = tokenizer.special_ids if skip_special_tokens else set()
-        self._kept_ids = tokenizer.token_ids(kept_tokens)
+        self._kept_ids = tokenizer.token_ids(special_tokens_to_keep)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def is_skipped(self, token: int) -> bool:

@@ -84,7 +84,7 @@ class CpuBackend:
         return machine.available_memory()
 
     def weight_format(self, weight: Weight, source: TensorSource) -> str:
-        return self._weights.format(weight, source).name
+        return self._weights.choose_format(weight, source).name
 
     def weight_bytes(self, weight: Weight, source: TensorSource) -> int:
         return self._weights.num_bytes(weight, source)

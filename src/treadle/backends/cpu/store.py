@@ -28,12 +28,12 @@ NO_ROWS = np.empty((0, 0), np.float32)  # tells the kernels that an optional arr
 class WeightStore:
     """Loads weights for the CPU kernels, and holds them by their declarations.
 
-    `dtype` names the format for matrices, such as "int8". None keeps the checkpoint's.
+    `matrix_format` names the format for matrices, such as "int8". None keeps the checkpoint's.
     """
 
-    def __init__(self, device: _kernels.Device, dtype: str | None) -> None:
+    def __init__(self, device: _kernels.Device, matrix_format: str | None) -> None:
         self._device = device
-        self._dtype = dtype
+        self._matrix_format = matrix_format
         self._loaded: dict[Weight, _kernels.PackedMatrix | NDArray[np.float32]] = {}
 
     def __getitem__(self, weight: Weight) -> _kernels.PackedMatrix | list[float]:
@@ -41,15 +41,15 @@ class WeightStore:
         loaded = self._loaded[weight]
         return loaded if isinstance(loaded, _kernels.PackedMatrix) else list(loaded.tolist())
 
-    def format(self, weight: Weight, source: TensorSource) -> _kernels.Format:
-        """Choose a weight's format in memory, from `dtype`, its precision and its stored dtype."""
+    def choose_format(self, weight: Weight, source: TensorSource) -> _kernels.Format:
+        """Choose a weight's format from `matrix_format`, its precision and its stored dtype."""
         dtypes = {source.dtype(part).name for part in weight.parts}
         if isinstance(weight, Vector):
             return _kernels.Format.float32
-        if self._dtype == "int4" and weight.precision is Precision.HIGH:
+        if self._matrix_format == "int4" and weight.precision is Precision.HIGH:
             return _kernels.Format.int6
-        if self._dtype and weight.precision is not Precision.EXACT:
-            return _kernels.Format[self._dtype]
+        if self._matrix_format and weight.precision is not Precision.EXACT:
+            return _kernels.Format[self._matrix_format]
         # Scales run along a checkpoint's rows, so transposed FP8 stays exact only as floats.
         if len(dtypes) > 1 or (weight.transposed and FLOAT8.name in dtypes):
             return _kernels.Format.float32
@@ -62,7 +62,7 @@ class WeightStore:
         """
         if isinstance(weight, Vector):
             return 4 * sum(part.width for part in weight.parts)
-        return self._device.matrix_bytes(self.format(weight, source), *_dimensions(weight))
+        return self._device.matrix_bytes(self.choose_format(weight, source), *_dimensions(weight))
 
     def load(self, weight: Weight, source: TensorSource) -> None:
         """Read a weight and keep it. A bfloat16 matrix is compressed losslessly, if it can be."""
@@ -70,7 +70,7 @@ class WeightStore:
             parts = [read_floats(source, part)[0] for part in weight.parts]
             self._loaded[weight] = np.concatenate(parts)
             return
-        format = self.format(weight, source)
+        format = self.choose_format(weight, source)
         if format is _kernels.Format.bfloat16:
             with suppress(OverflowError):  # its weights are spread too widely, or many are zero
                 self._loaded[weight] = self._pack(weight, source, _kernels.Format.packed_bfloat16)

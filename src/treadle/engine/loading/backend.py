@@ -6,7 +6,7 @@ from pathlib import Path
 
 from treadle.backends.base import Backend
 from treadle.backends.cpu.backend import CpuBackend
-from treadle.engine.options import DTYPES, EngineOptions, flag
+from treadle.engine.options import DTYPE_ALIASES, EngineOptions, flag
 from treadle.errors import LoadError
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def choose_backend(options: EngineOptions, device_index: int = 0) -> Backend:
         Path(path).exists() for path in ACCELERATOR_FILES
     ):
         log.info("This machine seems to have an accelerator. --device auto would use it")
-    dtype = options.quantization or DTYPES[options.dtype]
+    dtype = options.quantization or DTYPE_ALIASES[options.dtype]
     return CpuBackend(
         options.threads, dtype, cache_dtype=options.kv_cache_dtype, profile=options.profile
     )
@@ -68,7 +68,9 @@ def _create_torch_backend(options: EngineOptions, device_index: int) -> Backend 
     if device.name == "cpu" and not requires_torch:
         return None
     keywords = {key: getattr(options, key) for key in TORCH_ONLY if key != "skip_warmup"}
-    return TorchBackend(device, dtype=DTYPES[options.dtype], threads=options.threads, **keywords)
+    return TorchBackend(
+        device, dtype=DTYPE_ALIASES[options.dtype], threads=options.threads, **keywords
+    )
 
 
 def _non_default_flags(options: EngineOptions, names: tuple[str, ...]) -> list[str]:

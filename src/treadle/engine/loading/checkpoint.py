@@ -10,7 +10,7 @@ from treadle.checkpoint.fp8 import Fp8Config
 from treadle.checkpoint.hub import Repository
 from treadle.checkpoint.sliced import SlicedTensors
 from treadle.checkpoint.tensors import CheckpointTensors
-from treadle.engine.options import DTYPES, EngineOptions
+from treadle.engine.options import DTYPE_ALIASES, EngineOptions
 from treadle.layers.decoder import Decoder
 from treadle.layers.shard import ShardSpec
 from treadle.models import build_model
@@ -42,7 +42,9 @@ class Checkpoint(NamedTuple):
     def dummy_source(self, options: EngineOptions) -> TensorSource:
         """Return a source of random weights, in the dtypes that the config implies."""
         is_fp8 = Fp8Config.from_config(self.config) is not None
-        return SlicedTensors(DummyTensors(DTYPES[options.dtype] or self.config.dtype, is_fp8))
+        return SlicedTensors(
+            DummyTensors(DTYPE_ALIASES[options.dtype] or self.config.dtype, is_fp8)
+        )
 
     def tensor_source(self, options: EngineOptions) -> TensorSource:
         """Return the source of weights that `--load-format` names, downloading it if need be."""

@@ -88,7 +88,7 @@ def load_engine(
 
 
 def load_weights(backend: Backend, weights: list[Weight], source: TensorSource) -> None:
-    """Load the weights onto the backend under a progress bar, and log their size by format."""
+    """Load the weights onto the backend, and log the matrices' estimated size by format."""
     bytes_by_format = Counter[str]()
     for weight in track(weights, "Loading weights"):
         backend.load(weight, source)

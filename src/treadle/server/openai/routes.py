@@ -31,12 +31,12 @@ def add_routes(app: FastAPI, handler: RequestHandler) -> None:
     @app.post("/v1/chat/completions")
     async def create_chat_completion(request: Request) -> Response:
         """Generate the assistant's next message in a conversation."""
-        return await handler.generate(request, ChatEndpoint)
+        return await handler.prepare_generation(request, ChatEndpoint)
 
     @app.post("/v1/completions")
     async def create_completion(request: Request) -> Response:
         """Generate the continuation of one or more prompts."""
-        return await handler.generate(request, CompletionEndpoint)
+        return await handler.prepare_generation(request, CompletionEndpoint)
 
     @app.get("/v1/models")
     async def list_models() -> Response:
