@@ -55,7 +55,7 @@
 //    looks up the value of --quantization in `Format` by name, so add the name to that option's
 //    choices in src/treadle/engine/options.py, and to its help in src/treadle/cli/flags.py.
 // 6. Add it to the list of formats in tests/native/compare.cpp, which compares instruction sets,
-//    and test its accuracy from Python.
+//    to FORMATS in tests/test_quantization.py, which tests accuracy, and to docs/quantization.md.
 #pragma once
 
 #include "formats/float8.h"

@@ -17,7 +17,8 @@ def measure_input_amax(
 ) -> dict[str, list[float]]:
     """Run the model on the CPU, and return the largest absolute input (amax) of each matrix.
 
-    The result maps a tensor's name to one value for each expert that the tensor holds.
+    The result maps a tensor's name to one value for each expert that the tensor holds. An expert
+    that no token reached takes the largest value in its layer. Transposed matrices are left out.
     """
     backend = CpuBackend()
     window_size = min(MAX_WINDOW_TOKENS, model.context_length)
@@ -44,6 +45,5 @@ def measure_input_amax(
                 num_experts = part.shape[0] if len(part.shape) > 2 else 1
                 tensor_amax = amax_by_name.setdefault(part.name, [0.0] * num_experts)
                 expert = part.first_row // part.shape[-2] if num_experts > 1 else 0
-                # An expert that the text never reached takes the largest value in its layer.
                 tensor_amax[expert] = max(tensor_amax[expert], amax or max(amax_by_expert))
     return amax_by_name

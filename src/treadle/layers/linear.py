@@ -11,7 +11,8 @@ class Linear:
     """A linear layer that fuses one or more of the checkpoint's modules, with an optional bias.
 
     `output_sizes` maps each module's name to its number of outputs, before sharding. `shard_ranges`
-    is as for `Scope.matrix`. A `gated` layer has two modules, and returns silu(first) * second.
+    is as for `Scope.declare_matrix`. A `gated` layer has two modules, and returns
+    silu(first) * second.
     """
 
     def __init__(

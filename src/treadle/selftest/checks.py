@@ -101,7 +101,8 @@ def _compare_backends(
 ) -> CheckResult:
     """Run a case on two backends, and return the relative error of the rows, in an unnamed result.
 
-    It is the worst row's error for one operation, and the median row's for a whole model.
+    For one operation it is the worst row's error. For a whole model it is the worst of the median
+    errors of the groups of rows that `_run_case` returns.
     """
     expected, _ = _run_case(reference, case)
     actual, seconds = _run_case(backend, case)

@@ -43,7 +43,7 @@ class ToolCallFormat:
 
 
 def _deepseek_tag(words: str) -> str:
-    """Return one of DeepSeek's tool tokens, which have full-width bars and U+2581 for spaces."""
+    """Return DeepSeek's token `<|tool WORDS|>`, with full-width bars and U+2581 for spaces."""
     return f"<\uff5ctool\u2581{words}\uff5c>".replace(" ", "\u2581")
 
 
