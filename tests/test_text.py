@@ -58,9 +58,10 @@ def test_detokenizing_token_by_token_restores_the_text(tokenizer, text):
 def test_every_token_is_spelt_as_transformers_spells_it(model):
     ours = Tokenizer.load(Repository(model).folder)
     theirs = transformers.AutoTokenizer.from_pretrained(model)
-    assert ours.size == len(theirs)
-    spelt = [ours.token_bytes(id).decode(errors="replace") for id in range(ours.size)]
-    assert spelt == theirs.backend_tokenizer.decode_batch([[id] for id in range(ours.size)], False)
+    assert ours.vocab_size == len(theirs)
+    ids = range(ours.vocab_size)
+    spelt = [ours.token_bytes(id).decode(errors="replace") for id in ids]
+    assert spelt == theirs.backend_tokenizer.decode_batch([[id] for id in ids], False)
 
 
 @given(

@@ -104,7 +104,7 @@ def test_a_calibrated_checkpoints_scales_are_the_default_where_fp8_is_native(tmp
     monkeypatch.setattr(Cpu, "multiplies_fp8", True)
     monkeypatch.setattr(Cpu, "fp8_max", 240)
     runner = LLM(target, **PADDED)._engine.runner
-    down = runner.backend._weights.matrices[runner._model.blocks[0].mlp.down]
+    down = runner.backend._weights.matrices[runner._model.layers[0].mlp.down]
     stored = load_file(next(target.glob("*.safetensors")))
     prefix = "model.layers.0.block_sparse_moe.output_linear."
     assert down.input_scales.flatten().equal(stored[prefix + "input_scale"])
