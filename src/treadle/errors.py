@@ -10,8 +10,9 @@ class LoadError(TreadleError):
 
 
 class RequestError(TreadleError, ValueError):
-    """A request is invalid. `field` names the part at fault."""
+    """A request is invalid. `field` names the part at fault, and `code` is OpenAI's, if any."""
 
-    def __init__(self, message: str, field: str | None = None) -> None:
+    def __init__(self, message: str, field: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.field = field
+        self.code = code

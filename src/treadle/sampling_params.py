@@ -36,18 +36,19 @@ _OPTIONAL_INTEGERS = {
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """Constrains an answer to JSON, a regular expression or a choice. Give exactly one field."""
+    """Constrains an answer to JSON, a regex, a choice or a grammar. Give exactly one field."""
 
     json: str | dict[str, Any] | bool | None = None  # a schema
     json_object: bool | None = None
     regex: str | None = None
     choice: list[str] | None = None
+    grammar: str | None = None  # in GBNF or Lark
 
     def __post_init__(self) -> None:
-        given = [self.json, self.json_object or None, self.regex, self.choice]
+        given = [self.json, self.json_object or None, self.regex, self.choice, self.grammar]
         if sum(value is not None for value in given) != 1:
-            problem = "structured_outputs must hold one of json, json_object, regex and choice."
-            raise RequestError(problem, "structured_outputs")
+            problem = "must hold one of json, json_object, regex, choice and grammar"
+            raise RequestError(f"structured_outputs {problem}.", "structured_outputs")
 
 
 @dataclass(kw_only=True)
@@ -114,7 +115,7 @@ class SamplingParams:
 
 def to_engine_params(params: SamplingParams) -> EngineSamplingParams:
     """Return the settings that the engine reads. The frontend and the detokenizer use the rest."""
-    names = (field.name for field in fields(EngineSamplingParams))
+    names = (field.name for field in fields(EngineSamplingParams) if hasattr(params, field.name))
     return EngineSamplingParams(**{name: getattr(params, name) for name in names})
 
 

@@ -55,6 +55,9 @@ class EngineSamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = field(default_factory=dict)
+    allowed_token_ids: tuple[int, ...] | None = None  # sorted, and never empty
+    # The last token of each is forbidden wherever the answer so far ends with those before it.
+    bad_words_token_ids: tuple[tuple[int, ...], ...] = ()
     min_tokens: int = 0
     logprobs: int | None = None
     prompt_logprobs: int | None = None
@@ -78,6 +81,8 @@ class Request:
     do_remote_decode: bool = False  # another instance will fetch the prompt's blocks
     export_from_block: int | None = None  # the first output carries the prompt's blocks from here
     kv_transfer_params: KVTransferParams | None = None  # where to fetch the prompt's blocks
+    priority: int = 0  # as in vLLM, a lower one is served first
+    group_id: int | None = None  # shared by all the choices of one API call; None is a group of one
 
     def num_transferable_blocks(self, block_size: int) -> int:
         """Return the number of full blocks before the prompt's last token.
