@@ -58,11 +58,21 @@ class GrammarCompiler:
                 return tokens
         return [self.byte_ids[byte] for byte in text if byte in self.byte_ids]
 
-    def compile(self, grammar: str, *, is_json: bool) -> "LLGuidanceMatcher":
+    def compile(
+        self,
+        grammar: str,
+        *,
+        is_json: bool,
+        cancelled: threading.Event | None = None,
+        trusted: bool = False,
+    ) -> "LLGuidanceMatcher":
         """Compile a grammar into a matcher, or raise RequestError. Releases the GIL meanwhile.
 
-        With `is_json`, the matcher also limits a number to MAX_DIGITS digits in a row.
+        With `is_json`, the matcher also limits a number to MAX_DIGITS digits in a row. Setting
+        `cancelled` abandons the work. A `trusted` grammar has already compiled in another process.
         """
+        if cancelled and cancelled.is_set():
+            raise RequestError("the request was cancelled")
         if len(grammar) > MAX_GRAMMAR_LENGTH:
             raise RequestError(f"it is longer than {MAX_GRAMMAR_LENGTH:,} characters")
         with ThreadPoolExecutor(1) as pool:
