@@ -72,6 +72,8 @@ def test_fastdeploys_line_for_gaudi_starts_a_server(tiny_copy):
             "M --default-chat-template-kwargs.enable_thinking=False",
             {"default_chat_template_kwargs": {"enable_thinking": False}},
         ),
+        ("M --disable-log-requests", {"log_requests": False}),
+        ("M --enable-log-requests --enable-log-outputs", {"log_request_text": True}),
         ("M --api-key -secret", {"api_key": ["-secret"]}),
         ("M --enable-auto-tool-choice --tool-call-parser hermes", {"tool_call_parser": "hermes"}),
     ],

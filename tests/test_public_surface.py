@@ -189,6 +189,12 @@ def parse(words):
     return json.loads(json.dumps({flag: values[name] for flag, name in flags.items()}))
 
 
+# The release ignored these whatever their values. test_launch_lines.py checks what they do now.
+NO_LONGER_IGNORED = """
+    --disable-log-requests --enable-log-outputs --no-enable-log-requests
+"""
+
+
 def test_launch_lines_of_other_engines():
     lines, defaults = read_json("launch_lines.json"), parse(["M"])
     for line, expected in lines["translated"].items():
@@ -198,7 +204,8 @@ def test_launch_lines_of_other_engines():
             parse(["M", flag, "x"])
     for kind, values in ("switches", []), ("one value", ["x"]), ("several values", ["x", "y"]):
         for flag in " ".join(lines["ignored"][kind]).split():
-            assert parse([flag, *values, "M"]) == defaults, flag
+            if flag not in NO_LONGER_IGNORED.split():
+                assert parse([flag, *values, "M"]) == defaults, flag
 
 
 def json_facts(prefix, value):

@@ -4,9 +4,11 @@ import logging
 import os
 import sys
 from importlib.metadata import version
+from typing import NoReturn
 
 import typer
 
+from treadle import logs
 from treadle.cli.bench import bench
 from treadle.cli.chat import chat
 from treadle.cli.convert import convert
@@ -18,6 +20,8 @@ from treadle.cli.ranktable import ranktable
 from treadle.cli.selftest import selftest
 from treadle.cli.serve import serve
 from treadle.errors import TreadleError
+
+log = logging.getLogger(__name__)
 
 app = typer.Typer(
     help="Serve large language models on the hardware you already have.",
@@ -43,17 +47,24 @@ def main() -> None:
     """Run the command in sys.argv. A TreadleError exits with its message and no traceback."""
     # Prompts are tokenized one at a time, and the cores belong to the kernels.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("treadle").setLevel(logging.INFO)
     args = sys.argv[1:]
     if args == ["--version"]:
         print("treadle", version("treadle"))
         return
+    logs.configure()
     if args and args[0].startswith("-") and args[0] != "--help":
         args.insert(0, "serve")  # the other engines' server modules and images take flags alone
     try:
         app(args, prog_name="treadle")
     except TreadleError as error:
-        sys.exit(f"Error: {error}")
+        _exit_with_error(str(error))
     except MemoryError:
-        sys.exit("Error: The system refused to provide more memory.")
+        _exit_with_error("The system refused to provide more memory.")
+
+
+def _exit_with_error(message: str) -> NoReturn:
+    """Exit with status 1 and a last line that says why, which is a record too in a JSON log."""
+    if logs.get_format() == logs.LogFormat.json:
+        log.error(message)
+        sys.exit(1)
+    sys.exit(f"Error: {message}")

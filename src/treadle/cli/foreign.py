@@ -44,6 +44,12 @@ ALIASES = {
     "-ac": "--attention-config",
     "--splitwise-role": "--kv-role",
     "-h": "--help",
+    "--enable-log-requests": "--log-requests",
+    "--no-enable-log-requests": "--no-log-requests",
+    "--disable-log-requests": "--no-log-requests",
+    "--no-disable-log-requests": "--log-requests",
+    "--enable-log-outputs": "--log-request-text",
+    "--no-enable-log-outputs": "--no-log-request-text",
     "--rope-scaling": "--hf-overrides.rope_scaling",
     "--rope-theta": "--hf-overrides.rope_theta",
 }

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from typer.core import TyperCommand, TyperOption
 
+from treadle import logs
 from treadle.checkpoint.files import read_text
 from treadle.cli import foreign
 from treadle.errors import TreadleError
@@ -55,6 +56,9 @@ def translate_args(args: list[str], options: Options) -> list[str]:
         already_set = {flag.name for flag in flags} | ({"--model"} if models else set())
         config_flags, _ = _parse_flags(list(_read_config_args(config.values)), options)
         flags = [flag for flag in config_flags if flag.name not in already_set] + flags
+    for flag in flags:  # now, because the translation itself logs
+        if flag.name == "--log-format" and flag.values and flag.values[0] in list(logs.LogFormat):
+            logs.set_format(flag.values[0])
     if len(models) > 1:
         raise TreadleError(f"Name one model, not {' and '.join(models)}.")
     model_names = {*models}.union(*(flag.values for flag in flags if flag.name == "--model"))

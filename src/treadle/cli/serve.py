@@ -19,6 +19,7 @@ from treadle.errors import TreadleError
 from treadle.frontend import Frontend
 from treadle.kv_transfer.options import KVTransferOptions
 from treadle.launch import load_engine_core
+from treadle.logs import LogFormat
 from treadle.server.options import ServerOptions
 
 log = logging.getLogger(__name__)
@@ -94,6 +95,15 @@ def serve(
     shutdown_timeout: Annotated[
         int, Option(min=0, help="Give requests this many seconds to finish after SIGTERM.")
     ] = 25,
+    log_format: Annotated[
+        LogFormat, Option(help="Write the log as text, or as JSON lines.")
+    ] = LogFormat.text,  # LaunchCommand obeys it, before anything is logged
+    log_requests: Annotated[
+        bool, Option(help="Log one line for each request.")
+    ] = DEFAULTS.log_requests,
+    log_request_text: Annotated[
+        bool, Option(help="Add each request's prompts and answers to its line.")
+    ] = DEFAULTS.log_request_text,
     prompt_cache_dir: Annotated[
         str | None, Option(help="Keep prompts' KV blocks in this folder, across restarts.")
     ] = None,
@@ -153,6 +163,8 @@ def serve(
 
     if not all(key.strip() for key in api_key or ()):
         raise typer.BadParameter("A key cannot be empty.", param_hint="--api-key")
+    if log_request_text and not log_requests:
+        raise TreadleError("Give --log-request-text or --no-log-requests, not both.")
     _check_certificate(ssl_certfile, ssl_keyfile)
     options = ServerOptions(
         api_keys=api_key or (),
@@ -163,6 +175,8 @@ def serve(
         max_num_queued_reqs=max_num_queued_reqs,
         max_num_queued_tokens=max_num_queued_tokens,
         step_timeout=step_timeout,
+        log_requests=log_requests,
+        log_request_text=log_request_text,
     )
     kv_options = KVTransferOptions(
         kv_role=kv_role and kv_role.value,

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from treadle import progress
+from treadle import logs, progress
 from treadle.errors import TreadleError
 from treadle.ipc.channel import Channel
 from treadle.ipc.messages import Failure
@@ -34,10 +34,11 @@ class ChildProcess:
     ) -> None:
         reserve_standard_fds()
         parent_socket, child_socket = socket.socketpair()
+        arguments = child_socket.fileno(), name, log_level, logs.get_format().value
         script = (
             f"from {__name__} import run_child; "
             f"from {main.__module__} import {main.__name__} as main; "
-            f"run_child(main, {child_socket.fileno()}, {name!r}, {log_level})"
+            f"run_child(main, *{arguments!r})"
         )
         with child_socket:
             self._process = subprocess.Popen(
@@ -73,7 +74,9 @@ def reserve_standard_fds() -> None:
     os.close(fd)
 
 
-def run_child(main: Callable[[Channel], None], socket_fd: int, name: str, log_level: int) -> None:
+def run_child(
+    main: Callable[[Channel], None], socket_fd: int, name: str, log_level: int, log_format: str
+) -> None:
     """Set up a new child's logging and signals, call `main`, and exit.
 
     It is the entry point of a ChildProcess. It also exits as soon as the parent has gone.
@@ -86,8 +89,8 @@ def run_child(main: Callable[[Channel], None], socket_fd: int, name: str, log_le
 
     threading.Thread(target=exit_with_parent, daemon=True).start()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager sends it to every process
-    logging.basicConfig(format=f"%(asctime)s %(levelname)s {name}: %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("treadle").setLevel(log_level)
+    logs.configure(log_level, name)
+    logs.set_format(log_format)
     progress.quiet = True
     run_and_report_failure(main, Channel(socket.socket(fileno=socket_fd)))
     os._exit(0)
@@ -99,6 +102,7 @@ def run_and_report_failure(main: Callable[[Channel], None], channel: Channel) ->
         main(channel)
     except Exception as error:
         is_expected = isinstance(error, TreadleError | ConnectionError)
+        if not is_expected:  # first, since the parent may kill this process once it hears
+            log.exception("It failed unexpectedly")
         with suppress(OSError):
             channel.send(Failure(str(error) if is_expected else repr(error)))
-            log.debug("It failed.", exc_info=not is_expected)
