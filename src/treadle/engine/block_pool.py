@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 
 def hash_salt(cache_salt: str) -> bytes:
@@ -37,6 +37,9 @@ class BlockPool:
     def num_free(self) -> int:
         return self.num_blocks - self._num_touched + len(self._empty) + len(self._evictable)
 
+    def is_cached(self, block_hash: bytes) -> bool:
+        return block_hash in self._block_by_hash
+
     def find_prefix(self, block_hashes: Iterable[bytes]) -> list[int]:
         """Return the cached blocks that have these hashes, up to the first miss."""
         blocks = []
@@ -49,6 +52,13 @@ class BlockPool:
     def num_evictable(self, cached_blocks: Iterable[int]) -> int:
         """Return how many of these blocks count as free now, and would not once acquired."""
         return sum(block in self._evictable for block in cached_blocks)
+
+    def num_unshared(self, blocks: Sequence[int], wanted: Container[int]) -> int:
+        """Return how many of a sequence's last blocks only it uses, and are not `wanted`."""
+        for count, block in enumerate(reversed(blocks)):
+            if self._ref_counts[block] > 1 or block in wanted:
+                return count
+        return len(blocks)
 
     def acquire(self, cached_blocks: Iterable[int]) -> None:
         """Add a reference to each of these cached blocks, which protects it from eviction."""

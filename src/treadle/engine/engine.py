@@ -153,6 +153,8 @@ class Engine:
         self._num_computed_tokens += num_computed - start
         if is_mid_prefill:
             return None
+        if is_first_output:
+            self.scheduler.end_turn(sequence)
 
         prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, []
         output = EngineOutput(

@@ -91,6 +91,11 @@ class Request:
         """
         return (len(self.prompt) - 1) // block_size
 
+    def shares_prompt_with(self, other: "Request") -> bool:
+        """Return whether the two are choices of one prompt, without comparing its tokens."""
+        is_same = self.prompt is other.prompt and self.images is other.images
+        return is_same and self.cache_salt == other.cache_salt
+
     def prompt_hash(self) -> bytes:
         """Return a hash of all that the prompt's KV blocks depend on: tokens, images and salt."""
         image_digests = b"".join(image.digest for image in self.images)

@@ -4,10 +4,10 @@ There are no phases. A sequence has tokens, some of them computed, and gets as m
 the step's budget allows. That one rule covers decoding, chunked prefill and cache hits.
 """
 
-from collections import OrderedDict
 from typing import NamedTuple
 
 from treadle.engine.block_pool import BlockPool, hash_block, hash_salt
+from treadle.engine.fair_queue import FairQueue, SequenceGroup
 from treadle.engine.images import images_in_range
 from treadle.engine.logprobs_cache import LogprobsCache
 from treadle.engine.messages import PrefixBlocks, Request
@@ -24,9 +24,10 @@ class ScheduledRequest(NamedTuple):
 
 
 class Scheduler:
-    """Admits requests in their order of arrival, and preempts the newest when blocks run out.
+    """Shares each step's tokens, and the KV blocks, among the sequences that have a slot.
 
-    Any one sequence must fit in the pool by itself. Then the oldest always makes progress.
+    A sequence waits for a slot in a FairQueue, and then for its turn at the budget. Only then does
+    it take blocks and count as running. Any one sequence must fit in the pool by itself.
     """
 
     def __init__(
@@ -40,44 +41,50 @@ class Scheduler:
         self.pool = BlockPool(num_blocks)
         self._logprobs_cache = LogprobsCache()
         self.block_size = block_size
-        self.max_num_seqs = max_num_seqs
         self.max_num_batched_tokens = max_num_batched_tokens
         self.enable_prefix_caching = enable_prefix_caching
-        # Both by request id, oldest first.
+        # Both by request id.
         self.running: dict[int, Sequence] = {}
-        self.waiting = OrderedDict[int, Sequence]()
+        self.waiting: dict[int, Sequence] = {}
         self.num_preemptions = 0
+        self._queue = FairQueue(min(max_num_seqs, max_num_batched_tokens))  # a token for each slot
+        self._ends: dict[Sequence, int] = {}  # how far the step that is being planned takes each
 
     def add(self, sequence: Sequence) -> None:
-        """Put a sequence at the end of the waiting queue."""
-        self.waiting[sequence.request.id] = sequence
+        """Queue a sequence. Choices of one prompt that are added in a row share its hashes."""
+        request, previous = sequence.request, next(reversed(self.waiting.values()), None)
+        if (
+            previous
+            and request.shares_prompt_with(previous.request)
+            and len(previous.block_hashes) <= len(request.prompt) // self.block_size
+        ):
+            sequence.block_hashes = previous.block_hashes
+        self.waiting[request.id] = sequence
+        self._queue.add(sequence)
 
     def remove(self, request_id: int) -> None:
         """Drop a waiting or running request, and free its blocks. An unknown id is ignored."""
-        self.waiting.pop(request_id, None)
-        if sequence := self.running.pop(request_id, None):
+        if sequence := self.waiting.pop(request_id, None) or self.running.pop(request_id, None):
+            self._queue.remove(sequence)
             self._free_blocks(sequence)
 
     def schedule(self, prefill_budget: int | None = None) -> list[ScheduledRequest]:
-        """Choose the tokens of the next step: running requests' first, then waiting ones'.
+        """Choose the tokens of the next step: one for each decoding request, and then prompts'.
 
         While any request is decoding, the prompts share `prefill_budget` tokens; but they get no
         fewer than the decoding requests do, or many slow answers would starve them.
         """
+        for sequence in self._queue.admit():
+            if sequence.is_running:
+                self._preempt(sequence)
         self._allocate_for_running()
-        scheduled: list[ScheduledRequest] = []
-        budget = self.max_num_batched_tokens
-        if prefill_budget and (num_decoding := sum(s.is_decoding for s in self.running.values())):
-            budget = min(budget, num_decoding + max(prefill_budget, num_decoding))
-        pending_hashes: set[bytes] = set()  # of the blocks that this step will complete
-        running = iter(list(self.running.values()))
-        while budget and (sequence := next(running, None) or self._admit(pending_hashes)):
-            start = sequence.num_computed
-            end = min(len(sequence.tokens), start + budget)
-            scheduled.append(ScheduledRequest(sequence, start, end))
-            budget -= end - start
-            pending_hashes.update(self._block_hashes(sequence, start, end))
-        return scheduled
+        ends = self._ends = {s: len(s.tokens) for s in self.running.values() if s.is_decoding}
+        budget = self.max_num_batched_tokens - len(ends)
+        if prefill_budget and ends:
+            budget = min(budget, max(prefill_budget, len(ends)))
+        if len(ends) < self._queue.num_admitted:
+            self._schedule_prompts(budget)
+        return [ScheduledRequest(seq, seq.num_computed, end) for seq, end in ends.items()]
 
     def add_draft(self, scheduled: ScheduledRequest, draft: list[int]) -> ScheduledRequest:
         """Return the request with as much of a draft as free blocks hold. It never preempts."""
@@ -102,6 +109,10 @@ class Scheduler:
             if len(sequence.prompt_logprobs) >= stop > first:
                 self._logprobs_cache.put(block_hash, sequence.prompt_logprobs[first:stop])
 
+    def end_turn(self, sequence: Sequence) -> None:
+        """Record that a sequence's prompt has been read, so the next turn is another call's."""
+        self._queue.end_turn(sequence)
+
     def prompt_block_hashes(self, request: Request) -> list[bytes]:
         """Return the hashes of the prompt's full blocks, excluding its last token. Thread-safe."""
         return self._block_hashes(Sequence(request), 0, len(request.prompt) - 1)
@@ -114,42 +125,145 @@ class Scheduler:
         return len(self.pool.find_prefix(block_hashes))
 
     def _allocate_for_running(self) -> None:
-        """Give running sequences the blocks for their new tokens, preempting the newest ones."""
-        for request_id, sequence in list(self.running.items()):
-            while request_id in self.running and self._num_missing_blocks(sequence):
+        """Give running sequences the blocks for their new tokens, preempting some if need be."""
+        for sequence in list(self.running.values()):
+            while sequence.is_running and self._num_missing_blocks(sequence):
                 if self.pool.num_free:
                     sequence.blocks.append(self.pool.allocate())
                 else:
-                    self._preempt_newest()
+                    self._preempt(next(self._queue.victims(_is_running)))
 
-    def _preempt_newest(self) -> None:
-        """Free the newest running sequence's blocks, and put it first in the waiting queue."""
-        request_id, sequence = self.running.popitem()
+    def _preempt(self, sequence: Sequence) -> None:
+        """Free a running sequence's blocks, and make it wait."""
         self._free_blocks(sequence)
-        self.waiting[request_id] = sequence
-        self.waiting.move_to_end(request_id, last=False)
+        self._ends.pop(sequence, None)
+        self.waiting[sequence.request.id] = self.running.pop(sequence.request.id)
         self.num_preemptions += 1
 
-    def _admit(self, pending_hashes: set[bytes]) -> Sequence | None:
-        """Start the oldest waiting sequence and return it, or return None if it must wait.
+    def _schedule_prompts(self, budget: int) -> None:
+        """Offer half of the budget to the prompt whose turn it is, and the rest shortest first.
 
-        It waits for room, and for any block of its prefix that this step is about to compute.
+        So short prompts pass long ones, none starves, and equal ones are read one after another.
         """
-        if not self.waiting or len(self.running) >= self.max_num_seqs:
+        oldest, *shortest_first = self._order_prompts()
+        pending_hashes: set[bytes] = set()  # of the blocks that this step will complete
+        without_room: set[SequenceGroup] = set()
+        stalled: Sequence | None = None  # the first without room whose group has nothing running
+        for sequence, limit in (oldest, -(-budget // 2)), *((s, budget) for s in shortest_first):
+            if not budget:
+                return
+            start = self._ends.get(sequence, sequence.num_computed)
+            if not sequence.is_running:
+                group = self._queue.group_of(sequence)
+                if group in without_room or (stalled and not self._may_pass(sequence, stalled)):
+                    continue
+                if self._awaits_prefix(sequence, pending_hashes):
+                    continue
+                if not self._start(sequence):
+                    without_room.add(group)
+                    if not stalled and not any(map(_is_running, group.admitted.values())):
+                        stalled = sequence
+                    continue
+                if stalled:
+                    stalled.num_passing_blocks += len(sequence.blocks) - sequence.num_found_blocks
+                start = sequence.num_computed
+            end = self._ends[sequence] = min(len(sequence.tokens), start + min(limit, budget))
+            budget -= end - start
+            first = 0 if sequence.imported_blocks else start
+            pending_hashes.update(self._block_hashes(sequence, first, end))
+
+    def _order_prompts(self) -> list[Sequence]:
+        """Return the admitted prompt whose turn it is, and then all of them, shortest first.
+
+        A prompt's length is what it has left to compute, together with the earlier ones of its
+        group. Priority comes before both turn and length.
+        """
+        prompts: list[tuple[int, int, int, Sequence]] = []
+        for group in self._queue.admitted_groups.values():
+            length, scored_prompt = 0, None
+            for sequence in group.admitted.values():
+                if sequence.needs_prompt_logprobs:
+                    scored_prompt = sequence.request.prompt
+                elif sequence.is_decoding or sequence.request.prompt is scored_prompt:
+                    continue  # a prompt's logprobs come before any output of its other choices
+                length += self._num_uncomputed_tokens(sequence)
+                prompts.append((group.priority, length, group.turn, sequence))
+        oldest = min(prompts, key=lambda prompt: (prompt[0], prompt[2]))
+        return [sequence for *_, sequence in (oldest, *sorted(prompts))]
+
+    def _num_uncomputed_tokens(self, sequence: Sequence) -> int:
+        """Return how many tokens a sequence has left to compute, or would have if it started."""
+        if sequence.is_running:
+            return len(sequence.tokens) - sequence.num_computed
+        self._first_uncached_hash(sequence)
+        num_blocks = sequence.num_found_blocks
+        if imported := sequence.imported_blocks:
+            num_blocks = max(num_blocks, imported.first_block + len(imported.data))
+        return len(sequence.tokens) - num_blocks * self.block_size
+
+    def _first_uncached_hash(self, sequence: Sequence) -> bytes | None:
+        """Return the hash of the first block that a waiting sequence could reuse if it were cached.
+
+        It corrects `num_found_blocks` and does not count again, so a step costs little for each.
+        """
+        if not self.enable_prefix_caching:
             return None
-        request_id, sequence = next(iter(self.waiting.items()))
-        if self._load_cached_logprobs(sequence) in pending_hashes:
-            return None  # one step later, that block's logprobs may be cached too
-        hashes = self._block_hashes(sequence, 0, sequence.first_logits_position)
-        cached = self.pool.find_prefix(hashes)
-        if len(cached) < len(hashes) and hashes[len(cached)] in pending_hashes:
-            return None  # one step later, that block will be in the cache
+        size, found = self.block_size, sequence.num_found_blocks
+        while found and not self.pool.is_cached(sequence.block_hashes[found - 1]):
+            found -= 1
+        sequence.num_found_blocks = found
+        for index in range(found, sequence.first_logits_position // size):
+            [block_hash] = self._block_hashes(sequence, index * size, (index + 1) * size)
+            if not self.pool.is_cached(block_hash):
+                return block_hash
+            sequence.num_found_blocks += 1
+        return None
+
+    def _may_pass(self, sequence: Sequence, stalled: Sequence) -> bool:
+        """Return whether a sequence may take blocks while another waits for room.
+
+        Those that pass it may take as many blocks in all as it needs, so it does not starve.
+        """
+        is_patient = stalled.num_passing_blocks < self._num_missing_blocks(stalled)
+        return is_patient and sequence.request.priority <= stalled.request.priority
+
+    def _awaits_prefix(self, sequence: Sequence, pending_hashes: set[bytes]) -> bool:
+        """Return whether this step computes the next block, or logprobs, of a waiting sequence.
+
+        One step later, it will find them in the cache.
+        """
+        return (
+            self._load_cached_logprobs(sequence) in pending_hashes
+            or self._first_uncached_hash(sequence) in pending_hashes
+        )
+
+    def _make_room(self, sequence: Sequence, num_blocks: int, cached: list[int]) -> bool:
+        """Preempt enough of larger groups to free this many blocks, none of them in `cached`.
+
+        If that would not be enough, preempt nothing and return False.
+        """
+        victims, kept = [], set(cached)
+        for victim in self._queue.victims(_is_running, self._queue.group_of(sequence)):
+            victims.append(victim)
+            num_blocks -= self.pool.num_unshared(victim.blocks, kept)
+            if num_blocks <= 0:
+                for victim in victims:
+                    self._preempt(victim)
+                return True
+        return False
+
+    def _start(self, sequence: Sequence) -> bool:
+        """Give a waiting sequence its blocks, cached or new. Return False if there is no room."""
+        cached = self.pool.find_prefix(
+            self._block_hashes(sequence, 0, sequence.first_logits_position)
+        )
         num_new = self._num_missing_blocks(sequence) - len(cached)
-        if num_new + self.pool.num_evictable(cached) > self.pool.num_free:
-            return None
+        shortfall = num_new + self.pool.num_evictable(cached) - self.pool.num_free
+        if shortfall > 0 and not self._make_room(sequence, shortfall, cached):
+            return False
         self.pool.acquire(cached)
         sequence.blocks = cached + [self.pool.allocate() for _ in range(num_new)]
-        sequence.num_computed = len(cached) * self.block_size
+        sequence.num_computed, sequence.num_passing_blocks = len(cached) * self.block_size, 0
         if imported := sequence.imported_blocks:
             uncached = imported.data[max(len(cached) - imported.first_block, 0) :]
             extends_prefix = imported.first_block <= len(cached) and len(uncached)
@@ -159,8 +273,8 @@ class Scheduler:
             sequence.num_computed += len(uncached) * self.block_size if extends_prefix else 0
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed
-        self.running[request_id] = self.waiting.pop(request_id)
-        return sequence
+        self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
+        return True
 
     def _load_cached_logprobs(self, sequence: Sequence) -> bytes | None:
         """Give a sequence that asks for prompt logprobs those that are cached.
@@ -191,9 +305,15 @@ class Scheduler:
             return []
         request, hashes, size = sequence.request, sequence.block_hashes, self.block_size
         for index in range(len(hashes), end // size):
+            if index == len(request.prompt) // size:  # the choices part here
+                hashes = sequence.block_hashes = hashes.copy()
             parent_hash = hashes[-1] if hashes else hash_salt(request.cache_salt)
             first, stop = index * size, (index + 1) * size
             images = images_in_range(request.images, first, stop)
             image_digests = b"".join(image.digest for image in images)
             hashes.append(hash_block(parent_hash, sequence.tokens[first:stop], image_digests))
         return hashes[start // size : end // size]
+
+
+def _is_running(sequence: Sequence) -> bool:
+    return sequence.is_running

@@ -1,5 +1,7 @@
 """Holds a request's state inside the engine."""
 
+from functools import cached_property
+
 from treadle.backends.base import TokenLogprobs
 from treadle.engine.messages import PrefixBlocks, Request
 from treadle.engine.sampling_state import SamplingState
@@ -8,20 +10,33 @@ from treadle.engine.sampling_state import SamplingState
 class Sequence:
     """Holds a request's tokens so far, and the KV blocks that they have been computed into.
 
-    Preemption resets `blocks` and `num_computed`, and keeps all the rest.
+    Preemption resets `blocks` and `num_computed`, and keeps all the rest. Whatever grows with the
+    prompt is built at its first use, so a choice costs little until it has a slot.
     """
 
     def __init__(self, request: Request, imported_blocks: PrefixBlocks | None = None) -> None:
         self.request = request
-        self.tokens = [*request.prompt, *request.resumed_tokens]
-        self.sampling_state = SamplingState(request)
         self.imported_blocks = imported_blocks  # until they have been written to the KV cache
         self.blocks: list[int] = []
         self.num_computed = 0
         self.num_cached_tokens: int | None = None  # found in the prefix cache at first admission
-        self.block_hashes: list[bytes] = []
+        self.block_hashes: list[bytes] = []  # shared by a prompt's choices, until they outgrow it
+        self.num_found_blocks = 0  # in the prefix cache, at the latest look-up while it waited
+        self.num_passing_blocks = 0  # that others have taken while it waited for room
         self.prompt_logprobs: list[TokenLogprobs] = []  # until the first output takes them
         self.first_scheduled_time = 0.0
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        return [*self.request.prompt, *self.request.resumed_tokens]
+
+    @cached_property
+    def sampling_state(self) -> SamplingState:
+        return SamplingState(self.request)
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.blocks)
 
     @property
     def num_generated(self) -> int:
@@ -38,8 +53,10 @@ class Sequence:
         return self.num_computed + 1 == len(self.tokens) > len(self.request.prompt)
 
     @property
+    def needs_prompt_logprobs(self) -> bool:
+        return self.request.params.prompt_logprobs is not None and not self.num_generated
+
+    @property
     def first_logits_position(self) -> int:
         """Return the first position whose logits are still needed. No cache hit can skip it."""
-        if self.request.params.prompt_logprobs is None or self.num_generated:
-            return len(self.tokens) - 1
-        return len(self.prompt_logprobs)
+        return len(self.prompt_logprobs) if self.needs_prompt_logprobs else len(self.tokens) - 1
