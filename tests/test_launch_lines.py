@@ -1,6 +1,7 @@
 """Checks that `treadle serve` accepts command lines that were written for other engines."""
 
 import json
+import os
 import re
 import shlex
 
@@ -10,9 +11,11 @@ from helpers import edit_json
 from serving import Server, launch
 
 from treadle import LLM, TreadleError
-from treadle.cli import app, foreign
+from treadle.cli import app, environment, foreign
+from treadle.cli.foreign import REFUSED
 
 SERVE = typer.main.get_command(app).commands["serve"]
+DEFAULTS = SERVE.make_context("serve", []).params
 FASTDEPLOY_LINE = """
     --port 0 --engine-worker-queue-port 8302 --metrics-port 0 --cache-queue-port 8303
     --max-model-len 16384 --max-num-seqs 128 --tensor-parallel-size 1 --load-choices default_v1
@@ -21,11 +24,17 @@ FASTDEPLOY_LINE = """
 """
 
 
+@pytest.fixture(autouse=True)
+def no_foreign_variables(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(environment.FOREIGN_PREFIXES) or name in environment.OBEYED:
+            monkeypatch.delenv(name)
+
+
 def parse_settings(line):
     """Parse the arguments of `treadle serve`, and return those that differ from the defaults."""
     parsed = SERVE.make_context("serve", shlex.split(line)).params
-    defaults = SERVE.make_context("serve", []).params
-    return {name: value for name, value in parsed.items() if value != defaults[name]}
+    return {name: value for name, value in parsed.items() if value != DEFAULTS[name]}
 
 
 def test_fastdeploys_line_for_gaudi_starts_a_server(tiny_copy):
@@ -63,7 +72,7 @@ def test_fastdeploys_line_for_gaudi_starts_a_server(tiny_copy):
         ("M --speculative-config.method mtp --speculative-model [ngram]", {"speculation": True}),
         ("M --enable-prefix-caching False", {"enable_prefix_caching": False}),
         ('M --allowed-origins \'["a", "b"]\'', {"allowed_origins": ["a", "b"]}),
-        ("--tokens-only M --lora-target-modules a b --tokenizer M", {}),
+        ("--enable-lora M --lora-target-modules a b --tokenizer M", {}),
         (
             """M --hf-overrides '{"a": 1}' --hf-overrides.b_c.d x --rope-scaling '{"e": 2}'""",
             {"hf_overrides": {"a": 1, "b_c": {"d": "x"}, "rope_scaling": {"e": 2}}},
@@ -74,6 +83,20 @@ def test_fastdeploys_line_for_gaudi_starts_a_server(tiny_copy):
         ),
         ("M --disable-log-requests", {"log_requests": False}),
         ("M --enable-log-requests --enable-log-outputs", {"log_request_text": True}),
+        (
+            "--served-model-name a b --api-key x y M",
+            {"served_model_name": ["a", "b"], "api_key": ["x", "y"]},
+        ),
+        ("--api-key x -- M", {"api_key": ["x"]}),
+        ("M --root-path '' --api-key -Okay", {"api_key": ["-Okay"]}),
+        ("M --kv-cache-memory-bytes 1G", {"kv_cache_memory_bytes": 2**30}),
+        ("M --kv-cache-memory=1.5g", {"kv_cache_memory_bytes": 1_500_000_000}),
+        ("M --device-memory-utilization 0.5", {"gpu_memory_utilization": 0.5}),
+        ("M --structured-outputs-config.reasoning_parser qwen3", {"reasoning_parser": "qwen3"}),
+        ("M --task generate --runner auto --convert none --logprobs-mode raw_logprobs", {}),
+        ("M --no-skip-tokenizer-init --tokens-only false --nnodes 1 --tool-parser-plugin ''", {}),
+        ("""M --limit-mm-per-prompt '{"image": 4, "video": 0}' --mm-processor-kwargs {}""", {}),
+        ("M --tokenizer-revision v2 --revision v2 --ssl-cert-reqs 0", {"revision": "v2"}),
         ("M --api-key -secret", {"api_key": ["-secret"]}),
         ("M --enable-auto-tool-choice --tool-call-parser hermes", {"tool_call_parser": "hermes"}),
     ],
@@ -111,6 +134,23 @@ def test_the_command_line_overrides_a_config_file(tmp_path):
         ("M --enable-prefix-caching=yes", "true or false"),
         ("M --trust-remote-code N", "one model"),
         ("M --tokenizer N", "not supported"),
+        ("M --tokenizer-revision main --revision v2", "--tokenizer-revision is not supported"),
+        ("M --logprobs-mode processed_logprobs", "--logprobs-mode=processed_logprobs is not"),
+        ("M --task embed", "--task=embed is not"),
+        ("M --runner pooling", "--runner=pooling is not"),
+        ("M --convert classify", "--convert=classify is not"),
+        ("M --no-tokens-only false", "--tokens-only=true is not"),
+        ("""M --limit-mm-per-prompt '{"image": 0}'""", "--limit-mm-per-prompt.image=0 is not"),
+        ("M --api-key ''", "--api-key needs a value"),
+        ("M --api-key a ' '", "--api-key needs a value"),
+        ("M --api-key []", "--api-key needs a value"),
+        ("M --api-key [null]", "Each item of --api-key"),
+        ("M --host ''", "--host needs a value"),  # which would listen on every address
+        ("M --served-model-name --api-key x", "--served-model-name needs a value"),
+        # llama.cpp's and FastDeploy's own flags
+        ("M --ctx-size 4096", "no flag --ctx-size"),
+        ("M --api-key-file keys", "no flag --api-key-file"),
+        ("M --early-stop-config {}", "no flag --early-stop-config"),
     ],
 )
 def test_a_bad_line_is_refused_with_its_reason(line, message):
@@ -118,9 +158,119 @@ def test_a_bad_line_is_refused_with_its_reason(line, message):
         parse_settings(line)
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("api-key:", "api-key on line 2 has no value"),
+        ("api-key: #secret", "api-key on line 2 has no value"),
+        ("hf-overrides:\n  rope_theta:", "rope_theta on line 3 has no value"),
+        ("# nothing", "must map the names"),
+        ("api-key: null", "api-key is null"),
+        ("ssl_certfile: ~", "ssl_certfile is null"),
+        ("api-key: ''", "--api-key needs a value"),
+        ("api-key: []", "--api-key needs a value"),
+        ("allowed-methods: []", "--allowed-methods needs a value"),
+        ("host: ' '", "--host needs a value"),
+        ("api-key:\n-", "an item of api-key has no value"),
+        ("api-key: [a, null]", "an item of api-key has no value"),
+        ("api-key: no", "api-key is no switch"),
+        ("api-key:\n  host: a", "api-key cannot be a mapping"),
+        ("trust-remote-code:\n  api-key: a", "trust-remote-code cannot be a mapping"),
+        ("host: [a, b]", "host takes one value"),
+        ("--api-key: a", "no dashes before it"),
+        ("api-key: a\napi-key: b", "api-key on line 3 is set twice"),
+        ("api-key: a\napi_key: b", "api_key is set twice"),
+        ("hf-overrides: {a: 1, a: 2}", "a on line 2 is set twice"),
+        ("config: other.yaml", "cannot name another file"),
+    ],
+)
+def test_a_config_file_with_a_missing_or_doubtful_value_is_refused(text, message, tmp_path):
+    (path := tmp_path / "config.yaml").write_text(f"# settings\n{text}\n")
+    with pytest.raises(TreadleError, match=re.escape(message)):
+        parse_settings(f"M --config {path}")
+
+
+@pytest.mark.parametrize("name", environment.API_KEY_VARIABLES)
+def test_a_key_variable_closes_the_server_and_may_not_be_empty(name, monkeypatch):
+    has_commas = name in ("LLAMA_API_KEY", "FD_API_KEY")
+    monkeypatch.setenv(name, "a, b" if has_commas else "a b")
+    assert parse_settings("")["api_key"] == ["a", "b"]
+    for blank in ("", " ", "," * has_commas):
+        monkeypatch.setenv(name, blank)
+        assert parse_settings("--api-key c")["api_key"] == ["c"]
+        with pytest.raises(TreadleError, match=f"{name} is empty"):
+            parse_settings("")
+
+
+def test_every_rule_refuses_its_flag_or_variable_by_name(monkeypatch):
+    own_flags = {name for option in SERVE.params for name in option.opts}
+    for name, rule in REFUSED.items():
+        assert (rule.own_flag or "--model").partition(".")[0] in own_flags
+        with monkeypatch.context() as patch:
+            if name.startswith("--"):
+                line = name if name in foreign.SWITCHES else f"{name} x"
+            else:
+                line = ""
+                patch.setenv(name, "x")
+            message = f"^{name}(=\\w+)? is not supported, .* {rule.consequence}"
+            with pytest.raises(TreadleError, match=message):
+                parse_settings(line)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "line"),
+    [
+        ("LLAMA_ARG_CTX_SIZE", "0", "M"),
+        ("LLAMA_ARG_EMBEDDINGS", "False", "M"),
+        ("LLAMA_ARG_HOST", "0.0.0.0", "M --host 127.0.0.1"),
+        ("LLAMA_ARG_TOP_K", "4", "M --override-generation-config.top_k 5"),
+        ("LLAMA_ARG_N_GPU_LAYERS", "99", "M"),
+        ("VLLM_USE_MODELSCOPE", "True", "."),
+        ("VLLM_NOBODY_KNOWS", "1", "M"),
+    ],
+)
+def test_a_variable_that_changes_nothing_gets_a_warning(name, value, line, monkeypatch, caplog):
+    expected = parse_settings(line)
+    monkeypatch.setenv(name, value)
+    assert parse_settings(line) == expected
+    assert caplog.text.count(name) == 1
+
+
+@pytest.mark.parametrize(("policy", "num_warnings"), [("priority", 0), ("fcfs", 1)])
+def test_asking_for_what_treadle_always_does_gets_no_warning(policy, num_warnings, caplog):
+    parse_settings(f"M --scheduling-policy {policy} --enable-request-id-headers")
+    assert caplog.text.count("is ignored") == num_warnings
+
+
+@pytest.mark.parametrize(
+    ("gib", "options", "size"),
+    [
+        ("1", {}, "1.0 GiB"),
+        ("1", {"kv_cache_memory_bytes": 3 << 20}, "3.0 MiB"),
+        ("0", {"kv_cache_memory_bytes": 2**30}, "1.0 GiB"),
+    ],
+)
+def test_the_kv_cache_has_the_size_in_bytes_that_is_asked_for(
+    gib, options, size, tiny, monkeypatch, caplog
+):
+    caplog.set_level("INFO", "treadle")
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", gib)
+    LLM(tiny, **options)
+    assert re.search(r"KV cache: .* blocks, (.*) when full", caplog.text)[1] == size
+
+
+@pytest.mark.parametrize(
+    ("gib", "message"), [("1G", "number of GiB"), ("99999", "blocks fit"), ("0.000001", "one KV")]
+)
+def test_a_kv_cache_size_that_cannot_be_had_is_refused_by_name(gib, message, tiny, monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", gib)
+    with pytest.raises(TreadleError, match=f"VLLM_CPU_KVCACHE_SPACE.*{message}"):
+        LLM(tiny)
+
+
 def test_no_flag_of_treadles_is_listed_as_ignored_or_refused():
     treadle_flags = {name for option in SERVE.params for name in option.opts}
-    assert not treadle_flags & (foreign.IGNORED | set(foreign.REFUSED))
+    assert not treadle_flags & (foreign.FLAGS)
 
 
 def test_options_override_the_checkpoints_configs(tiny_copy):

@@ -191,7 +191,19 @@ def parse(words):
 
 # The release ignored these whatever their values. test_launch_lines.py checks what they do now.
 NO_LONGER_IGNORED = """
-    --disable-log-requests --enable-log-outputs --no-enable-log-requests
+    --chat-template-content-format --data-parallel-external-lb --data-parallel-hybrid-lb
+    --data-parallel-multi-port-external-lb --data-parallel-rank --data-parallel-size-local
+    --data-parallel-start-rank --default-mm-loras --device-ids --device-memory-utilization
+    --diffusion-config --disable-fastapi-docs --disable-log-requests --disable-sliding-window
+    --dynamic-load-weight --enable-force-include-usage --enable-log-outputs
+    --enable-per-request-metrics --enable-return-routed-experts --enable-ssl-refresh
+    --io-processor-plugin --kv-cache-dtype-skip-layers --kv-cache-memory-bytes --language-model-only
+    --mm-encoder-only --mm-processor-kwargs --model-class-overrides --nnodes
+    --no-enable-log-requests --node-rank --per-request-spec-decode-metrics --pooler-config
+    --quantization-config --reasoning-config --reasoning-effort-map --reasoning-parser-plugin
+    --response-role --return-sampling-mask --return-tokens-as-token-ids --skip-tokenizer-init
+    --ssl-ciphers --tokenizer-mode --tokenizer-revision --tokens-only --tool-parser-plugin
+    --tool-server --tool-strict-level
 """
 
 

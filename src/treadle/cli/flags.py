@@ -46,6 +46,9 @@ HELP = {
     "num_gpu_blocks_override": (
         "The number of KV blocks. Default: those that fill half of the memory left by the weights."
     ),
+    "kv_cache_memory_bytes": (
+        "The KV cache's size on each rank, unless --num-gpu-blocks-override sets it."
+    ),
     "enable_prefix_caching": "Reuse the KV blocks of prompts that start alike.",
     "speculation": "Draft tokens, and check several in a step. Default: on, except with PyTorch.",
     "speculative_model": "The draft model: a smaller model with the same tokenizer.",

@@ -1,35 +1,65 @@
-"""Lists the flags of vLLM and FastDeploy that Treadle ignores, refuses or translates."""
+"""Lists the flags and variables of other engines that Treadle ignores, refuses or translates."""
 
 import re
+from collections.abc import Mapping
 from importlib import resources
+from pathlib import Path
+from typing import NamedTuple
+
+from treadle.errors import TreadleError
+
+DOWNLOADS = "download the model from Hugging Face"  # a heading in foreign_flags.txt
 
 
-def _read_ignored_flags() -> list[set[str]]:
-    """Return the flags in each section of foreign_flags.txt, which starts with a [heading]."""
+class Rule(NamedTuple):
+    """Says which values of another engine's flag or variable it would be wrong to ignore."""
+
+    consequence: str  # of ignoring one
+    name: str
+    harmless_values: str  # a regex, or - for none
+    own_flag: str | None = None  # Treadle's flag for the same job
+
+    def check(self, value: str, settings: Mapping[str, str]) -> None:
+        """Raise TreadleError unless this value changes nothing beside the line's `settings`."""
+        if (
+            (self.harmless_values != "-" and re.fullmatch(self.harmless_values, value, re.I))
+            or value in ("", settings.get(self.own_flag or ""))
+            or (self.consequence == DOWNLOADS and _is_folder(settings.get("--model")))
+        ):
+            return
+        # A value is shown only where it is one of a few words, since others may be secrets.
+        subject = self.name if self.harmless_values == "-" else f"{self.name}={value}"
+        hint = f" Treadle takes this from {self.own_flag}." if self.own_flag else ""
+        raise TreadleError(
+            f"{subject} is not supported, and to ignore it would {self.consequence}.{hint}"
+        )
+
+
+def _is_folder(model: str | None) -> bool:
+    """Return whether a model is named by its folder."""
+    return bool(model and Path(model).expanduser().is_dir())
+
+
+def _read_sections() -> dict[str, list[list[str]]]:
+    """Return the words of each line in foreign_flags.txt, by the [heading] above them."""
     text = resources.files(__package__).joinpath("foreign_flags.txt").read_text()
-    return [{f"--{name}" for name in section.split()[1:]} for section in text.split("\n\n")]
+    _, *parts = re.split(r"^\[(.*)\]$", re.sub(r"^#.*", "", text, flags=re.M), flags=re.M)
+    return {
+        heading: [line.split() for line in body.strip().splitlines()]
+        for heading, body in zip(parts[::2], parts[1::2], strict=True)
+    }
 
 
-# The ignored flags are grouped by what follows them: no value, one value, or several.
-IGNORED_SWITCHES, _IGNORED_SINGLE_VALUES, IGNORED_LISTS = _read_ignored_flags()
-IGNORED_SWITCHES |= {name.replace("--", "--no-") for name in IGNORED_SWITCHES}
-IGNORED = IGNORED_SWITCHES | _IGNORED_SINGLE_VALUES | IGNORED_LISTS
-# Each refused flag maps to what ignoring it would do, for the error message.
-REFUSED = {
-    **dict.fromkeys(
-        (
-            "--lora-modules",
-            "--logits-processors",
-            "--masked-token-ids",
-            "--hf-config-path",
-            "--watermark-config",
-        ),
-        "change the answers",
-    ),
-    **dict.fromkeys(
-        ("--middleware", "--ssl-cert-reqs", "--uds"), "change who can reach the server"
-    ),
-}
+_sections = _read_sections()
+# The flags that Treadle lacks are grouped by what follows them: no value, one value, or several.
+SWITCHES, _SINGLE_VALUES, LISTS = (
+    {f"--{name}" for line in _sections.pop(heading) for name in line}
+    for heading in ("switches", "values", "lists")
+)
+SWITCHES |= {name.replace("--", "--no-") for name in SWITCHES}
+FLAGS = SWITCHES | _SINGLE_VALUES | LISTS
+ALWAYS = {row[0]: row[1] for row in _sections.pop("always")}
+REFUSED = {row[0]: Rule(heading, *row) for heading, rows in _sections.items() for row in rows}
 # Each alias maps to its long flag. Text after a dot is a key in that flag's JSON value.
 ALIASES = {
     "-q": "--quantization",
@@ -50,6 +80,9 @@ ALIASES = {
     "--no-disable-log-requests": "--log-requests",
     "--enable-log-outputs": "--log-request-text",
     "--no-enable-log-outputs": "--no-log-request-text",
+    "--device-memory-utilization": "--gpu-memory-utilization",
+    "--kv-cache-memory": "--kv-cache-memory-bytes",
+    "--structured-outputs-config.reasoning_parser": "--reasoning-parser",
     "--rope-scaling": "--hf-overrides.rope_scaling",
     "--rope-theta": "--hf-overrides.rope_theta",
 }
@@ -76,16 +109,18 @@ _TRANSLATED_VALUES: dict[str, dict[str, str | None]] = {
     "--speculative-model": {"[ngram]": None, "ngram": None},
     "--block-size": {"1": "16", "8": "16"},
 }
-_SIZE_SUFFIXES = {"k": 1e3, "K": 2**10, "m": 1e6, "M": 2**20}
+_SIZE_SUFFIXES = dict(
+    zip("kmgtKMGT", (1e3, 1e6, 1e9, 1e12, 2**10, 2**20, 2**30, 2**40), strict=True)
+)
 
 
 def translate_value(flag_name: str, value: str) -> str | None:
     """Return Treadle's equivalent of a flag's value, or None if the flag should be left out.
 
-    A size such as 32K is expanded for the --max-* flags. Any other value is returned unchanged.
+    A size such as 32K is expanded for the --max-* and --*-bytes flags.
     """
-    size = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", value)
-    if size and flag_name.startswith("--max-"):
+    size = re.fullmatch(r"(\d{1,20}(?:\.\d+)?)([kKmMgGtT])", value)
+    if size and (flag_name.startswith("--max-") or flag_name.endswith("-bytes")):
         number, suffix = size.groups()
         return str(int(float(number) * _SIZE_SUFFIXES[suffix]))
     return _TRANSLATED_VALUES.get(flag_name, {}).get(value, value)

@@ -5,21 +5,23 @@ import json
 import logging
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from typer.core import TyperCommand, TyperOption
 
 from treadle import logs
-from treadle.checkpoint.files import read_text
-from treadle.cli import foreign
+from treadle.cli import environment, foreign
 from treadle.errors import TreadleError
 
 log = logging.getLogger(__name__)
 
 Options = Mapping[str, TyperOption]  # the command's options, under each of their spellings
+Settings = Mapping[str, str]  # all of a line's values as text, by flag: see `_flag_settings`
 
 BOOLEANS = {"1": True, "true": True, "0": False, "false": False}
+EXPANDED_FLAGS = "--config", "--kv-transfer-config", "--speculative-config"  # into Treadle's
+MAY_BE_EMPTY = "--root-path", "--reasoning-parser", "--tool-call-parser"  # as their defaults are
+NEVER_NULL = "--api-key", "--ssl-certfile", "--ssl-keyfile"  # their defaults leave a server open
 
 
 class Flag(NamedTuple):
@@ -47,26 +49,29 @@ class LaunchCommand(TyperCommand):
 def translate_args(args: list[str], options: Options) -> list[str]:
     """Return the same command line in Treadle's flags, each with at most one value.
 
-    A --config file supplies the flags that the line itself lacks. Raises TreadleError for a flag
-    that is unknown, refused or malformed.
+    A --config file supplies the flags that the line itself lacks, and then the environment does.
+    Raises TreadleError for a flag or variable that is unknown, refused or malformed.
     """
     flags, models = _parse_flags(args, options)
+    if any(flag.name == "--help" for flag in flags):
+        return ["--help"]
     for config in [flag for flag in flags if flag.name == "--config"]:
         flags.remove(config)
         already_set = {flag.name for flag in flags} | ({"--model"} if models else set())
-        config_flags, _ = _parse_flags(list(_read_config_args(config.values)), options)
+        config_flags = _read_config_flags(config.values, options)
         flags = [flag for flag in config_flags if flag.name not in already_set] + flags
-    for flag in flags:  # now, because the translation itself logs
-        if flag.name == "--log-format" and flag.values and flag.values[0] in list(logs.LogFormat):
-            logs.set_format(flag.values[0])
     if len(models) > 1:
         raise TreadleError(f"Name one model, not {' and '.join(models)}.")
-    model_names = {*models}.union(*(flag.values for flag in flags if flag.name == "--model"))
-    if any(flag.name == "--tokenizer" and set(flag.values) - model_names for flag in flags):
-        raise TreadleError("--tokenizer is not supported: put its files in the model's folder.")
-    translated = [
-        arg for flag in _merge_dotted_flags(flags) for arg in _translate_flag(flag, options)
-    ]
+    flags = _merge_dotted_flags(flags)
+    settings = {"--revision": "main"} | ({"--model": models[0]} if models else {})
+    for flag in flags:
+        settings |= _flag_settings(flag)
+    if settings.get("--log-format") in list(logs.LogFormat):  # now, since the translation logs
+        logs.set_format(settings["--log-format"])
+    environment.check_variables(settings)
+    translated = [arg for flag in flags for arg in _translate_flag(flag, options, settings)]
+    if "--api-key" not in settings:
+        translated += [f"--api-key={key}" for key in environment.read_api_keys()]
     return [*translated, "--", *models]
 
 
@@ -74,17 +79,20 @@ def _parse_flags(args: list[str], options: Options) -> tuple[list[Flag], list[st
     """Split a command line into its flags, each with its values, and its positional arguments."""
     flags: list[Flag] = []
     positionals: list[str] = []
-    for arg in args:
-        if re.match(r"--?[A-Za-z]", arg) and not (flags and _needs_value(flags[-1], options)):
+    for index, arg in enumerate(args):
+        if arg == "--":
+            positionals += args[index + 1 :]
+            break
+        if _is_flag(arg, flags[-1] if flags else None, options):
             flags.append(_parse_flag(arg))
         elif flags and _accepts_value(flags[-1], arg, options):
             flags[-1].values.append(arg)
-        elif arg != "--":
+        else:
             positionals.append(arg)
     if not positionals and all(flag.name not in ("--model", "--config") for flag in flags):
         # The model's name may have come after a flag that takes any number of values.
-        last_values = [flag.values.pop() for flag in flags if len(flag.values) > 1]
-        positionals = last_values[-1:]
+        lists = [flag.values for flag in flags if len(flag.values) > 1]
+        positionals = [lists[-1].pop()] if lists else []
     return flags, positionals
 
 
@@ -100,19 +108,28 @@ def _parse_flag(arg: str) -> Flag:
     return Flag(name, values, tuple(keys))
 
 
-def _needs_value(flag: Flag, options: Options) -> bool:
-    """Return whether a flag of Treadle's still lacks its value, which may start with a dash."""
-    option = options.get(flag.name)
-    return bool(option and not option.is_flag and not flag.values)
+def _is_flag(arg: str, previous: Flag | None, options: Options) -> bool:
+    """Return whether an argument is a flag, and not a value that starts with a dash.
+
+    A known flag is never a value: an unset shell variable before it must not swallow --api-key.
+    """
+    if not re.match(r"--?[A-Za-z]", arg):
+        return False
+    option = options.get(previous.name) if previous and not previous.values else None
+    if not option or option.is_flag:
+        return True
+    name = _parse_flag(arg).name
+    is_long = arg.startswith("--") or arg.partition("=")[0] in foreign.ALIASES
+    return is_long and (name in options or name in foreign.FLAGS or name in EXPANDED_FLAGS)
 
 
 def _accepts_value(flag: Flag, arg: str, options: Options) -> bool:
     """Return whether the next argument is a value of this flag. A switch takes only a boolean."""
     option = options.get(flag.name)
-    is_switch = option.is_flag if option else flag.name in foreign.IGNORED_SWITCHES
+    is_switch = option.is_flag if option else flag.name in foreign.SWITCHES
     if is_switch:
         return not flag.values and arg.lower() in BOOLEANS
-    is_list = option.multiple if option else flag.name in foreign.IGNORED_LISTS
+    is_list = option.multiple if option else flag.name in foreign.LISTS
     return not flag.values or is_list
 
 
@@ -144,7 +161,7 @@ def _parse_json_or_text(text: str) -> Any:
         return text
 
 
-def _translate_flag(flag: Flag, options: Options) -> Iterator[str]:
+def _translate_flag(flag: Flag, options: Options, settings: Settings) -> Iterator[str]:
     """Yield the arguments that mean the same to Treadle as this flag. An ignored flag has none."""
     name, values, _ = flag
     option = options.get(name)
@@ -158,22 +175,23 @@ def _translate_flag(flag: Flag, options: Options) -> Iterator[str]:
         if not isinstance(role, str):
             raise TreadleError(f"{name} must be a JSON object with a kv_role.")
         log.info("Of %s, only kv_role has a meaning in Treadle", name)
-        yield from _translate_flag(Flag("--kv-role", [role]), options)
+        yield from _translate_flag(Flag("--kv-role", [role]), options, settings)
     elif name == "--speculative-config":
         for expanded in _expand_speculative_config(_parse_json_or_text("".join(values))):
-            yield from _translate_flag(expanded, options)
+            yield from _translate_flag(expanded, options, settings)
     elif not option:
-        _ignore_or_refuse(flag, options)
+        yield from _translate_foreign_flag(flag, options, settings)
     elif option.is_flag:
         enabled = BOOLEANS.get(values[0].lower()) if values else True
         if enabled is None:
             raise TreadleError(f"{name} takes true or false, not {values[0]!r}.")
         opposite_names = option.secondary_opts if name in option.opts else option.opts
         yield from [name] if enabled else opposite_names[:1]
-    elif not values:
-        raise TreadleError(f"{name} needs a value.")
     else:
-        for value in _expand_json_list(values) if option.multiple else values:
+        values = _expand_json_list(name, values) if option.multiple else values
+        if not values or not (all(map(str.strip, values)) or name in MAY_BE_EMPTY):
+            raise TreadleError(f"{name} needs a value, and not an empty one.")
+        for value in values:
             translated = foreign.translate_value(name, value)
             if translated != value:
                 log.info("%s %s is taken as %s", name, value, translated or "the default")
@@ -198,48 +216,87 @@ def _expand_speculative_config(config: Any) -> Iterator[Flag]:
     yield Flag("--speculation", [])
 
 
-def _expand_json_list(values: list[str]) -> list[str]:
+def _expand_json_list(name: str, values: list[str]) -> list[str]:
     """Return the items if the only value is a JSON list, as vLLM allows, or else the values."""
     parsed = _parse_json_or_text(values[0]) if len(values) == 1 else None
-    return list(map(str, parsed)) if isinstance(parsed, list) else values
+    if not isinstance(parsed, list):
+        return values
+    if any(isinstance(item, list | dict | None) for item in parsed):
+        raise TreadleError(f"Each item of {name} must be a text.")
+    return list(map(str, parsed))
 
 
-def _ignore_or_refuse(flag: Flag, options: Options) -> None:
-    """Warn that a flag which Treadle lacks is ignored, or raise if it is refused or unknown."""
-    name = flag.name
-    if name in foreign.REFUSED:
-        raise TreadleError(
-            f"{name} is not supported, and to ignore it would {foreign.REFUSED[name]}."
-        )
-    if name not in foreign.IGNORED:
-        matches = difflib.get_close_matches(name, [*options, *foreign.IGNORED, "--config"], 1)
+def _flag_settings(flag: Flag) -> dict[str, str]:
+    """Return a flag's value as text, and that of each key of a JSON value under --name.key.
+
+    A flag with no value is "true", and so is another engine's switch unless it is turned off.
+    """
+    name, text = flag.name, " ".join(flag.values) if flag.values else "true"
+    if name in foreign.SWITCHES:
+        is_on = BOOLEANS.get(text.lower(), True) != name.startswith("--no-")
+        return {name.replace("--no-", "--"): json.dumps(is_on)}
+    parsed = _parse_json_or_text(text)
+    members = parsed.items() if isinstance(parsed, dict) else ()
+    return {name: text} | {
+        f"{name}.{key}": value if isinstance(value, str) else json.dumps(value)
+        for key, value in members
+    }
+
+
+def _translate_foreign_flag(flag: Flag, options: Options, settings: Settings) -> Iterator[str]:
+    """Refuse a flag that Treadle lacks, or warn that it is ignored, as foreign_flags.txt says.
+
+    It yields arguments only for those keys of a JSON value that Treadle has a flag for.
+    """
+    if flag.name not in foreign.FLAGS:
+        known = [*options, *foreign.FLAGS, *EXPANDED_FLAGS]
+        matches = difflib.get_close_matches(flag.name, known, 1)
         hint = f"Did you mean {matches[0]}?" if matches else "--help lists the flags."
-        raise TreadleError(f"There is no flag {name}. {hint}")
-    log.warning("%s has no meaning in Treadle, and is ignored", name)
+        raise TreadleError(f"There is no flag {flag.name}. {hint}")
+    is_ignored = True
+    for name, value in _flag_settings(flag).items():
+        if own_flag := foreign.ALIASES.get(name):
+            log.info("Of %s, only %s has a meaning in Treadle", *name.split("."))
+            yield from _translate_flag(Flag(own_flag, [value]), options, settings)
+        elif rule := foreign.REFUSED.get(name):
+            rule.check(value, settings)
+        is_ignored &= not own_flag and foreign.ALWAYS.get(name) != value
+    if is_ignored:
+        log.warning("%s has no meaning in Treadle, and is ignored", flag.name)
 
 
-def _read_config_args(paths: list[str]) -> Iterator[str]:
-    """Yield a --name=value argument for each setting in the YAML file at `paths[0]`."""
-    import yaml
+def _read_config_flags(paths: list[str], options: Options) -> list[Flag]:
+    """Return a flag for each setting in the YAML file at `paths[0]`. A null leaves it out."""
+    from treadle.cli.config_file import read_config
 
     if not paths:
         raise TreadleError("--config needs a value.")
-    try:
-        source = read_text(Path(paths[0]).expanduser())
-        settings = yaml.safe_load(source) or {}
-        raw_settings = yaml.load(source, yaml.BaseLoader)  # with every scalar as a string
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise TreadleError(
-            f"{paths[0]} is not valid YAML: {' '.join(str(error).split())}"
-        ) from None
-    if not isinstance(settings, dict):
-        raise TreadleError(f"{paths[0]} must map the names of flags to their values.")
-    for name, value in settings.items():
-        if isinstance(value, dict):
-            yield f"--{name}={json.dumps(value, default=str)}"
-        elif isinstance(value, bool | str):
-            yield f"--{name}={value}"
-        elif value is not None:
-            # Keep numbers as written: YAML reads the API key 0123 as 83, and the tag 3.10 as 3.1.
-            text = raw_settings.get(name, value)
-            yield f"--{name}={json.dumps(text, default=str) if isinstance(text, list) else text}"
+    flags: dict[tuple[str, ...], Flag] = {}
+    for key, value in read_config(paths[0]).items():
+        flag = _parse_flag(f"--{key}")
+        if problem := _find_config_problem(flag, value, options):
+            raise TreadleError(f"In {paths[0]}, {key} {problem}.")
+        if (flag.name, *flag.keys) in flags:
+            raise TreadleError(f"In {paths[0]}, {key} is set twice.")
+        if value is not None:
+            text = json.dumps(value, default=str) if isinstance(value, list | dict) else str(value)
+            flags[flag.name, *flag.keys] = flag._replace(values=[text])
+    return list(flags.values())
+
+
+def _find_config_problem(flag: Flag, value: Any, options: Options) -> str | None:
+    """Return what is wrong with one setting of a config file, if anything."""
+    option = None if flag.keys else options.get(flag.name)
+    if flag.values or not re.match("--[A-Za-z]", flag.name):
+        return "must be a flag's name, with no dashes before it and a colon after it"
+    if flag.name == "--config":
+        return "cannot name another file"
+    if value is None and flag.name in NEVER_NULL:
+        return "is null. Give it a value, or remove it"
+    if isinstance(value, bool) and option and not option.is_flag:
+        return "is no switch. If its value is that word, put it in quotes"
+    if isinstance(value, dict) and (flag.name in foreign.SWITCHES or (option and option.multiple)):
+        return "cannot be a mapping. Check the indentation below it"
+    if isinstance(value, list) and option and not option.multiple:
+        return "takes one value, not a list"
+    return None

@@ -10,7 +10,6 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
 from typer import Option
 
 from treadle.cli.flags import ModelFlags, with_model_flags
@@ -63,10 +62,7 @@ def serve(
     ] = None,
     api_key: Annotated[
         StringList,
-        Option(
-            envvar=["TREADLE_API_KEY", "VLLM_API_KEY"],
-            help="Require one of these keys as a bearer token.",
-        ),
+        Option(help="Require one of these keys as a bearer token. Default: TREADLE_API_KEY."),
     ] = None,
     allowed_origins: Annotated[StringList, Option(help="Turn CORS on, for these origins.")] = None,
     allowed_methods: Annotated[
@@ -161,8 +157,6 @@ def serve(
     from treadle.server.app import create_app
     from treadle.server.listener import Server, listen, raise_open_file_limit
 
-    if not all(key.strip() for key in api_key or ()):
-        raise typer.BadParameter("A key cannot be empty.", param_hint="--api-key")
     if log_request_text and not log_requests:
         raise TreadleError("Give --log-request-text or --no-log-requests, not both.")
     _check_certificate(ssl_certfile, ssl_keyfile)

@@ -55,6 +55,7 @@ class EngineOptions:
     prefill_chunk_ms: int = 400
     block_size: int = 16
     num_gpu_blocks_override: int | None = None
+    kv_cache_memory_bytes: int | None = None
     enable_prefix_caching: bool = True
     speculation: bool | None = None
     speculative_model: str | None = None
@@ -93,6 +94,7 @@ class EngineOptions:
         optional_maxima = {
             "max_model_len": 2**30,
             "num_gpu_blocks_override": 2**30,
+            "kv_cache_memory_bytes": 2**50,
             "threads": MAX_THREADS,
         }
         required_maxima = {

@@ -1,5 +1,8 @@
 """Checks that a model fits in memory, and sizes its KV cache."""
 
+import os
+import re
+
 from treadle.backends.base import Backend, weight_bytes
 from treadle.backends.weights import TensorSource
 from treadle.engine.options import EngineOptions
@@ -37,11 +40,14 @@ def plan_kv_cache(
         )
 
     blocks_per_sequence = -(-max_len // block_size)
-    if num_blocks := options.num_gpu_blocks_override:
+    if requested := _requested_blocks(options, block_bytes, backend.on_host):
+        num_blocks, setting = requested
+        if num_blocks < 1:
+            raise LoadError(f"{setting} is less than one KV block, of {block_bytes:,} bytes.")
         if num_blocks > max_blocks:
             raise LoadError(
-                f"--num-gpu-blocks-override {num_blocks} needs "
-                f"{format_bytes(num_blocks * block_bytes)}, but only {max_blocks:,} blocks fit."
+                f"{setting} needs {format_bytes(num_blocks * block_bytes)}, but only "
+                f"{max_blocks:,} blocks fit, in {format_bytes(max_blocks * block_bytes)}."
             )
     else:
         min_blocks = min(blocks_per_sequence, max_blocks) if options.max_model_len else 1
@@ -56,8 +62,24 @@ def plan_kv_cache(
     return num_blocks, min(max_len, capacity)
 
 
+def _requested_blocks(
+    options: EngineOptions, block_bytes: int, on_host: bool
+) -> tuple[int, str] | None:
+    """Return the number of KV blocks that the user asks for, if any, and the setting that does."""
+    if num_blocks := options.num_gpu_blocks_override:
+        return num_blocks, f"--num-gpu-blocks-override {num_blocks}"
+    if num_bytes := options.kv_cache_memory_bytes:
+        return num_bytes // block_bytes, f"--kv-cache-memory-bytes {num_bytes}"
+    if on_host and (gib := os.environ.get("VLLM_CPU_KVCACHE_SPACE", "").strip()):
+        if not re.fullmatch(r"\d{1,9}(\.\d+)?", gib):
+            raise LoadError(f"VLLM_CPU_KVCACHE_SPACE must be a number of GiB, not {gib!r}.")
+        if num_bytes := int(float(gib) * 2**30):  # 0 leaves the choice to Treadle
+            return num_bytes // block_bytes, f"VLLM_CPU_KVCACHE_SPACE={gib}"
+    return None
+
+
 def format_bytes(num_bytes: float) -> str:
     """Return a size for people to read, in GiB or MiB."""
-    if num_bytes >= 2**30:
+    if round(num_bytes / 2**20) >= 1024:
         return f"{num_bytes / 2**30:,.1f} GiB"
     return f"{num_bytes / 2**20:,.1f} MiB"
