@@ -5,6 +5,7 @@ import time
 import numpy as np
 
 from treadle.engine.core import KVCacheView
+from treadle.engine.failures import as_treadle_error
 from treadle.engine.messages import EngineOutput, EngineStats, PrefixBlocks, Request
 from treadle.engine.prefill_budget import PrefillBudget
 from treadle.engine.profiler import Profiler
@@ -33,6 +34,7 @@ class Engine:
         self.speculator = speculator
         self._prefill_budget, self._profiler = prefill_budget, profiler
         self._num_computed_tokens = 0
+        self._batch: list[ScheduledRequest] = []  # of the step in progress
 
     @property
     def has_unfinished_requests(self) -> bool:
@@ -52,25 +54,41 @@ class Engine:
 
     def abort_failed_batch(self) -> list[int]:
         """Drop the requests that a step which raised was working on, and return their ids."""
-        request_ids = list(self.scheduler.running or self.scheduler.waiting)
+        request_ids = [sequence.request.id for sequence, *_ in self._batch]
+        request_ids = request_ids or list(self.scheduler.running or self.scheduler.waiting)
+        self._batch = []
         for request_id in request_ids:
             self.abort_request(request_id)
         return request_ids
 
     def step(self) -> list[EngineOutput]:
-        """Run one batch, and return an output for each request that got tokens or ended."""
+        """Run one batch, and return an output for each request that got tokens or ended.
+
+        A failure in the work for one request becomes that request's error. It raises only if the
+        batch as a whole fails, and then `abort_failed_batch` names all of its requests.
+        """
         start_time = time.perf_counter()
-        scheduled = self.scheduler.schedule(self._prefill_budget.num_tokens)
-        for sequence, *_ in scheduled:
-            sequence.first_scheduled_time = sequence.first_scheduled_time or time.monotonic()
-            if sequence.imported_blocks:
-                self._write_imported_blocks(sequence, sequence.imported_blocks)
-        if self.speculator:
-            scheduled, results = self._run_with_drafts(self.speculator, scheduled)
-        else:
-            results = self.runner.run(scheduled)
+        self._batch = self.scheduler.schedule(self._prefill_budget.num_tokens)
+        scheduled, outputs = [], []
+        for request in self._batch:
+            try:
+                self._prepare(request.sequence)
+                scheduled.append(request)
+            except Exception as error:
+                outputs.append(_error_output(request.sequence, error))
+        scheduled, results = self._run(scheduled)
         self._record_step(scheduled, start_time)
-        return [output for output in map(self._update, scheduled, results) if output]
+        for request, result in zip(scheduled, results, strict=True):
+            try:
+                if output := self._update(request, result):
+                    outputs.append(output)
+            except Exception as error:
+                outputs.append(_error_output(request.sequence, error))
+        for output in outputs:
+            if output.finish_reason:
+                self.abort_request(output.request_id)
+        self._batch = []
+        return outputs
 
     def stats(self) -> EngineStats:
         """Return the present load and the running totals. Any thread may call it."""
@@ -108,6 +126,12 @@ class Engine:
     def _block_shape(self) -> tuple[int, ...]:
         return self.runner.read_blocks([0]).shape[1:]
 
+    def _prepare(self, sequence: Sequence) -> None:
+        """Do what a scheduled sequence needs before the forward pass."""
+        sequence.first_scheduled_time = sequence.first_scheduled_time or time.monotonic()
+        if sequence.imported_blocks:
+            self._write_imported_blocks(sequence, sequence.imported_blocks)
+
     def _write_imported_blocks(self, sequence: Sequence, imported: PrefixBlocks) -> None:
         """Copy a newly admitted sequence's imported blocks into the KV cache."""
         sequence.imported_blocks, (first_block, data) = None, imported
@@ -115,10 +139,14 @@ class Engine:
         start = first_block * self.scheduler.block_size
         self.scheduler.mark_computed(sequence, start, sequence.num_computed)
 
-    def _run_with_drafts(
-        self, speculator: Speculator, scheduled: list[ScheduledRequest]
+    def _run(
+        self, scheduled: list[ScheduledRequest]
     ) -> tuple[list[ScheduledRequest], list[RunnerOutput]]:
-        """Add draft tokens to the batch and run it. Return the new batch and its results."""
+        """Add any draft tokens to the batch and run it. Return the new batch and its results."""
+        if not scheduled:
+            return [], []
+        if not (speculator := self.speculator):
+            return scheduled, self.runner.run(scheduled)
         token_budget = self.scheduler.max_num_batched_tokens - len(scheduled)
         drafts = speculator.propose(scheduled, token_budget)
         scheduled = [
@@ -145,6 +173,8 @@ class Engine:
         Return the request's output, or None if the step ended in the middle of its prefill.
         """
         sequence, start, end, _ = scheduled
+        if result.error and not (result.tokens and sequence.num_generated):
+            return _error_output(sequence, result.error)  # nothing of this chunk is cached
         is_mid_prefill, is_first_output = end < len(sequence.tokens), not sequence.num_generated
         sequence.tokens += result.tokens
         sequence.prompt_logprobs += result.prompt_logprobs
@@ -157,9 +187,9 @@ class Engine:
             self.scheduler.end_turn(sequence)
 
         prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, []
-        output = EngineOutput(
+        return EngineOutput(
             sequence.request.id,
-            result.tokens[:-1] if result.error else result.tokens,
+            result.tokens,
             result.logprobs,
             prompt_logprobs,
             sequence.num_cached_tokens or 0,
@@ -168,9 +198,6 @@ class Engine:
             sequence.first_scheduled_time,
             self._export_blocks(sequence) if is_first_output else None,
         )
-        if output.finish_reason:
-            self.abort_request(output.request_id)
-        return output
 
     def _export_blocks(self, sequence: Sequence) -> PrefixBlocks | None:
         """Copy the blocks of the prompt that its request asks to have exported, if any."""
@@ -180,3 +207,8 @@ class Engine:
             return None
         data = self.runner.read_blocks(sequence.blocks[first_block:end_block])
         return PrefixBlocks(first_block, data)
+
+
+def _error_output(sequence: Sequence, error: Exception) -> EngineOutput:
+    """Return the output that ends a request with an error."""
+    return EngineOutput(sequence.request.id, finish_reason="stop", error=as_treadle_error(error))

@@ -1,6 +1,7 @@
 """Builds a batch from the scheduled requests, runs the model on it, and samples."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,18 +16,21 @@ from treadle.backends.base import (
     Chunk,
     Floats,
     KVBlocks,
+    SamplingMetadata,
     TokenLogprobs,
 )
 from treadle.engine.compiled_model import CompiledModel
+from treadle.engine.failures import as_treadle_error
 from treadle.engine.images import Image, images_in_range, mrope_positions
 from treadle.engine.messages import FinishReason
 from treadle.engine.process_group import ProcessGroup
 from treadle.engine.scheduler import ScheduledRequest
 from treadle.engine.sequence import Sequence
-from treadle.errors import RequestError
+from treadle.errors import TreadleError
 from treadle.layers.decoder import Decoder
 
 MAX_CACHED_IMAGES = 4
+NAN_MESSAGE = "The model's output holds NaN. Its weights may be damaged."
 
 
 @dataclass(slots=True)
@@ -38,15 +42,20 @@ class RunnerOutput:
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     hidden_states: list[Floats] = field(default_factory=list)  # behind `tokens`, for an MTP layer
     finish_reason: FinishReason | None = None
-    error: RequestError | None = None  # the grammar failed at the last of `tokens`
+    error: TreadleError | None = None  # it ends this request, after `tokens`
 
     def add_token(self, sequence: Sequence, token: int) -> None:
-        """Record a token that was sampled for the sequence, and advance its sampling state."""
-        self.tokens.append(token)
+        """Advance the sequence's sampling state past a sampled token, and record it if it may."""
         try:
             self.finish_reason = sequence.sampling_state.accept_token(token)
-        except RequestError as error:
-            self.finish_reason, self.error = "stop", error
+        except Exception as error:
+            self.fail(error)
+        else:
+            self.tokens.append(token)
+
+    def fail(self, error: Exception) -> None:
+        """End the request with an error, unless it has one. The rest of the batch goes on."""
+        self.finish_reason, self.error = "stop", self.error or as_treadle_error(error)
 
 
 class _LogitsRow(NamedTuple):
@@ -185,24 +194,37 @@ class ModelRunner(CompiledModel):
         """
         sampled: list[int] = []
         ready = [index for index, row in enumerate(rows) if row.is_ready_to_sample]
-        while ready:
-            metadata = [rows[index].sequence.sampling_state.next_metadata() for index in ready]
-            tokens = self.backend.sample(_select_rows(logits, ready), metadata, self._vocab_size)
-            for index, token in zip(ready, tokens, strict=True):
+        while metadata := _sampling_metadata(rows, ready):
+            selected = _select_rows(logits, list(metadata))
+            tokens = self.backend.sample(selected, list(metadata.values()), self._vocab_size)
+            for index, token in zip(metadata, tokens, strict=True):
                 rows[index].result.add_token(rows[index].sequence, token)
-            sampled += ready
+            sampled += (index for index in metadata if not rows[index].result.error)
             ready = [i + 1 for i in ready if i + 1 < len(rows) and rows[i + 1].is_ready_to_sample]
         return sampled
 
     def _add_logprobs(self, logits: Array, rows: list[_LogitsRow], sampled: list[int]) -> None:
         """Compute the logprobs that the rows' requests ask for, and add them to their results."""
         if queries := list(_logprob_queries(rows, set(sampled))):
-            indices, tokens, nums_top, destinations = map(list, zip(*queries, strict=True))
+            indices, tokens, nums_top, _ = map(list, zip(*queries, strict=True))
             found = self.backend.compute_logprobs(
                 _select_rows(logits, indices), tokens, max(nums_top)
             )
-            for entry, num_top, destination in zip(found, nums_top, destinations, strict=True):
+            for entry, (index, _, num_top, destination) in zip(found, queries, strict=True):
                 destination.append(entry._replace(top_logprobs=entry.top_logprobs[:num_top]))
+                if math.isnan(entry.logprob):
+                    rows[index].result.fail(TreadleError(NAN_MESSAGE))
+
+
+def _sampling_metadata(rows: list[_LogitsRow], indices: list[int]) -> dict[int, SamplingMetadata]:
+    """Return how to sample each of these rows, by index. One for which that raises has failed."""
+    metadata = {}
+    for index in indices:
+        try:
+            metadata[index] = rows[index].sequence.sampling_state.next_metadata()
+        except Exception as error:
+            rows[index].result.fail(error)
+    return metadata
 
 
 def _logprob_queries(

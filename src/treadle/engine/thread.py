@@ -1,16 +1,14 @@
 """Runs an engine on a thread of its own, behind a queue of messages."""
 
-import logging
 import queue
 import threading
 import time
 
 from treadle.engine.core import OutputCallback
 from treadle.engine.engine import Engine
+from treadle.engine.failures import as_treadle_error
 from treadle.engine.messages import AbortRequests, AddRequests, EngineOutput, EngineStats
 from treadle.errors import TreadleError
-
-log = logging.getLogger(__name__)
 
 
 class EngineThread:
@@ -74,11 +72,8 @@ class EngineThread:
         try:
             return self._engine.step()
         except Exception as error:  # such as MemoryError: fail this batch and serve the next
-            if not (reason := self._process_group.failure_reason):
-                log.exception("A step failed.")
-            return [
-                EngineOutput(id, error=TreadleError(reason or f"The engine failed: {error!r}"))
-                for id in self._engine.abort_failed_batch()
-            ]
+            reason = self._process_group.failure_reason or str(as_treadle_error(error))
+            request_ids = self._engine.abort_failed_batch()
+            return [EngineOutput(id, error=TreadleError(reason)) for id in request_ids]
         finally:
             self._step_start_time = None

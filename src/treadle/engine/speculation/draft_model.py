@@ -137,4 +137,4 @@ class DraftModelProposer:
         states = list(np.array(model.last_hidden_states)) if self.takes_hidden_states else []
         if len(batch.tokens) <= 2 * len(sequences):
             self.pass_seconds += (time.perf_counter() - start_time - self.pass_seconds) / 4
-        return tokens, states
+        return [max(token, 0) for token in tokens], states  # a row may have had no token to give
