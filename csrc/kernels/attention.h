@@ -8,12 +8,17 @@ namespace treadle::TREADLE_ISA {
 
 // This many queries go through the context together, so that a span is fetched once for them all.
 inline constexpr int kQueryBlockSize = 48;
+// The most scratch that partial results take at once, unless a single query block needs more.
+inline constexpr size_t kMaxPartialBytes = 32 << 20;
 
 // A block of queries that use the same KV head, with the range of spans that they attend to.
 struct QueryBlock {
   int kv_head;
   std::span<const Query> queries;
   int first_span, end_span;
+
+  // Returns the number of partial results that it has, at one for each query and span.
+  size_t num_partials() const { return queries.size() * (end_span - first_span); }
 };
 
 // Computes one layer's attention over a cache that stores elements of type KvT. An object serves
@@ -21,7 +26,7 @@ struct QueryBlock {
 template <class KvT>
 class PagedAttention {
  public:
-  PagedAttention(const OpContext& ctx, int layer, float scale, bool causal = true)
+  PagedAttention(const OpContext& ctx, int layer, float scale, bool causal)
       : pool_(ctx.pool),
         batch_(ctx.batch),
         cache_(*ctx.cache),
@@ -37,7 +42,7 @@ class PagedAttention {
     bool long_context = std::ranges::any_of(query_blocks_, [](const QueryBlock& block) {
       return block.end_span - block.first_span > 1;
     });
-    if (long_context && int(query_blocks_.size()) < 4 * (pool_.size() - 1)) run_split_kv(partials);
+    if (long_context && int(query_blocks_.size()) < 4 * (pool_.size() - 1)) run_in_waves(partials);
     else run_by_query_block();
   }
 
@@ -165,9 +170,21 @@ class PagedAttention {
     });
   }
 
+  // Calls `run_split_kv` for as many query blocks at a time as kMaxPartialBytes has room for.
+  void run_in_waves(const Tensor& storage) const {
+    size_t max_partials = kMaxPartialBytes / (storage.width() * sizeof(float));
+    for (auto first = query_blocks_.begin(), end = first; first != query_blocks_.end();
+         first = end) {
+      size_t num_partials = end++->num_partials();
+      while (end != query_blocks_.end() && (num_partials += end->num_partials()) <= max_partials)
+        ++end;
+      run_split_kv({first, end}, storage);
+    }
+  }
+
   // Runs one task for each span of each query block, as flash decoding does, then merges each
   // block's spans in order. `storage` holds all the partial results.
-  void run_split_kv(const Tensor& storage) const {
+  void run_split_kv(std::span<const QueryBlock> blocks, const Tensor& storage) const {
     struct SpanTask {
       const QueryBlock* block;
       int span, row;
@@ -175,7 +192,7 @@ class PagedAttention {
     std::vector<SpanTask> span_tasks;
     std::vector<int> first_rows;
     int num_rows = 0;
-    for (const QueryBlock& block : query_blocks_) {
+    for (const QueryBlock& block : blocks) {
       first_rows.push_back(num_rows);
       for (int span = block.first_span; span < block.end_span; ++span) {
         span_tasks.push_back({&block, span, num_rows});
@@ -188,8 +205,8 @@ class PagedAttention {
       auto [block, span, row] = span_tasks[task];
       attend_span(partials.offset_by(row), *block, span, scratch.get<float>(scratch_floats()));
     });
-    pool_.for_each(int(query_blocks_.size()), [&](int task, Scratch&) {
-      const QueryBlock& block = query_blocks_[task];
+    pool_.for_each(int(blocks.size()), [&](int task, Scratch&) {
+      const QueryBlock& block = blocks[task];
       int num_queries = int(block.queries.size());
       PartialResults merged = partials.offset_by(first_rows[task]);
       for (int i = 1; i < block.end_span - block.first_span; ++i)
@@ -224,7 +241,7 @@ inline void count_attention_work(const OpContext& ctx, int window, int num_query
 }
 
 // Writes `keys` and `values`, each [tokens][kv_heads * head_dim], to one layer of the cache, then
-// attends with `queries`. Only a float16 cache honours `causal` = false.
+// attends with `queries`.
 inline void cache_and_attend(const OpContext& ctx, const Tensor& out, const Tensor& queries,
                              const Tensor& keys, const Tensor& values, int layer, float scale,
                              int window, bool causal) {
@@ -247,10 +264,10 @@ inline void cache_and_attend(const OpContext& ctx, const Tensor& out, const Tens
     rotate_heads(ctx, rotated_keys, keys, head_dim);
     write_cache<int8_t>(ctx, layer, rotated_keys, values);
     rotate_heads(ctx, rotated_queries, queries, head_dim);
-    PagedAttention<int8_t>(ctx, layer, scale).run(out, rotated_queries, window, partials);
+    PagedAttention<int8_t>(ctx, layer, scale, causal).run(out, rotated_queries, window, partials);
   } else if (cache.dtype == KvDtype::kInt16) {
     write_cache<int16_t>(ctx, layer, keys, values);
-    PagedAttention<int16_t>(ctx, layer, scale).run(out, queries, window, partials);
+    PagedAttention<int16_t>(ctx, layer, scale, causal).run(out, queries, window, partials);
   } else {
     write_cache<uint16_t>(ctx, layer, keys, values);
     PagedAttention<uint16_t>(ctx, layer, scale, causal).run(out, queries, window, partials);
