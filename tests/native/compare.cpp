@@ -36,8 +36,9 @@ struct Result {
 class KernelResults {
  public:
   explicit KernelResults(const Kernels& kernels) : kernels_(kernels) {
-    for (Format format : {Format::kFloat32, Format::kFloat16, Format::kBfloat16, Format::kFloat8,
-                          Format::kInt16, Format::kInt8, Format::kInt6, Format::kInt4}) {
+    for (Format format :
+         {Format::kFloat32, Format::kFloat16, Format::kBfloat16, Format::kFloat8,
+          Format::kPackedBfloat16, Format::kInt16, Format::kInt8, Format::kInt6, Format::kInt4}) {
       run_linear(format, false);
       run_linear(format, true);
       run_experts(format);
