@@ -92,12 +92,13 @@ def test_parts_of_different_dtypes_stay_exact(op_runner, normal):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
-def test_every_16_bit_code_survives_packing(op_runner, dtype):
+def test_every_finite_16_bit_code_survives_packing(op_runner, dtype):
     table = np.arange(1 << 16, dtype=np.uint16).view(dtype).reshape(256, 256)
+    with np.errstate(invalid="ignore"):
+        table[~np.isfinite(table)] = 1
     op_runner.backend.allocate_cache(CacheShape(1, 1, 2), 16, 16)
     rows = op_runner.on_batch(lambda ops, x: x, table)((0, range(256), range(16)))
-    with np.errstate(invalid="ignore"):
-        assert_array_equal(rows, table.astype(np.float32))
+    assert_array_equal(rows, table.astype(np.float32))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -228,13 +229,28 @@ def test_sequences_that_share_a_prefix_attend_as_they_would_alone(op_runner, nor
     assert_array_equal(step(*chunks), np.concatenate([step(chunk) for chunk in chunks]))
 
 
-def test_what_a_block_held_before_does_not_matter(op_runner, normal):
-    x = normal(40, 3 * 16)
-    x[20:30], x[30:] = np.nan, np.inf
-    step = compile_attention(op_runner, x, 1, 1, 16)
-    clean = step((0, range(5), [0]))
-    step((0, range(22, 38), [0]))
-    assert_array_equal(step((0, range(5), [0])), clean)
+@pytest.mark.parametrize("cache_dtype", ["float16", "int16", "int8"])
+def test_what_a_block_held_before_does_not_matter(isa, normal, cache_dtype):
+    op_runner = OpRunner(CpuBackend(threads=3, cache_dtype=cache_dtype))
+    step = compile_attention(op_runner, normal(40, 3 * 16), 1, 1, 16)
+    chunks = (0, range(5), [0]), (0, range(5, 24), [1, 2])
+    clean = step(*chunks)
+    every_bit_set = op_runner.backend.read_blocks(range(4)) | 255  # NaN, as a value or a scale
+    op_runner.backend.write_blocks(range(4), every_bit_set)
+    assert_array_equal(step(*chunks), clean)
+
+
+@pytest.mark.parametrize("factor", [0.5, -0.5], ids=["infinity", "nan"])
+def test_a_sequence_that_overflows_leaves_the_cache_finite(op_runner, factor):
+    def attend(ops, x):
+        x = ops.scale(x, 4)
+        return ops.attention(*ops.split(ops.add(x, x, factor), [22] * 3), 0, 1, None)
+
+    op_runner.backend.allocate_cache(CacheShape(1, 1, 22), 1, 16)
+    op_runner.on_batch(attend, np.full((16, 66), 3e38, np.float32))((0, range(16), [0]))
+    stored = op_runner.backend.read_blocks([0]).view(np.float16)
+    assert stored.any()
+    assert np.isfinite(stored).all()
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,7 @@ inline VecF32 load_scales(const CheckpointRows& rows, int first_row, int column,
 }
 
 // Converts checkpoint rows to the matrix's format, and writes them to their place in its memory.
+// It throws unless all are finite, since quantising or the KV cache would hide one that is not.
 inline void pack(ThreadPool& pool, const PackedMatrix& matrix, const CheckpointRows& rows) {
   require(rows.expert >= 0 && rows.expert < matrix.num_experts, "no such expert");
   require(rows.first_row >= 0 && rows.num_rows <= matrix.out_features - rows.first_row,
@@ -92,6 +93,9 @@ inline void pack(ThreadPool& pool, const PackedMatrix& matrix, const CheckpointR
           int count = row < rows.num_rows ? matrix.in_features - column : 0;
           return load_checkpoint_values(rows, size_t(row) * matrix.in_features + column, count);
         });
+        VecI32 is_finite = ~VecI32{};
+        for (VecF32 column : columns) is_finite &= abs(column) < kInfinity;
+        require(!any_lane(~is_finite), "it holds NaN or infinity");
         int panel_in_strip = rows.is_up_proj * layout.output_panels_per_strip +
                              matrix_panel % layout.output_panels_per_strip;
         VecF32 scale = load_scales(rows, panel * kLanes, k * F::kBlockK, matrix.in_features);

@@ -22,6 +22,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.errors import LoadError
+
 FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)
 SCALE_GROUP = 64  # the columns that one of TensorSource.scales covers
 
@@ -147,3 +149,11 @@ def read_floats(source: TensorSource, rows: TensorSlice) -> NDArray[np.float32]:
     if values.dtype != FLOAT8:
         return values.astype(np.float32)
     return values.astype(np.float32) * source.scales(rows).repeat(SCALE_GROUP, 1)[:, : rows.width]
+
+
+def read_finite(source: TensorSource, rows: TensorSlice) -> NDArray[np.float32]:
+    """Read a slice as `read_floats` does, but raise LoadError if a value is NaN or infinite."""
+    values = read_floats(source, rows)
+    if not np.isfinite(values).all():
+        raise LoadError(f"Cannot load {rows.name}: it holds NaN or infinity.")
+    return values

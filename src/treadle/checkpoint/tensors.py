@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.weights import FLOAT8, TensorSlice
+from treadle.backends.weights import FLOAT8, TensorSlice, read_floats
 from treadle.checkpoint import safetensors, torch_zip
 from treadle.checkpoint.files import open_binary, read_json
 from treadle.checkpoint.fp8 import SCALE_SUFFIXES, Fp8Config
@@ -20,6 +20,7 @@ from treadle.errors import LoadError
 SAFETENSORS_FILE = "model.safetensors"
 PYTORCH_FILE = "pytorch_model.bin"
 INDEX_SUFFIX = ".index.json"  # after either name, it is the index of a sharded checkpoint
+VALUES_PER_COMPARISON = 1 << 18  # few enough to stay in the processor's cache
 # Matches the tensors that no layer declares: buffers that Treadle computes, and FP8's scales.
 AUXILIARY_TENSOR = re.compile(r"rotary_emb|_(scale|scale_inv|zero_point)$")
 
@@ -104,6 +105,22 @@ class CheckpointTensors:
             raise LoadError(f"{name} must be positive and finite.")
         is_per_expert = len(rows.shape) > 2 and scales.size == rows.shape[0]
         return float(scales[rows.first_row // rows.shape[-2]] if is_per_expert else scales.max())
+
+    def are_equal(self, first: TensorSlice, second: TensorSlice) -> bool:
+        """Return whether two slices of one shape hold the same values. It reads them in pieces."""
+        if self.find(first.name) == self.find(second.name):  # PyTorch's files share the bytes
+            return True
+        compares_bytes = self.dtype(first) == self.dtype(second) != FLOAT8
+
+        def read(rows: TensorSlice) -> NDArray[Any]:
+            return self.read(rows).view(np.uint8) if compares_bytes else read_floats(self, rows)
+
+        step = max(VALUES_PER_COMPARISON // first.width, 1)
+        for start in range(0, first.num_rows, step):
+            run = start, min(step, first.num_rows - start)
+            if not np.array_equal(read(first.slice_rows(*run)), read(second.slice_rows(*run))):
+                return False
+        return True
 
     def find(self, name: str) -> StoredTensor:
         """Locate a tensor. Raises LoadError if it is absent, or its dtype is not supported."""

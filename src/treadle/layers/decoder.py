@@ -78,6 +78,7 @@ class Decoder:
 
     `build_layer` is called once for each layer. Afterwards `weights` lists all that a backend must
     load, and `unused_prefixes` names the layers that a checkpoint may hold beyond those.
+    `untie_head` gives the head weights of its own, whatever the config says.
     """
 
     def __init__(
@@ -91,6 +92,7 @@ class Decoder:
         build_vision: Callable[[Scope], VisionTower] | None = None,
         mtp_spec: MTPSpec | None = None,
         shard: ShardSpec = UNSHARDED,
+        untie_head: bool = False,
     ) -> None:
         self.config = config
         self.shard = shard
@@ -105,6 +107,7 @@ class Decoder:
             logit_scale=logit_scale,
             build_vision=build_vision,
             mtp_spec=mtp_spec,
+            untie_head=untie_head,
         )
         if (activation := config.get("hidden_act", str, "silu")) not in ("silu", "swish"):
             raise config.error(f"hidden_act {activation!r} is not supported. Treadle runs silu")
@@ -127,7 +130,7 @@ class Decoder:
         ]
         self.norm = RMSNorm(config, root, "model.norm", self.hidden_size)
         self.lm_head = self.embedding
-        if not config.get_bool("tie_word_embeddings"):
+        if untie_head or not config.get_bool("tie_word_embeddings"):
             self.lm_head = self._declare_vocab_matrix(root, "lm_head")
 
         # Rank 0 alone encodes images, so the other ranks leave the tower out of their weights.

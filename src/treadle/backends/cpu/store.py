@@ -16,6 +16,7 @@ from treadle.backends.weights import (
     TensorSource,
     Vector,
     Weight,
+    read_finite,
     read_floats,
 )
 from treadle.errors import LoadError
@@ -67,7 +68,7 @@ class WeightStore:
     def load(self, weight: Weight, source: TensorSource) -> None:
         """Read a weight and keep it. A bfloat16 matrix is compressed losslessly, if it can be."""
         if isinstance(weight, Vector):
-            parts = [read_floats(source, part)[0] for part in weight.parts]
+            parts = [read_finite(source, part)[0] for part in weight.parts]
             self._loaded[weight] = np.concatenate(parts)
             return
         format = self.choose_format(weight, source)
@@ -94,8 +95,9 @@ class WeightStore:
                     try:
                         self._device.pack(packed, *stored, expert, first_output, is_up, scales)
                     except ValueError as error:
-                        names = " or ".join(dict.fromkeys(part.name for part in half))
-                        raise LoadError(f"Cannot load {names}: {error}.") from None
+                        for part in half[:-1]:  # finds which of the fused tensors is at fault
+                            read_finite(source, part)
+                        raise LoadError(f"Cannot load {half[-1].name}: {error}.") from None
         return packed
 
 

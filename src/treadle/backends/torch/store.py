@@ -19,6 +19,7 @@ from treadle.backends.weights import (
     TensorSource,
     Vector,
     Weight,
+    read_finite,
     read_floats,
 )
 from treadle.errors import LoadError
@@ -73,7 +74,7 @@ class WeightStore:
     def load(self, weight: Weight, source: TensorSource) -> None:
         """Read a weight onto the device, and keep it in `vectors` or `matrices`."""
         if isinstance(weight, Vector):
-            parts = [read_floats(source, part)[0] for part in weight.parts]
+            parts = [read_finite(source, part)[0] for part in weight.parts]
             self.vectors[weight] = self._to_device(torch.from_numpy(np.concatenate(parts)))
         else:
             self.matrices[weight] = self._load_matrix(weight, source)
@@ -103,6 +104,8 @@ class WeightStore:
             else:
                 rows = _to_tensor(source.read(piece))
             values[start : start + piece.num_rows] = rows
+            if not activations:
+                _require_finite(values[start : start + piece.num_rows], piece.name)
             start += piece.num_rows
         values = values.view(len(matrix.experts), -1, values.shape[1])
         values = self._to_device(values.mT.contiguous() if matrix.transposed else values)
@@ -151,6 +154,12 @@ class WeightStore:
 
     def _to_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._device.name)
+
+
+def _require_finite(values: Tensor, name: str) -> None:
+    """Raise LoadError unless all the values are finite, as they are to be kept."""
+    if not torch.stack(values.aminmax()).isfinite().all():
+        raise LoadError(f"Cannot load {name}: it holds NaN or infinity, as {values.dtype}.")
 
 
 def _required_input_scale(source: TensorSource, part: TensorSlice) -> float:

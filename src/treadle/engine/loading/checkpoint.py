@@ -1,5 +1,6 @@
 """Joins a model's files to the layers that its config describes."""
 
+import logging
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from treadle.engine.options import DTYPE_ALIASES, EngineOptions
 from treadle.layers.decoder import Decoder
 from treadle.layers.shard import ShardSpec
 from treadle.models import build_model
+
+log = logging.getLogger(__name__)
 
 
 class Checkpoint(NamedTuple):
@@ -38,6 +41,20 @@ class Checkpoint(NamedTuple):
         if options.quantization or Fp8Config.from_config(self.config):
             shard = replace(shard, alignment=SCALE_GROUP)
         return self.model.sharded(shard=shard)
+
+    def with_stored_head(self, options: EngineOptions) -> "Checkpoint":
+        """Return a checkpoint whose model uses the files' head, if it is not the embedding's copy.
+
+        As in transformers, that overrides `tie_word_embeddings`. It downloads the weights.
+        """
+        if options.load_format == "dummy" or self.model.lm_head is not self.model.embedding:
+            return self
+        tensors, [embedding] = open_tensors(*self), self.model.embedding.parts
+        head = replace(embedding, name="lm_head.weight")
+        if head.name not in tensors.stored or tensors.are_equal(embedding, head):
+            return self
+        log.warning("%s differs from the embedding, so tie_word_embeddings is overruled", head.name)
+        return self._replace(model=self.model.sharded(untie_head=True))
 
     def dummy_source(self, options: EngineOptions) -> TensorSource:
         """Return a source of random weights, in the dtypes that the config implies."""

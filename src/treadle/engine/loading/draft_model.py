@@ -55,6 +55,7 @@ def choose_draft_model(
         checkpoint = read_draft_checkpoint(name, options)
         if checkpoint.model.vision or checkpoint.model.vocab_size < vocab_size:
             raise LoadError(f"{name} cannot draft: it must be a text model with every token.")
+        checkpoint = checkpoint.with_stored_head(options)
         draft_model, source = checkpoint.model, checkpoint.tensor_source(options)
     elif (
         model.mtp_spec

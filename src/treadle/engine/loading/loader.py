@@ -46,7 +46,8 @@ def load_engine(
     if options.load_format != "dummy" and not checkpoint.repository.has_weights:
         # This refuses a model that is too large before it is downloaded.
         plan_kv_cache(backend, model, checkpoint.dummy_source(options), options, free_bytes)
-    source = checkpoint.tensor_source(options)
+    checkpoint = checkpoint.with_stored_head(options)
+    model, source = checkpoint.model_shard(group.rank, options), checkpoint.tensor_source(options)
     draft = choose_draft_model(backend, model, source, options, vocab_size, group.rank)
     plan = partial(plan_kv_cache, backend, model, source, options)
     if not options.speculative_model:  # all ranks load an MTP layer, or none does
