@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -21,9 +22,13 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 using FloatRows = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
 using ByteRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using ContiguousFloatRows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-// Python passes a SequenceChunk and a SamplingMetadata as tuples of their fields.
+template <class T>
+using Array = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+// Python passes a SequenceChunk, SamplingMetadata and LogitAdjustments as tuples of their fields.
 using ChunkFields = std::tuple<int, int, std::vector<int>>;
 using SamplingFields = std::tuple<float, int, double, float, double>;
+using AdjustmentFields =
+    std::tuple<float, Array<int>, Array<int>, Array<float>, Array<int>, Array<bool>>;
 
 // Returns a view of logits, or of any other rows of floats. Each row must be contiguous.
 LogitsView as_logits(const FloatRows& array) {
@@ -35,6 +40,15 @@ LogitsView as_logits(const FloatRows& array) {
 
 SamplingMetadata as_sampling_metadata(const SamplingFields& fields) {
   return std::apply([](auto... field) { return SamplingMetadata{field...}; }, fields);
+}
+
+// Returns adjustments that point into the arrays of `fields`.
+LogitAdjustments as_adjustments(const AdjustmentFields& fields) {
+  return std::apply(
+      [](float penalty, const auto&... arrays) {
+        return LogitAdjustments{penalty, std::span(arrays.data(), arrays.size())...};
+      },
+      fields);
 }
 
 auto as_tuple(const WorkCounters& counters) {
@@ -119,6 +133,8 @@ void bind_device(nb::module_& module) {
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int, const std::vector<std::vector<int>>&,
                     std::vector<int>>())
+      .def_ro("pin_error", &Device::pin_error)
+      .def_ro("numa_error", &Device::numa_error)
       .def("matrix_bytes",
            [](Device& device, Format format, int num_experts, int out_features, int in_features,
               bool gated) {
@@ -156,13 +172,16 @@ void bind_device(nb::module_& module) {
           WithoutGil())
       .def(
           "sample",
-          [](Device& device, const FloatRows& logits, const std::vector<SamplingFields>& fields) {
+          [](Device& device, const FloatRows& logits, const std::vector<SamplingFields>& fields,
+             const std::map<int, AdjustmentFields>& adjustments_by_row) {
             std::vector<SamplingMetadata> sampling;
             for (const SamplingFields& row : fields) sampling.push_back(as_sampling_metadata(row));
+            for (const auto& [row, adjustments] : adjustments_by_row)
+              sampling.at(row).adjustments = as_adjustments(adjustments);
             std::lock_guard lock(device.mutex);
             return device.kernels.sample(device.pool, as_logits(logits), sampling);
           },
-          WithoutGil())
+          "logits"_a, "sampling"_a, "adjustments"_a = nb::dict(), WithoutGil())
       .def("sampling_probs",
            [](Device& device, const FloatRows& logits, const SamplingFields& fields) {
              return device.kernels.sampling_probs(as_logits(logits), as_sampling_metadata(fields));

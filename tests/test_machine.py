@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from treadle.backends.cpu import _kernels
+from treadle.backends.cpu import _kernels, machine
+from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.cpu.machine import available_memory, default_num_threads, place_threads
 
 GIB = 1 << 30
@@ -122,3 +123,14 @@ def test_linux_reports_the_numa_policy_of_a_matrix(experts, policy):
     device = _kernels.Device("portable", 2, [], [0, 0])
     _matrix = device.allocate_matrix(_kernels.Format.float32, experts, 2048, 2048, False)
     assert maps.read_text().count(policy) > before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux pins threads")
+def test_the_log_says_whether_the_system_refused_a_placement(monkeypatch):
+    def describe(cpu, nodes):
+        monkeypatch.setattr(machine, "place_threads", lambda _: ([[cpu], [cpu]], nodes))
+        return CpuBackend(threads=2).describe()
+
+    assert describe(max(os.sched_getaffinity(0)), []).endswith("2 threads pinned to cores")
+    refused = r"threads not pinned to cores \(.+\), weights not placed on 2 NUMA nodes \(.+\)$"
+    assert re.search(refused, describe(1023, [0, 1023]))

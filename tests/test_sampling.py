@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+from allocations import allocation_peak
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from treadle.backends.base import SamplingMetadata
+from treadle.backends.base import NAN_LOGITS, LogitAdjustments, SamplingMetadata
 from treadle.backends.cpu import _kernels
 from treadle.backends.cpu.backend import CpuBackend
 
@@ -108,7 +109,7 @@ def test_sampled_tokens_follow_the_distribution(isa, normal, top_k, top_p):
 
 @pytest.mark.parametrize("extreme", [np.nan, np.inf, -np.inf, 3e38])
 @pytest.mark.parametrize("step", [1, 3])
-def test_any_logits_give_a_token(isa, normal, extreme, step):
+def test_only_logits_with_no_number_among_them_give_no_token(isa, normal, extreme, step):
     logits = normal(1, 999)
     logits[0, ::step] = extreme
     for metadata in (
@@ -118,19 +119,31 @@ def test_any_logits_give_a_token(isa, normal, extreme, step):
         SamplingMetadata(top_p=0.5, min_p=0.1),
     ):
         [token] = CpuBackend().sample(logits, [metadata], 999)
-        assert 0 <= token < 999
-        assert step == 1 or logits[0, token] > -np.inf
+        if (logits > -np.inf).any():
+            assert token >= 0
+            assert logits[0, token] > -np.inf
+        else:
+            assert token == NAN_LOGITS
 
 
-def test_penalties_and_bias_apply_without_changing_the_logits():
-    logits = np.array([[4, 3, -1, 9], [-1, -1.5, -4, 9], [4, 3, -1, 9]], np.float32)
-    metadata = [
-        SamplingMetadata(2, {0}, temperature=0),
-        SamplingMetadata(2, {0}, temperature=0),
-        SamplingMetadata(logit_bias={2: 6}, temperature=0),
+def test_adjustments_apply_without_changing_or_copying_the_logits(isa):
+    logits = np.full((6, 100_000), -9, np.float32)
+    logits[:, :4] = 4, 3, -1, -2
+    logits[1, :2], logits[:, -1] = (-0.6, -0.9), 9
+    first, third = np.array([[0, 99_999], [2, 1 << 30]], np.int32)  # each with one to be ignored
+    adjustments = [
+        LogitAdjustments(2, first),
+        LogitAdjustments(2, first),
+        LogitAdjustments(biased_tokens=third, biases=np.array([6, 6], np.float32)),
+        LogitAdjustments(banned_tokens=first),
+        LogitAdjustments(allowed_mask=np.arange(4) == 3),
+        LogitAdjustments(),
     ]
-    before = logits.copy()
-    assert CpuBackend().sample(logits, metadata, vocab_size=3) == [1, 1, 2]
+    metadata = [SamplingMetadata(row, temperature=0) for row in adjustments]
+    backend, before = CpuBackend(), logits.copy()
+    with allocation_peak() as peak:
+        assert backend.sample(logits, metadata, vocab_size=99_999) == [1, 1, 2, 1, 3, 0]
+    assert peak.num_bytes < logits[0].nbytes
     assert_array_equal(logits, before)
 
 

@@ -22,7 +22,9 @@ from treadle.backends.torch import buckets
 from treadle.backends.torch.devices.cpu import Cpu
 from treadle.backends.torch.model_input import SLOT_MAPPING, TOKEN_IDS, ModelInputBuilder
 from treadle.backends.torch.sampling import filtered_weights
+from treadle.engine.messages import EngineSamplingParams, Request
 from treadle.engine.options import EngineOptions
+from treadle.errors import TreadleError
 from treadle.selftest.checks import run_checks
 
 FAMILIES = CASES | LARGE_FAMILIES
@@ -102,7 +104,17 @@ def test_a_request_that_overflows_spoils_no_other(tiny):
     [alone] = llm.generate([1, 2, 3], params)
     weights, model = llm._engine.runner.backend._weights, llm._engine.runner._model
     weights.matrices[model.embedding].values[0, 300] = math.nan
-    assert llm.generate([[300] * 5, [1, 2, 3]], params)[1].outputs == alone.outputs
+    engine, greedy = llm._engine, EngineSamplingParams(temperature=0, logprobs=1)
+    engine.add_request(Request(0, [300] * 20, greedy, 16))
+    engine.add_request(Request(1, [1, 2, 3], greedy, 16))
+    outputs = []
+    while engine.has_unfinished_requests:
+        outputs += engine.step()
+    [failed] = (output for output in outputs if output.request_id == 0)
+    assert "logits are NaN" in str(failed.error)
+    assert [token for output in outputs for token in output.tokens] == alone.outputs[0].token_ids
+    for _ in range(2):  # these take the failed request's blocks
+        assert llm.generate([1, 2, 3], params)[0].outputs == alone.outputs
 
 
 @settings(max_examples=150)
@@ -199,12 +211,12 @@ def test_large_keys_keep_their_precision_in_decoding():
     assert Cpu().float_product(keys[:, :1], keys.mT).tolist() == [[[67601, 67602]]]
 
 
-def test_an_overflow_of_float16_is_reported(tiny_copy, caplog):
+def test_an_overflow_of_float16_is_reported(tiny_copy):
     path = tiny_copy / "model.safetensors"
     tensors = load_file(path)
     save_file({name: x * 1000 if "mlp" in name else x for name, x in tensors.items()}, path)
-    LLM(tiny_copy, **TORCH | {"dtype": "float16"}).generate("Hi")
-    assert caplog.text.count("Try a wider --dtype") == 1
+    with pytest.raises(TreadleError, match=r"logits are NaN.*a wider --dtype"):
+        LLM(tiny_copy, **TORCH | {"dtype": "float16"}).generate("Hi")
 
 
 def test_a_failed_compilation_is_one_message(tiny, monkeypatch):

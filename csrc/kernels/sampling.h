@@ -1,5 +1,5 @@
 // Samples tokens and computes log-probabilities, without sorting the vocabulary. A NaN logit is
-// never chosen, except that a row of nothing but NaN gives token 0.
+// never chosen, nor is one of minus infinity. A row that has no other gives the token -1.
 #pragma once
 
 #include <cmath>
@@ -51,11 +51,10 @@ inline std::vector<Candidate> collect_in_range(std::span<const float> logits, fl
   return candidates;
 }
 
-// Returns the index of the first largest logit, or 0 if all are NaN.
+// Returns the index of the first largest logit, or -1 if each is NaN or minus infinity.
 inline int argmax(std::span<const float> logits) {
   float maximum = max_logit(logits);
-  auto candidates = collect_in_range(logits, maximum, maximum);
-  return candidates.empty() ? 0 : candidates[0].index;
+  return maximum == -kInfinity ? -1 : collect_in_range(logits, maximum, maximum).front().index;
 }
 
 // Returns the k-th largest value, or minus infinity if there are fewer than k. Reorders `values`.
@@ -95,20 +94,41 @@ TREADLE_INLINE double sum_terms(int begin, int end, auto term) {
   return total;
 }
 
+// Writes a row's adjusted logits to `out`, and returns them.
+inline std::span<const float> adjust_logits(float* out, std::span<const float> logits,
+                                            const LogitAdjustments& adjustments) {
+  auto [penalty, seen_tokens, biased_tokens, biases, banned_tokens, mask] = adjustments;
+  require(biases.size() == biased_tokens.size(), "one bias is needed for each token");
+  size_t size = logits.size();
+  std::ranges::copy(logits, out);
+  for (size_t token : seen_tokens)
+    if (token < size) out[token] = out[token] > 0 ? out[token] / penalty : out[token] * penalty;
+  for (size_t i = 0; i < biases.size(); ++i)
+    if (size_t token = biased_tokens[i]; token < size) out[token] += biases[i];
+  for (size_t token : banned_tokens)
+    if (token < size) out[token] = -kInfinity;
+  if (!mask.empty()) {
+    size_t num_known = std::min(mask.size(), size);
+    auto* is_allowed = reinterpret_cast<const uint8_t*>(mask.data());  // bools do not vectorise
+    for (size_t i = 0; i < num_known; ++i) out[i] = is_allowed[i] ? out[i] : -kInfinity;
+    std::fill(out + num_known, out + size, -kInfinity);
+  }
+  return {out, size};
+}
+
 // Holds one row's unnormalised probabilities after temperature, top-k, top-p and min-p, in that
-// order. They live in `scratch`, which must not be reused while this object is in use.
+// order. They live in `weights`, which must have room for the row in whole vectors.
 class FilteredDistribution {
  public:
   FilteredDistribution(std::span<const float> logits, const SamplingMetadata& sampling,
-                       Scratch& scratch)
-      : logits_(logits) {
+                       float* weights)
+      : logits_(logits), weights_(weights) {
     if (sampling.top_k > 0 && size_t(sampling.top_k) < logits.size()) {
       top_k_candidates_ = top_k(logits, sampling.top_k);
       for (Candidate candidate : top_k_candidates_) top_k_logits_.push_back(candidate.logit);
       logits_ = top_k_logits_;
     }
     size_ = int(logits_.size());
-    weights_ = scratch.get<float>(round_up(size_, kLanes));
     float maximum = max_logit(logits_),
           inverse_temperature = std::min(1 / sampling.temperature, 1e30f);
     for (int i = 0; i < size_; i += kLanes)
@@ -204,9 +224,13 @@ inline std::vector<int> sample(ThreadPool& pool, const LogitsView& logits,
   std::vector<int> tokens(logits.num_rows, -1);
   pool.for_each(logits.num_rows, [&](int row, Scratch& scratch) {
     std::span values(logits[row], logits.vocab_size);
+    int padded_size = round_up(logits.vocab_size, kLanes);
+    float* weights = scratch.get<float>(2 * padded_size);
+    if (const auto& adjustments = sampling[row].adjustments)
+      values = adjust_logits(weights + padded_size, values, *adjustments);
     if (sampling[row].temperature > 0)
       tokens[row] =
-          FilteredDistribution(values, sampling[row], scratch).sample_token(sampling[row].uniform);
+          FilteredDistribution(values, sampling[row], weights).sample_token(sampling[row].uniform);
     if (tokens[row] < 0) tokens[row] = argmax(values);
   });
   return tokens;
@@ -215,9 +239,8 @@ inline std::vector<int> sample(ThreadPool& pool, const LogitsView& logits,
 // Returns the probabilities from which `sample` would draw a token, for a single row of logits.
 inline Floats sampling_probs(const LogitsView& logits, const SamplingMetadata& sampling) {
   require(logits.num_rows == 1 && sampling.temperature > 0, "one row and a temperature are needed");
-  Floats probabilities(logits.vocab_size);
-  Scratch scratch;
-  FilteredDistribution({logits[0], size_t(logits.vocab_size)}, sampling, scratch)
+  Floats probabilities(logits.vocab_size), weights(round_up(logits.vocab_size, kLanes));
+  FilteredDistribution({logits[0], size_t(logits.vocab_size)}, sampling, weights.data())
       .write_probabilities(probabilities.data());
   return probabilities;
 }

@@ -2,6 +2,7 @@
 // for each instruction set.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -41,6 +42,16 @@ struct LogitsView {
   const float* operator[](int row) const { return data + row * stride; }
 };
 
+// Changes one row's logits before it is sampled. The fields apply in order, and a token that the
+// row does not have is ignored.
+struct LogitAdjustments {
+  float repetition_penalty;  // divides the positive logits of `seen_tokens`, multiplies the others
+  std::span<const int> seen_tokens, biased_tokens;
+  std::span<const float> biases;  // one for each of `biased_tokens`
+  std::span<const int> banned_tokens;
+  std::span<const bool> allowed_mask;  // bans the tokens past its end too, unless it is empty
+};
+
 // Holds the sampling settings and the random number for one row of logits.
 struct SamplingMetadata {
   float temperature;  // 0 means greedy
@@ -48,6 +59,7 @@ struct SamplingMetadata {
   double top_p;
   float min_p;
   double uniform;  // the random number, in [0, 1)
+  std::optional<LogitAdjustments> adjustments = std::nullopt;
 };
 
 // Says how a mixture-of-experts router turns its logits into chosen experts and their weights.

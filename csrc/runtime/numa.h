@@ -8,6 +8,9 @@
 
 namespace treadle {
 
+// Tries to place a page on each node. Returns 0, or the error number with which the system refused.
+int probe_nodes(std::span<const int> nodes);
+
 // Splits `memory` into equal parts and places part i on nodes[i]. A node may appear several times.
 void divide_among_nodes(std::span<std::byte> memory, std::span<const int> nodes);
 

@@ -18,9 +18,9 @@ struct Device {
          const std::vector<std::vector<int>>& cpus, std::vector<int> numa_nodes)
       : kernels(kernels_for(instruction_set)),
         pool(std::max(num_threads, 1)),
-        numa_nodes(std::move(numa_nodes)) {
-    pool.pin(cpus);
-  }
+        pin_error(pool.pin(cpus)),
+        numa_error(probe_nodes(numa_nodes)),
+        numa_nodes(std::move(numa_nodes)) {}
 
   // Returns `matrix` with memory allocated for it. Each plane of a dense matrix is divided among
   // the NUMA nodes, since threads start on equal shares of it. Experts are interleaved, since any
@@ -36,6 +36,7 @@ struct Device {
 
   const Kernels& kernels;
   ThreadPool pool;
+  int pin_error, numa_error;  // why the system refused `cpus` or `numa_nodes`, or 0
   std::vector<int> numa_nodes;
   Arena arena;
   std::shared_ptr<Buffer> temporaries[2] = {std::make_shared<Buffer>(), std::make_shared<Buffer>()};

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <cerrno>
 #include <chrono>
 #include <utility>
 
@@ -92,14 +93,19 @@ ThreadPool::ThreadPool(int num_threads) : workers_(num_threads) {
 
 ThreadPool::~ThreadPool() { stop(); }
 
-void ThreadPool::pin([[maybe_unused]] const std::vector<std::vector<int>>& cpus) {
-#ifdef __linux__
+int ThreadPool::pin(const std::vector<std::vector<int>>& cpus) {
+  int refusal = 0;
   for (size_t i = 1; i < std::min(cpus.size(), workers_.size()); ++i) {
+#ifdef __linux__
     cpu_set_t set = {};
     for (int cpu : cpus[i]) CPU_SET(cpu, &set);
-    pthread_setaffinity_np(threads_[i - 1].native_handle(), sizeof set, &set);
-  }
+    if (int error = pthread_setaffinity_np(threads_[i - 1].native_handle(), sizeof set, &set))
+      refusal = error;
+#else
+    refusal = ENOTSUP;
 #endif
+  }
+  return refusal;
 }
 
 void ThreadPool::stop() {

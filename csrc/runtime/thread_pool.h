@@ -48,9 +48,10 @@ class ThreadPool {
 
   int size() const { return int(workers_.size()); }
 
-  // Pins thread i to the logical CPUs in cpus[i], where the system allows. Entry 0 stands for the
-  // caller, whose thread the pool does not own and does not pin; that core is left free for it.
-  void pin(const std::vector<std::vector<int>>& cpus);
+  // Pins thread i to the logical CPUs in cpus[i]. Entry 0 stands for the caller, whose thread the
+  // pool does not own and does not pin; that core is left free for it. Returns 0, or the error
+  // number with which the system refused a thread.
+  int pin(const std::vector<std::vector<int>>& cpus);
 
   // Calls body(worker) on each thread that joins the loop, and returns when all have finished. The
   // body must call worker.next() until no task is left. An exception from any thread is rethrown.

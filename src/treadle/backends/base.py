@@ -1,7 +1,7 @@
 """Defines Backend, the engine's interface to hardware, and the records that pass through it."""
 
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -14,10 +14,16 @@ from treadle.backends.weights import TensorSource, Weight
 # [rows, width] values on the device. The engine only ever indexes their rows.
 Array = Any
 Floats = NDArray[np.float32]
+TokenIds = NDArray[np.int32]
 KVBlocks = NDArray[np.uint8]  # the contents of KV cache blocks: [blocks, KV heads, bytes]
 
 MAX_LOGITS_ROWS = 128  # rows of logits computed at a time: 78 MB for the largest vocabularies
 MAX_LOGPROBS = 100  # top logprobs that a request may ask for at each position
+# What `Backend.sample` gives in place of a token: no allowed token has a logit that is a number, or
+# the row's adjustments allow none.
+NAN_LOGITS, NOTHING_ALLOWED = -1, -2
+NO_TOKENS: TokenIds = np.empty(0, np.int32)
+NO_MASK: NDArray[np.bool_] = np.empty(0, np.bool_)
 
 
 class Chunk(NamedTuple):
@@ -105,15 +111,37 @@ class OpTimer(Protocol):
         """Return each operation's cost since the last call, by its label."""
 
 
+class LogitAdjustments(NamedTuple):
+    """Says how to change one row of logits before sampling. The fields apply in order.
+
+    A token that the row does not have is ignored, since a draft model may have less padding.
+    """
+
+    # Divides the positive logits of `seen_tokens`, and multiplies their negative ones.
+    repetition_penalty: float = 1.0
+    seen_tokens: TokenIds = NO_TOKENS  # each at most once
+    biased_tokens: TokenIds = NO_TOKENS  # each at most once
+    biases: Floats = np.empty(0, np.float32)  # added to the logits of `biased_tokens`
+    banned_tokens: TokenIds = NO_TOKENS
+    allowed_mask: NDArray[np.bool_] = NO_MASK  # any other mask also bans the tokens past its end
+
+    @property
+    def has_tokens(self) -> bool:
+        """Return whether any token is seen, biased or banned."""
+        return bool(len(self.seen_tokens) or len(self.biased_tokens) or len(self.banned_tokens))
+
+    def diagnose(self, vocab_size: int) -> int:
+        """Return why a row with these adjustments gave no token: NAN_LOGITS or NOTHING_ALLOWED."""
+        mask = self.allowed_mask[:vocab_size]
+        allowed = np.flatnonzero(mask) if len(mask) else np.arange(vocab_size)
+        return NOTHING_ALLOWED if np.isin(allowed, self.banned_tokens).all() else NAN_LOGITS
+
+
 @dataclass(slots=True)
 class SamplingMetadata:
     """Says how to sample one token from one row of logits. The fields apply in order."""
 
-    # Divides the positive logits of `seen_tokens`, and multiplies their negative ones.
-    repetition_penalty: float = 1.0
-    seen_tokens: Collection[int] = ()
-    logit_bias: Mapping[int, float] = field(default_factory=dict)  # added to these tokens' logits
-    allowed_mask: NDArray[np.bool_] | None = None  # one entry for each of the tokenizer's tokens
+    adjustments: LogitAdjustments = field(default_factory=LogitAdjustments)
     temperature: float = 1.0  # 0 takes the likeliest token
     top_k: int = 0  # keeps this many tokens, and any that tie with the last; 0 keeps all
     top_p: float = 1.0  # keeps the fewest likeliest tokens whose probabilities add up to this
@@ -175,7 +203,10 @@ class Backend(Protocol):
         """Estimate the bytes that the weight will take on the device, without loading it."""
 
     def load(self, weight: Weight, source: TensorSource) -> None:
-        """Read a weight's values from `source`, and keep them on the device for Ops to use."""
+        """Read a weight's values from `source`, and keep them on the device for Ops to use.
+
+        Raises LoadError, with the tensor's name, if one of them is NaN or infinite.
+        """
 
     def kv_bytes_per_token(self, shape: CacheShape) -> int:
         """Return the bytes that one token takes in a KV cache of this shape, over all layers."""
@@ -233,7 +264,10 @@ class Backend(Protocol):
     def sample(
         self, logits: Array, metadata: Sequence[SamplingMetadata], vocab_size: int
     ) -> list[int]:
-        """Sample a token below `vocab_size` from each row, and leave the logits unchanged."""
+        """Sample a token below `vocab_size` from each row, and leave the logits unchanged.
+
+        A row that has no token to give gets NAN_LOGITS or NOTHING_ALLOWED, which are negative.
+        """
 
     def compute_logprobs(
         self, logits: Array, tokens: Sequence[int], num_top: int

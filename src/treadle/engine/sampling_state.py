@@ -1,61 +1,113 @@
 """Turns a request's sampling settings into what the sampler needs for each of its tokens."""
 
 import hashlib
-import math
+import itertools
 import struct
 from collections import Counter
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import SamplingMetadata
+from treadle.backends.base import (
+    NAN_LOGITS,
+    NO_TOKENS,
+    NOTHING_ALLOWED,
+    LogitAdjustments,
+    SamplingMetadata,
+    TokenIds,
+)
 from treadle.engine.messages import FinishReason, GrammarMatcher, Request
+from treadle.engine.token_tables import SharedTables, TokenValues
+from treadle.errors import RequestError, TreadleError
 
 MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
+MAX_REPETITION_PENALTY = 1e30  # so that it cannot take a logit to minus infinity
 
 
 class SamplingState:
     """Tracks what a request's next token depends on besides its logits: penalties and grammar.
 
     The runner advances it after each token that it samples, which with drafts is several times in
-    a step. So each token is sampled exactly as it would be without drafts.
+    a step. So each token is sampled exactly as it would be without drafts. Its tables are built at
+    their first use, so a waiting request has none, and a token then updates one entry of each.
     """
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._num_generated = len(request.resumed_tokens)
+        self._generated = list(request.resumed_tokens)
         self._generated_counts = Counter(request.resumed_tokens)
-        self._seen_tokens: set[int] = set()  # kept only for a repetition penalty
-        if request.params.repetition_penalty != 1:
-            self._seen_tokens.update(request.prompt, request.resumed_tokens)
+        self._shared = SharedTables.of(request.params)
         self._matcher: GrammarMatcher | None = None  # copied from the request at its first use
 
     def next_metadata(self) -> SamplingMetadata:
-        """Return the settings for sampling the next token, with the grammar's mask."""
-        metadata = self.unconstrained_metadata()
-        metadata.allowed_mask = self._grammar_mask()
-        return metadata
+        """Return the settings for sampling the next token, with the grammar's mask.
+
+        They are valid until `accept_token`.
+        """
+        if not self._request.grammar_matcher:
+            return self.unconstrained_metadata()
+        mask, may_end = self._started_matcher(self._request.grammar_matcher).allowed_tokens()
+        must_go_on = self._is_too_short and bool(not may_end or mask.any())
+        if may_end and not must_go_on:
+            mask[self._stop_ids[self._stop_ids < len(mask)]] = True
+        return self._metadata(self._shared.restrict(mask), must_go_on, lookahead=0)
 
     def unconstrained_metadata(self, lookahead: int = 0) -> SamplingMetadata:
         """Return the settings for sampling a token, without the grammar's mask.
 
         The token comes `lookahead` positions after the next one. Its random number is exact, but
-        the penalties are those of the next token.
+        the penalties and bad words are those of the next token.
         """
+        return self._metadata(self._shared.allowed_mask, self._is_too_short, lookahead)
+
+    def accept_token(self, token: int) -> FinishReason | None:
+        """Advance past what the sampler gave, and return why it ends the answer, if it does.
+
+        Raises RequestError if the request allows no token or its grammar cannot go on, and
+        TreadleError if the logits were NaN.
+        """
+        if token == NAN_LOGITS:
+            raise TreadleError(
+                "The model's logits are NaN. Its weights are damaged, or need a wider --dtype."
+            )
+        if token == NOTHING_ALLOWED:
+            raise RequestError(
+                f"No token is allowed after {len(self._generated)} tokens of the answer: "
+                "allowed_token_ids, bad_words, min_tokens and any grammar together rule out all."
+            )
         request, params = self._request, self._request.params
-        logit_bias = dict(params.logit_bias)
+        self._generated.append(token)
+        self._generated_counts[token] += 1
+        if params.repetition_penalty != 1:
+            self._seen[token] = 0
         if params.presence_penalty or params.frequency_penalty:
-            for token, count in self._generated_counts.items():
-                penalty = params.presence_penalty + params.frequency_penalty * count
-                logit_bias[token] = logit_bias.get(token, 0) - penalty
-        if self._num_generated < params.min_tokens:
-            logit_bias |= dict.fromkeys(request.stop_ids, -math.inf)
-        adjustments = params.repetition_penalty, self._seen_tokens, logit_bias
+            self._biases[token] = self._penalised_bias(token)
+        if token in request.stop_ids or (self._matcher and self._matcher.accept_token(token)):
+            return "stop"
+        return "length" if len(self._generated) >= request.max_tokens else None
+
+    def _metadata(
+        self, allowed_mask: NDArray[np.bool_], bans_stop_ids: bool, lookahead: int
+    ) -> SamplingMetadata:
+        """Return the settings for the token `lookahead` positions after the next, with a mask."""
+        request, params = self._request, self._request.params
+        banned = self._shared.bad_word_endings(self._generated)
+        if bans_stop_ids:
+            banned.append(self._stop_ids)
+        adjustments = LogitAdjustments(
+            min(params.repetition_penalty, MAX_REPETITION_PENALTY),
+            self._seen.tokens,
+            self._biases.tokens,
+            self._biases.values,
+            np.concatenate(banned) if banned else NO_TOKENS,
+            allowed_mask,
+        )
         if params.temperature < MIN_TEMPERATURE:
-            return SamplingMetadata(*adjustments, temperature=0)
-        position = len(request.prompt) + self._num_generated + lookahead
+            return SamplingMetadata(adjustments, temperature=0)
+        position = len(request.prompt) + len(self._generated) + lookahead
         return SamplingMetadata(
-            *adjustments,
+            adjustments,
             temperature=min(params.temperature, 1 / MIN_TEMPERATURE),
             top_k=max(params.top_k, 0),
             top_p=params.top_p,
@@ -63,33 +115,44 @@ class SamplingState:
             uniform=_seeded_uniform(request.seed, request.choice_index, position),
         )
 
-    def accept_token(self, token: int) -> FinishReason | None:
-        """Advance past a sampled token, and return why it ends the answer, if it does.
+    @property
+    def _is_too_short(self) -> bool:
+        return len(self._generated) < self._request.params.min_tokens
 
-        Raises RequestError if the grammar cannot go on.
-        """
-        self._num_generated += 1
-        self._generated_counts[token] += 1
-        if self._seen_tokens:
-            self._seen_tokens.add(token)
-        if token in self._request.stop_ids or (self._matcher and self._matcher.accept_token(token)):
-            return "stop"
-        return "length" if self._num_generated >= self._request.max_tokens else None
+    @cached_property
+    def _stop_ids(self) -> TokenIds:
+        return np.fromiter(self._request.stop_ids, np.int32)
 
-    def _grammar_mask(self) -> NDArray[np.bool_] | None:
-        """Return which tokens the grammar allows next, or None if the request has no grammar."""
+    @cached_property
+    def _seen(self) -> TokenValues:
+        """Return the tokens that the repetition penalty applies to. Their values are unused."""
         request = self._request
-        if not request.grammar_matcher:
-            return None
+        if request.params.repetition_penalty == 1:
+            return TokenValues({})
+        return TokenValues(dict.fromkeys(itertools.chain(request.prompt, self._generated), 0))
+
+    @cached_property
+    def _biases(self) -> TokenValues:
+        """Return each token's logit bias, less its presence and frequency penalties."""
+        params = self._request.params
+        if not (params.presence_penalty or params.frequency_penalty):
+            return self._shared.logit_bias
+        penalised = {token: self._penalised_bias(token) for token in self._generated_counts}
+        return TokenValues(params.logit_bias | penalised)
+
+    def _penalised_bias(self, token: int) -> float:
+        """Return what is added to the logit of a token that has been generated."""
+        params = self._request.params
+        penalty = params.presence_penalty + params.frequency_penalty * self._generated_counts[token]
+        return params.logit_bias.get(token, 0) - penalty
+
+    def _started_matcher(self, original: GrammarMatcher) -> GrammarMatcher:
+        """Return this sequence's own copy of the request's matcher, past any resumed tokens."""
         if not self._matcher:
-            self._matcher = request.grammar_matcher.copy()
-            for token in request.resumed_tokens:
+            self._matcher = original.copy()
+            for token in self._request.resumed_tokens:
                 self._matcher.accept_token(token)
-        mask, may_end = self._matcher.allowed_tokens()
-        is_too_short = self._num_generated < request.params.min_tokens
-        if may_end and not (is_too_short and mask.any()):
-            mask[[token for token in request.stop_ids if token < len(mask)]] = True
-        return mask
+        return self._matcher
 
 
 def _seeded_uniform(seed: int, choice_index: int, position: int) -> float:

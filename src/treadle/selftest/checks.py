@@ -9,7 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import Backend, Batch, BatchLimits, Chunk, SamplingMetadata
+from treadle.backends.base import (
+    Backend,
+    Batch,
+    BatchLimits,
+    Chunk,
+    LogitAdjustments,
+    SamplingMetadata,
+)
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.engine.loading.backend import choose_backend
 from treadle.engine.options import EngineOptions
@@ -177,7 +184,7 @@ def _compare_sampling(case: Case, options: EngineOptions) -> CheckResult:
 
     def make_metadata(index: int) -> SamplingMetadata:
         """Return one row's settings. Their periods differ, so the rows cover many combinations."""
-        logit_bias = {int(random.integers(WIDTH)): 3.0}
+        named_tokens = random.integers(WIDTH, size=2, dtype=np.int32)
         allowed_mask = random.random(WIDTH) < 0.5
         metadata = SamplingMetadata(
             temperature=index % 7 / 4,
@@ -188,13 +195,15 @@ def _compare_sampling(case: Case, options: EngineOptions) -> CheckResult:
         )
         if index % 5:
             return metadata
-        return replace(
-            metadata,
+        adjustments = LogitAdjustments(
             repetition_penalty=1.3,
-            seen_tokens=range(0, WIDTH, 3),
-            logit_bias=logit_bias,
+            seen_tokens=np.arange(0, WIDTH, 3, dtype=np.int32),
+            biased_tokens=named_tokens[:1],
+            biases=np.array([3], np.float32),
+            banned_tokens=named_tokens[1:],
             allowed_mask=allowed_mask,
         )
+        return replace(metadata, adjustments=adjustments)
 
     metadata = [make_metadata(index) for index in range(128)]
     # These rows are sampled again alone, so that a fused filter can take them.

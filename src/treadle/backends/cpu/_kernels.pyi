@@ -1,6 +1,6 @@
 """Types for the C++ extension that csrc/bindings.cpp defines. Bad arguments raise ValueError."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 
 import numpy as np
@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 _Floats = NDArray[np.float32]
 # Temperature, top_k, top_p, min_p, and a uniform random number in [0, 1).
 _SamplingMetadata = tuple[float, int, float, float, float]
+_Tokens = NDArray[np.int32]
+# The fields of backends.base.LogitAdjustments.
+_LogitAdjustments = tuple[float, _Tokens, _Tokens, _Floats, _Tokens, NDArray[np.bool_]]
 
 PACK_ROW_ALIGNMENT: int  # `first_row` in Device.pack must be a multiple of this
 PAGE_SLOTS: int  # positions in a page of the KV cache; block sizes are multiples of this
@@ -106,6 +109,9 @@ class Device:
     Unless they are empty, `cpus` and `numa_nodes` give each thread's logical CPUs and NUMA node.
     """
 
+    pin_error: int  # the error number with which the system refused `cpus`, or 0
+    numa_error: int  # the same for `numa_nodes`
+
     def __init__(
         self,
         instruction_set: str,
@@ -144,11 +150,20 @@ class Device:
         """Convert checkpoint rows, given as their bytes in `format`, and store them in `matrix`.
 
         FP8 rows need a scale for every 64 weights of each row; for others, `scales` is empty.
-        Raises OverflowError if the matrix is packed_bfloat16 and the weights do not fit that.
+        All must be finite. Raises OverflowError if the matrix is packed_bfloat16 and the weights do
+        not fit that.
         """
 
-    def sample(self, logits: _Floats, sampling: Sequence[_SamplingMetadata], /) -> list[int]:
-        """Sample one token from each row of `logits`, with that row's settings."""
+    def sample(
+        self,
+        logits: _Floats,
+        sampling: Sequence[_SamplingMetadata],
+        adjustments: Mapping[int, _LogitAdjustments] = ...,
+    ) -> list[int]:
+        """Sample one token from each row of `logits`, with its settings and any adjustments.
+
+        A row whose adjusted logits are all NaN or minus infinity gives -1.
+        """
 
     def sampling_probs(self, logits: _Floats, sampling: _SamplingMetadata, /) -> list[float]:
         """Return the probabilities that `sample` draws from, for one row and a temperature > 0."""

@@ -71,11 +71,13 @@ class CpuBackend:
     def describe(self) -> str:
         cpus, nodes = self.placement
         plural = "s" if self.num_threads > 1 else ""
-        return (
-            f"CPU, {self.instruction_set} kernels, {self.num_threads} thread{plural}"
-            + (" pinned to cores" if cpus else "")
-            + (f", weights placed on {len(set(nodes))} NUMA nodes" if nodes else "")
-        )
+        text = f"CPU, {self.instruction_set} kernels, {self.num_threads} thread{plural}"
+        if cpus:
+            text += " " + _outcome("pinned to cores", self._device.pin_error)
+        if nodes:
+            placed = f"placed on {len(set(nodes))} NUMA nodes"
+            text += ", weights " + _outcome(placed, self._device.numa_error)
+        return text
 
     def arithmetic_id(self) -> str:
         return self.instruction_set
@@ -176,17 +178,21 @@ class CpuBackend:
     def sample(
         self, logits: Floats, metadata: Sequence[SamplingMetadata], vocab_size: int
     ) -> list[int]:
-        if any(map(_needs_adjusting, metadata)):
-            logits = logits.copy()
-            for row, settings in zip(logits, metadata, strict=True):
-                _adjust_logits(row, settings)
+        adjustments = {
+            index: row.adjustments
+            for index, row in enumerate(metadata)
+            if row.adjustments.has_tokens or len(row.adjustments.allowed_mask)
+        }
         fields = [
             (row.temperature, row.top_k, row.top_p, row.min_p, row.uniform) for row in metadata
         ]
         start = time.perf_counter()
-        tokens = self._device.sample(logits[:, :vocab_size], fields)
+        tokens = self._device.sample(logits[:, :vocab_size], fields, adjustments)
         self._sampling_seconds += time.perf_counter() - start
-        return tokens
+        return [
+            token if token >= 0 else row.adjustments.diagnose(vocab_size)
+            for token, row in zip(tokens, metadata, strict=True)
+        ]
 
     def compute_logprobs(
         self, logits: Floats, tokens: Sequence[int], num_top: int
@@ -258,25 +264,9 @@ class CpuBackend:
         return self._recorders[-1]
 
 
-def _needs_adjusting(settings: SamplingMetadata) -> bool:
-    """Return whether a row has a repetition penalty, a logit bias or a mask of allowed tokens."""
-    return bool(settings.logit_bias or settings.seen_tokens) or settings.allowed_mask is not None
-
-
-@np.errstate(all="ignore")  # an extreme penalty may overflow; the kernels take infinities
-def _adjust_logits(logits: Floats, settings: SamplingMetadata) -> None:
-    """Apply the repetition penalty, logit bias and mask of allowed tokens to one row, in place."""
-    if settings.seen_tokens:
-        tokens = np.fromiter(settings.seen_tokens, np.intp)
-        seen, penalty = logits[tokens], settings.repetition_penalty
-        logits[tokens] = np.where(seen > 0, seen / penalty, seen * penalty)
-    if settings.logit_bias:
-        logits[np.fromiter(settings.logit_bias, np.intp)] += np.fromiter(
-            settings.logit_bias.values(), np.float32
-        )
-    if settings.allowed_mask is not None:
-        known = logits[: len(settings.allowed_mask)]
-        np.putmask(known, ~settings.allowed_mask[: len(known)], -np.inf)
+def _outcome(done: str, error_number: int) -> str:
+    """Return the words for something done, or else for its failure, with the system's reason."""
+    return f"not {done} ({os.strerror(error_number)})" if error_number else done
 
 
 def _instruction_set() -> str:

@@ -1,6 +1,5 @@
 """Samples tokens and computes logprobs on the device. Only the results go back to the host."""
 
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,15 +11,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle.backends.base import MAX_LOGPROBS, SamplingMetadata, TokenLogprobs
+from treadle.backends.base import (
+    MAX_LOGPROBS,
+    Floats,
+    LogitAdjustments,
+    SamplingMetadata,
+    TokenLogprobs,
+)
 from treadle.backends.torch.buckets import find_bucket
 from treadle.backends.torch.device import Device, Function
 from treadle.backends.torch.graph_runner import GraphRunner
 
-log = logging.getLogger(__name__)
-
 TOP_K_BUCKETS = [64, 1024]  # how many logits are sorted, where shapes are fixed; past these, all
-ADJUSTMENTS_PER_ROW = 1024  # penalties and biases in one call, for each row of the logits
+ADJUSTMENTS_PER_ROW = 1024  # penalties and biases in a small call, for each row of the logits
 MAX_FINITE = 1e30  # stands in for infinity in logits, and bounds penalties
 
 
@@ -55,24 +58,24 @@ class Sampler:
         self._compute_logprobs = graph_runner.wrap(_compute_logprobs)
         # `_sample_tokens`, for each vocab_size and num_sorted that has been needed.
         self._sample_functions: dict[tuple[int, int | None], Function] = {}
-        self._reported_overflow = False
 
     def sample(
         self, logits: DeviceRows, metadata: Sequence[SamplingMetadata], vocab_size: int
     ) -> list[int]:
         """Sample a token below `vocab_size` from each row, and leave the logits unchanged.
 
-        A row with no finite logit gives token 0, and the first such row logs an error.
+        A row that has no token to give gets NAN_LOGITS or NOTHING_ALLOWED.
         """
         if not metadata:
             return []
         tensor = logits.tensor
         metadata_by_row = dict(zip(logits.indices.tolist(), metadata, strict=True))
         vocab_size = min(vocab_size, tensor.shape[1])
-        for flat_indices, adjustments in _pack_adjustments(metadata_by_row, *tensor.shape):
-            tensor = self._apply_adjustments(tensor, flat_indices, adjustments)
-        if any(row.allowed_mask is not None for row in metadata):
-            tensor = self._apply_bitmask(tensor, _pack_bitmask(metadata_by_row, *tensor.shape))
+        adjustments = {index: row.adjustments for index, row in metadata_by_row.items()}
+        for arguments in _pack_adjustments(adjustments, *tensor.shape):
+            tensor = self._apply_adjustments(tensor, *arguments)
+        if any(len(row.allowed_mask) for row in adjustments.values()):
+            tensor = self._apply_bitmask(tensor, _pack_bitmask(adjustments, *tensor.shape))
 
         settings = np.zeros((5, len(tensor), 1), np.float32)
         settings[2] = 1  # top_p; the rows that are not selected are greedy, with no filter
@@ -84,11 +87,10 @@ class Sampler:
             function = partial(_sample_tokens, self._graph_runner.device, *key)
             self._sample_functions[key] = self._graph_runner.wrap(function)
         sampled = self._sample_functions[key](tensor, settings).cpu().numpy()[logits.indices]
-        if (sampled < 0).any() and self._graph_runner.warmed_up and not self._reported_overflow:
-            self._reported_overflow = True
-            log.error("The logits are not finite, so answers are wrong. Try a wider --dtype")
-        tokens: list[int] = sampled.clip(min=0).tolist()
-        return tokens
+        return [
+            token if token >= 0 else row.adjustments.diagnose(vocab_size)
+            for token, row in zip(sampled.tolist(), metadata, strict=True)
+        ]
 
     def _num_to_sort(self, metadata: Sequence[SamplingMetadata], vocab_size: int) -> int | None:
         """Return how many of each row's best logits top-k and top-p need in sorted order.
@@ -124,12 +126,15 @@ class Sampler:
     def warm_up(self, logits: DeviceRows, vocab_size: int) -> None:
         """Run every kind of sampling, and logprobs, once for logits of this shape."""
         row = logits[:1]
+        every_token = np.arange(logits.tensor.shape[1], dtype=np.int32)
+        mask = np.ones(vocab_size, np.bool_)
         kinds = [
             SamplingMetadata(temperature=0),
             SamplingMetadata(),
             SamplingMetadata(top_p=0.5),
             *(SamplingMetadata(top_k=top_k) for top_k in TOP_K_BUCKETS),
-            SamplingMetadata(logit_bias={0: 1}, allowed_mask=np.ones(vocab_size, np.bool_)),
+            SamplingMetadata(LogitAdjustments(seen_tokens=every_token[:1], allowed_mask=mask)),
+            SamplingMetadata(LogitAdjustments(seen_tokens=every_token)),
         ]
         for metadata in kinds:
             self.sample(row, [metadata], vocab_size)
@@ -137,44 +142,57 @@ class Sampler:
 
 
 def _pack_adjustments(
-    metadata_by_row: dict[int, SamplingMetadata], num_rows: int, width: int
+    adjustments_by_row: dict[int, LogitAdjustments], num_rows: int, width: int
 ) -> list[tuple[NDArray[Any], ...]]:
-    """Pack repetition penalties and logit biases into arguments for `_apply_adjustments`.
+    """Pack repetition penalties, logit biases and bans into arguments for `_apply_adjustments`.
 
-    Each item is for one call, and all have the same size: [n] indices into the flattened
-    [num_rows, width] logits, and the [2, n] penalty and bias for each.
+    Each item is for one call: [n] indices into the flattened [num_rows, width] logits, and the
+    [2, n] penalty and bias for each. n has two sizes, of which the larger holds any one row.
     """
     index_parts, adjustment_parts = [], []
-    for row, metadata in metadata_by_row.items():
-        if metadata.logit_bias or metadata.seen_tokens:
-            biased_tokens = np.fromiter(metadata.logit_bias, np.int64)
-            seen_tokens = np.fromiter(metadata.seen_tokens, np.int64)
-            tokens = np.union1d(biased_tokens, seen_tokens)
-            penalties, biases = np.ones(len(tokens)), np.zeros(len(tokens))
-            penalty = np.clip(metadata.repetition_penalty, 1 / MAX_FINITE, MAX_FINITE)
-            penalties[tokens.searchsorted(seen_tokens)] = penalty
-            biases[tokens.searchsorted(biased_tokens)] = list(metadata.logit_bias.values())
-            index_parts.append(row * width + tokens)
-            adjustment_parts.append(np.stack([penalties, biases]).astype(np.float32))
+    for index, row in adjustments_by_row.items():
+        if row.has_tokens:
+            tokens, penalties_and_biases = _merge_by_token(row, width)
+            index_parts.append(index * width + tokens)
+            adjustment_parts.append(penalties_and_biases)
     if not index_parts:
         return []
     flat_indices, adjustments = np.concatenate(index_parts), np.hstack(adjustment_parts)
     call_size = num_rows * ADJUSTMENTS_PER_ROW
+    if len(flat_indices) > call_size:
+        call_size = max(call_size, width)
     num_calls = -(-len(flat_indices) // call_size)
     # The last call is padded by repeating its last entry, which writes the same value again.
     calls = np.arange(num_calls * call_size).clip(max=len(flat_indices) - 1).reshape(-1, call_size)
     return [(flat_indices[entries], np.take(adjustments, entries, 1)) for entries in calls]
 
 
+def _merge_by_token(row: LogitAdjustments, width: int) -> tuple[NDArray[np.intp], Floats]:
+    """Return the n tokens below `width` that a row adjusts, and the [2, n] penalty and bias."""
+    is_known = row.biased_tokens < width
+    seen, biased, banned = (
+        tokens[tokens < width] for tokens in (row.seen_tokens, row.biased_tokens, row.banned_tokens)
+    )
+    is_adjusted = np.zeros(width, np.bool_)
+    is_adjusted[np.concatenate([seen, biased, banned])] = True
+    tokens = np.flatnonzero(is_adjusted)
+    table = np.empty((2, width), np.float32)
+    table[0, tokens], table[1, tokens] = 1, 0
+    table[0, seen] = np.clip(row.repetition_penalty, 1 / MAX_FINITE, MAX_FINITE)
+    table[1, biased] = row.biases[is_known]
+    table[1, banned] = -math.inf
+    return tokens, table[:, tokens]
+
+
 def _pack_bitmask(
-    metadata_by_row: dict[int, SamplingMetadata], num_rows: int, width: int
+    adjustments_by_row: dict[int, LogitAdjustments], num_rows: int, width: int
 ) -> NDArray[np.uint8]:
     """Pack the rows' masks of allowed tokens at eight tokens a byte. No mask allows every token."""
     bitmask = np.full((num_rows, -(-width // 8)), 255, np.uint8)
-    for row, metadata in metadata_by_row.items():
-        if metadata.allowed_mask is not None:
-            packed = np.packbits(metadata.allowed_mask[:width], bitorder="little")
-            bitmask[row, : len(packed)] = packed
+    for index, row in adjustments_by_row.items():
+        if len(row.allowed_mask):
+            packed = np.packbits(row.allowed_mask[:width], bitorder="little")
+            bitmask[index, : len(packed)], bitmask[index, len(packed) :] = packed, 0
     return bitmask
 
 

@@ -128,12 +128,10 @@ class DraftModelProposer:
         """
         start_time, model, vocab_size = time.perf_counter(), self.model, self._vocab_size
         metadata = [seq.sampling_state.unconstrained_metadata(lookahead) for seq in sequences]
-        for row in metadata:  # a smaller model may lack the padding tokens that a request names
-            row.logit_bias = {id: bias for id, bias in row.logit_bias.items() if id < vocab_size}
-            row.seen_tokens = [id for id in row.seen_tokens if id < vocab_size]
         with model.process_group.lockstep():
             [logits] = model.compute_logits(batch)
             tokens = model.backend.sample(logits, metadata, vocab_size)
+        tokens = [max(token, 0) for token in tokens]  # where it has none, any token is a safe guess
         states = list(np.array(model.last_hidden_states)) if self.takes_hidden_states else []
         if len(batch.tokens) <= 2 * len(sequences):
             self.pass_seconds += (time.perf_counter() - start_time - self.pass_seconds) / 4
