@@ -81,15 +81,17 @@ def decode(tiny):
 )
 def test_the_answer_equals_a_single_instances(tmp_path, family, options):
     model = save_tiny(tmp_path, family)
+    # PyTorch's last bits depend on the batch, which a second choice joins at different steps.
+    body = BODY | {"n": 1} if options is TORCH else BODY
     with (
         serve(model, kv_options=BOTH, **options) as first,
         serve(model, kv_options=DECODE, **options) as second,
     ):
-        reply = second.post(**run_prefill(first, BODY))
+        reply = second.post(**run_prefill(first, body))
         assert (
             len(PASSAGE) > num_cached_tokens(reply) >= len(PASSAGE) - options.get("block_size", 16)
         )
-        assert reply["choices"] == first.choices(**BODY)
+        assert reply["choices"] == first.choices(**body)
         wait_until(lambda: first.is_idle() and second.is_idle())
 
 

@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 import threading
+from threading import current_thread
 
 import pytest
 from helpers import PASSAGE, wait_until
@@ -92,6 +93,59 @@ def test_the_limit_keeps_a_prompts_start_and_spares_other_files(tiny, saved_prom
     assert serve_once(tiny, folder, max_gib=10.5 * file_bytes / 2**30) == (answer, 9 * 16)
     assert sum(path.stat().st_size for path in folder.iterdir()) <= 10.5 * file_bytes
     assert (files[0].exists(), notes.exists(), leftover.exists()) == (True, True, False)
+
+
+@pytest.mark.parametrize("is_disk_full", [False, True], ids=["at the limit", "on a full disk"])
+def test_the_least_recently_used_prompt_makes_room(tiny, saved_prompt, monkeypatch, is_disk_full):
+    """Two servers share a folder that has room for two and a half prompts."""
+    folder, files, _ = saved_prompt
+    max_files, pack_header = len(files) * 5 // 2, block_files._pack_header
+
+    def pack_unless_full(*arguments):
+        if len(list(folder.glob("*.kv"))) >= max_files and "writer" in current_thread().name:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return pack_header(*arguments)
+
+    if is_disk_full:
+        monkeypatch.setattr(block_files, "_pack_header", pack_unless_full)
+    max_gib = 10 if is_disk_full else max_files * files[0].stat().st_size / 2**30
+    kv_options = {"prompt_cache_dir": str(folder), "prompt_cache_size": max_gib}
+    with serve(tiny, kv_options=kv_options) as later:
+        with serve(tiny, kv_options=kv_options) as earlier:
+            for salt in "stale", "":
+                earlier.post(**BODY | {"cache_salt": salt})
+        later.post(**BODY | {"cache_salt": "new"})
+    assert len(list(folder.iterdir())) <= max_files
+    with serve(tiny, kv_options={"prompt_cache_dir": str(folder)}) as server:
+        replies = [server.post(**BODY | {"cache_salt": salt}) for salt in ("new", "", "stale")]
+    new, used, stale = map(num_cached_tokens, replies)
+    assert new == used == NUM_TRANSFERABLE_TOKENS > 2 * stale - 32
+
+
+def test_a_look_up_that_raises_costs_only_a_computation(tiny, saved_prompt, monkeypatch, caplog):
+    folder, _, answer = saved_prompt
+    monkeypatch.setattr(block_files, "_read_block", lambda *_: 1 / 0)
+    assert serve_once(tiny, folder) == (answer, 0)
+    assert "division by zero" in caplog.text
+
+
+def test_a_slow_disk_takes_few_threads_and_no_abandoned_work(tiny, tmp_path, monkeypatch):
+    look_ups, disk_is_back = [], threading.Event()
+
+    def contains_slowly(self, block_hash):
+        look_ups.append(current_thread())
+        disk_is_back.wait(HANG_SECONDS)
+
+    monkeypatch.setattr(block_files.BlockFiles, "contains", contains_slowly)
+    with serve(tiny, kv_options={"prompt_cache_dir": str(tmp_path)}) as server:
+        with server.open_completion(prompt=[[token] * 40 for token in range(50)]):
+            wait_until(lambda: len(look_ups) >= DiskKVConnector.max_concurrent_loads)
+            assert server.choices(prompt="Hi")
+        wait_until(lambda: server.metrics()["vllm:request_success_total abort"] == 50)
+        disk_is_back.set()
+        assert server.choices(prompt=[60] * 40)
+    on_loaders = [thread for thread in look_ups if "writer" not in thread.name]
+    assert len(set(on_loaders)) == len(on_loaders) - 1 == DiskKVConnector.max_concurrent_loads
 
 
 def test_a_full_disk_is_logged_once_and_leaves_nothing(tiny, tmp_path, monkeypatch, caplog):

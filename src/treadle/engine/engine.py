@@ -5,6 +5,7 @@ import time
 import numpy as np
 
 from treadle.engine.core import KVCacheView
+from treadle.engine.exports import BlockExporter
 from treadle.engine.failures import as_treadle_error
 from treadle.engine.messages import EngineOutput, EngineStats, PrefixBlocks, Request
 from treadle.engine.prefill_budget import PrefillBudget
@@ -33,12 +34,14 @@ class Engine:
         self.runner = runner
         self.speculator = speculator
         self._prefill_budget, self._profiler = prefill_budget, profiler
+        self._exporter = BlockExporter(scheduler.pool, runner)
         self._num_computed_tokens = 0
         self._batch: list[ScheduledRequest] = []  # of the step in progress
 
     @property
     def has_unfinished_requests(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        """Return whether there is more to step for: a request, or the export of its blocks."""
+        return bool(self.scheduler.running or self.scheduler.waiting or self._exporter.is_busy)
 
     def add_request(self, request: Request, imported_blocks: PrefixBlocks | None = None) -> None:
         """Queue a request. `imported_blocks` are blocks of its prompt that need no computing."""
@@ -49,7 +52,7 @@ class Engine:
         self.scheduler.remove(request_id)
         if self.speculator:
             self.speculator.remove(request_id)
-        if self._profiler and not self.has_unfinished_requests:
+        if self._profiler and not (self.scheduler.running or self.scheduler.waiting):
             self._profiler.report()
 
     def abort_failed_batch(self) -> list[int]:
@@ -87,8 +90,14 @@ class Engine:
         for output in outputs:
             if output.finish_reason:
                 self.abort_request(output.request_id)
+        self._exporter.advance(time.perf_counter() - start_time if self._batch else None)
         self._batch = []
         return outputs
+
+    def finish_exports(self) -> None:
+        """Block until every export that is under way has finished."""
+        while self._exporter.is_busy:
+            self._exporter.advance(None)
 
     def stats(self) -> EngineStats:
         """Return the present load and the running totals. Any thread may call it."""
@@ -163,7 +172,7 @@ class Engine:
         sizes = [request.end - request.start for request in scheduled]
         num_prefill_tokens = sum(size for size in sizes if size > 1)
         self._prefill_budget.observe(num_prefill_tokens, time.perf_counter() - start_time)
-        if self._profiler:
+        if self._profiler and scheduled:
             num_draft_tokens = sum(len(request.draft) for request in scheduled)
             self._profiler.record_step(start_time, sum(sizes) + num_draft_tokens)
 
@@ -185,6 +194,10 @@ class Engine:
             return None
         if is_first_output:
             self.scheduler.end_turn(sequence)
+        if export := sequence.kv_export:
+            end_block = sequence.request.num_transferable_blocks(self.scheduler.block_size)
+            self._exporter.start(export, sequence.blocks[export.first_block : end_block])
+            sequence.kv_export = None
 
         prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, []
         return EngineOutput(
@@ -196,17 +209,7 @@ class Engine:
             result.finish_reason if result.tokens else "length",  # max_tokens was 0
             result.error,
             sequence.first_scheduled_time,
-            self._export_blocks(sequence) if is_first_output else None,
         )
-
-    def _export_blocks(self, sequence: Sequence) -> PrefixBlocks | None:
-        """Copy the blocks of the prompt that its request asks to have exported, if any."""
-        first_block = sequence.request.export_from_block
-        end_block = sequence.request.num_transferable_blocks(self.scheduler.block_size)
-        if first_block is None or first_block >= end_block:
-            return None
-        data = self.runner.read_blocks(sequence.blocks[first_block:end_block])
-        return PrefixBlocks(first_block, data)
 
 
 def _error_output(sequence: Sequence, error: Exception) -> EngineOutput:

@@ -1,5 +1,6 @@
 """Defines the records that pass between an engine and its callers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal, NamedTuple, Protocol
@@ -32,6 +33,23 @@ class GrammarMatcher(Protocol):
 
         Raises RequestError if the grammar cannot go on.
         """
+
+
+class KVExport:
+    """Asks for a copy of a prompt's full KV blocks from `first_block` on, once they are computed.
+
+    `allocate` returns a buffer for a number of blocks, or raises MemoryError. `finish` then gets
+    it filled, or the error, on any thread. Neither is called if the request ends before that.
+    """
+
+    # Not a dataclass, which a Channel would try to describe: it never leaves its process.
+    def __init__(
+        self,
+        first_block: int,
+        allocate: Callable[[int], KVBlocks],
+        finish: Callable[[KVBlocks | Exception], None],
+    ) -> None:
+        self.first_block, self.allocate, self.finish = first_block, allocate, finish
 
 
 class KVTransferParams(NamedTuple):
@@ -79,7 +97,7 @@ class Request:
     grammar_matcher: GrammarMatcher | None = None  # shared, so each sequence advances a copy
     resumed_tokens: tuple[int, ...] = ()  # generated already, by a replica that has died
     do_remote_decode: bool = False  # another instance will fetch the prompt's blocks
-    export_from_block: int | None = None  # the first output carries the prompt's blocks from here
+    kv_export: KVExport | None = None  # set by a KV connector, in the engine's own process
     kv_transfer_params: KVTransferParams | None = None  # where to fetch the prompt's blocks
     priority: int = 0  # as in vLLM, a lower one is served first
     group_id: int | None = None  # shared by all the choices of one API call; None is a group of one
@@ -103,7 +121,7 @@ class Request:
 
 
 class PrefixBlocks(NamedTuple):
-    """Holds a copy of consecutive KV blocks of a prompt, on their way into or out of a cache."""
+    """Holds a copy of consecutive KV blocks of a prompt, on their way into a cache."""
 
     first_block: int  # its index in the prompt
     data: KVBlocks
@@ -122,8 +140,7 @@ class EngineOutput:
     finish_reason: FinishReason | None = None
     error: TreadleError | None = None
     first_scheduled_time: float = 0.0  # by time.monotonic
-    exported_blocks: PrefixBlocks | None = None  # see Request.export_from_block
-    kv_transfer_params: KVTransferParams | None = None  # where a decode instance can fetch them
+    kv_transfer_params: KVTransferParams | None = None  # for a decode instance to fetch blocks by
 
 
 @dataclass(frozen=True)

@@ -100,6 +100,12 @@ class ModelRunner(CompiledModel):
                 model.vision, model.vision.patch_embed.in_features
             )
 
+    @property
+    def is_cache_local(self) -> bool:
+        """Return whether all KV heads are in this process's memory, where any thread may read."""
+        has_all_heads = self._model.cache_shape.num_kv_heads == self._model.total_kv_heads
+        return self.backend.on_host and has_all_heads
+
     def run(self, scheduled: list[ScheduledRequest]) -> list[RunnerOutput]:
         """Run one forward pass, and return each request's new tokens and logprobs.
 

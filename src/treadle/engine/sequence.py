@@ -17,6 +17,7 @@ class Sequence:
     def __init__(self, request: Request, imported_blocks: PrefixBlocks | None = None) -> None:
         self.request = request
         self.imported_blocks = imported_blocks  # until they have been written to the KV cache
+        self.kv_export = request.kv_export  # until it has begun
         self.blocks: list[int] = []
         self.num_computed = 0
         self.num_cached_tokens: int | None = None  # found in the prefix cache at first admission

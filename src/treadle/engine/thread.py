@@ -52,6 +52,7 @@ class EngineThread:
             if self._engine.has_unfinished_requests and self._inbox.empty():
                 on_outputs(self._step())
             elif not self._handle_next_message(on_outputs):
+                self._engine.finish_exports()
                 return
 
     def _handle_next_message(self, on_outputs: OutputCallback) -> bool:

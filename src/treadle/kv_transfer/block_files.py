@@ -11,12 +11,14 @@ import os
 import re
 import struct
 import tempfile
-import threading
 import time
 import zlib
+from collections.abc import Container
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import pairwise
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from treadle.backends.base import KVBlocks
 from treadle.errors import LoadError
@@ -26,7 +28,15 @@ HEADER = struct.Struct("<8sII")
 BLOCK_FILE_NAME = re.compile(r"[0-9a-f]{64}\.kv(\.\w+\.part)?")  # nothing else is ever deleted
 # This part of the size limit is freed by each eviction, and written before the next one.
 HEADROOM_FRACTION = 0.1
-NUM_READ_THREADS = 4  # for one prompt: page faults, copies and checksums all run outside the GIL
+NUM_READ_THREADS = 4  # for all prompts: page faults, copies and checksums all run outside the GIL
+
+
+class _BlockFile(NamedTuple):
+    """Describes a file in the folder. Such records sort with the least recently used first."""
+
+    used_time: int
+    num_bytes: int
+    path: str
 
 
 class BlockFiles:
@@ -40,6 +50,7 @@ class BlockFiles:
         self._max_bytes = max_bytes
         self._name_salt = json.dumps([VERSION, fingerprint], sort_keys=True).encode()
         self._bytes_until_eviction = 0.0
+        self._readers = ThreadPoolExecutor(NUM_READ_THREADS, "kv-read")
         try:
             folder.mkdir(0o700, parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
@@ -61,23 +72,15 @@ class BlockFiles:
         All the bad files are deleted, so that one recomputation writes them all again.
         """
         paths = [self._path(block_hash) for block_hash in block_hashes]
-        is_valid = [False] * len(paths)
 
-        def read_range(start: int, end: int) -> None:
-            """Read one thread's part of the files, and record which of them are valid."""
+        def read_range(start: int, end: int) -> list[bool]:
+            """Read one thread's part of the files, and return which of them are valid."""
             for path in paths[start:end]:
                 _prefetch(path)
-            is_valid[start:end] = map(_read_block, paths[start:end], blocks[start:end])
+            return list(map(_read_block, paths[start:end], blocks[start:end]))
 
-        bounds = {len(paths) * index // NUM_READ_THREADS for index in range(NUM_READ_THREADS + 1)}
-        threads = [
-            threading.Thread(target=read_range, args=(start, end), daemon=True)
-            for start, end in pairwise(sorted(bounds))
-        ]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
+        bounds = [len(paths) * index // NUM_READ_THREADS for index in range(NUM_READ_THREADS + 1)]
+        is_valid = list(chain.from_iterable(self._readers.map(read_range, bounds, bounds[1:])))
         return len(paths) if all(is_valid) else is_valid.index(False)
 
     def write(self, block_hash: bytes, block: KVBlocks) -> None:
@@ -104,25 +107,42 @@ class BlockFiles:
         with suppress(OSError):
             os.utime(self._path(block_hash), ns=(now, now))
 
+    def make_room(self, spared: list[bytes]) -> bool:
+        """Delete the least recently used tenth of the files, and return whether there were any."""
+        files = self._list_files(spared={self._path(block_hash).name for block_hash in spared})
+        return _delete_oldest(files, sum(file.num_bytes for file in files) * HEADROOM_FRACTION)
+
     def _evict(self) -> None:
         """Delete the least recently used block files, until the limit's headroom is free."""
+        files, headroom = self._list_files(), self._max_bytes * HEADROOM_FRACTION
+        _delete_oldest(files, sum(file.num_bytes for file in files) + headroom - self._max_bytes)
+        self._bytes_until_eviction = headroom
+
+    def _list_files(self, spared: Container[str] = ()) -> list[_BlockFile]:
+        """Return the folder's block files, whoever wrote them, except those with these names."""
         files = []
         for entry in os.scandir(self._folder):
-            with suppress(OSError):
-                if BLOCK_FILE_NAME.fullmatch(entry.name):
-                    files.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
-        total_bytes = sum(num_bytes for _, num_bytes, _ in files)
-        for _, num_bytes, path in sorted(files):
-            if total_bytes <= self._max_bytes * (1 - HEADROOM_FRACTION):
-                break
-            with suppress(OSError):
-                Path(path).unlink()
-            total_bytes -= num_bytes
-        self._bytes_until_eviction = self._max_bytes * HEADROOM_FRACTION
+            with suppress(OSError):  # another server has deleted it
+                if BLOCK_FILE_NAME.fullmatch(entry.name) and entry.name not in spared:
+                    status = entry.stat()
+                    files.append(_BlockFile(status.st_mtime_ns, status.st_size, entry.path))
+        return files
 
     def _path(self, block_hash: bytes) -> Path:
         """Return the path of a block's file, whose name also depends on the fingerprint."""
         return self._folder / f"{hashlib.sha256(self._name_salt + block_hash).hexdigest()}.kv"
+
+
+def _delete_oldest(files: list[_BlockFile], num_bytes: float) -> bool:
+    """Delete this many bytes of files, least recently used first. Return whether any went."""
+    any_deleted = False
+    for file in sorted(files):
+        if num_bytes <= 0:
+            break
+        with suppress(OSError):  # one that cannot be deleted frees nothing
+            Path(file.path).unlink(missing_ok=True)
+            num_bytes, any_deleted = num_bytes - file.num_bytes, True
+    return any_deleted
 
 
 def _prefetch(path: Path) -> None:

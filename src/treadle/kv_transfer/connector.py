@@ -1,20 +1,22 @@
 """Defines the base class of the KV connectors, which load an engine's KV blocks and save them.
 
-The engine's own thread copies blocks into and out of its KV cache. Only reading, writing, sending
-and receiving those copies happens in the background.
+The engine copies blocks into and out of its KV cache, through PrefixBlocks and KVExport. Reading,
+writing, sending and receiving those copies happens in the background.
 """
 
 import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
 
 import numpy as np
 
 from treadle.backends.base import KVBlocks
 from treadle.engine.core import EngineCore, KVCacheView, OutputCallback
-from treadle.engine.messages import AbortRequests, AddRequests, EngineOutput, EngineStats
+from treadle.engine.messages import AbortRequests, AddRequests, EngineOutput, EngineStats, Request
 from treadle.kv_transfer.deferred import DeferredRequests
 
 
@@ -25,12 +27,13 @@ class KVConnector(ABC):
     """
 
     held_bytes_gauge: str  # the name of the counter that holds their size
+    max_concurrent_loads: int
 
     def __init__(self, inner: EngineCore, cache: KVCacheView, max_bytes: int) -> None:
         self._inner = inner
         self._cache = cache
         self._max_bytes = max_bytes
-        self._deferred = DeferredRequests(inner.send)
+        self._deferred = DeferredRequests(inner.send, self.max_concurrent_loads)
         self._counters = Counter[str]()
         self._lock = threading.RLock()
 
@@ -39,22 +42,12 @@ class KVConnector(ABC):
         """Pass one prompt's choices to the inner core, now or once their blocks have loaded."""
 
     @abstractmethod
-    def _on_abort(self, request_id: int) -> None:
-        """Forget whatever was to be saved for a request that has been aborted."""
-
-    @abstractmethod
-    def _on_output(self, output: EngineOutput) -> None:
-        """Take an output's exported blocks, to save or offer them. Runs on the engine's thread."""
+    def _report_failed_load(self, request: Request, reason: str) -> None:
+        """Log or count why a prompt's blocks were not loaded, so that the engine computes them."""
 
     def start(self, on_outputs: OutputCallback) -> None:
-        def handle_outputs(outputs: list[EngineOutput]) -> None:
-            """Let this connector see each of the inner core's outputs, and then pass them on."""
-            for output in outputs:
-                self._on_output(output)
-            on_outputs(outputs)
-
         self._forward_outputs = on_outputs  # an empty list says that the stats have changed
-        self._inner.start(handle_outputs)
+        self._inner.start(self._on_outputs)
 
     def send(self, message: AddRequests | AbortRequests) -> None:
         if isinstance(message, AddRequests):
@@ -62,8 +55,6 @@ class KVConnector(ABC):
                 self._add_requests(AddRequests(requests, message.imported_blocks))
         else:
             self._deferred.abort(message)
-            for request_id in message.request_ids:
-                self._on_abort(request_id)
 
     def stats(self) -> EngineStats:
         stats = self._inner.stats()
@@ -74,10 +65,29 @@ class KVConnector(ABC):
         return self._inner.failure_reason(step_timeout)
 
     def stop(self, seconds: float) -> None:
+        self._deferred.clear()
         self._inner.stop(seconds)
 
+    def _on_outputs(self, outputs: list[EngineOutput]) -> None:
+        """Pass on the inner core's outputs. It runs on the engine's thread."""
+        self._forward_outputs(outputs)
+
+    def _load_then_add(
+        self, message: AddRequests, load: Callable[[AddRequests], AddRequests]
+    ) -> Future[None]:
+        """Send the inner core what `load` makes of a message, or the message if that raises."""
+
+        def prepare() -> AddRequests:
+            try:
+                return load(message)
+            except Exception as error:  # whatever it is, the prompt can be computed here
+                self._report_failed_load(message.requests[0], str(error))
+                return message
+
+        return self._deferred.add(message.requests, prepare)
+
     def _allocate_blocks(self, num_blocks: int) -> KVBlocks:
-        """Return a buffer to load blocks into, where they wait until their request is admitted.
+        """Return a buffer in which blocks wait on their way into or out of the KV cache.
 
         Raises MemoryError if it would exceed the connector's limit.
         """

@@ -65,8 +65,25 @@ class LeaseServer(socketserver.ThreadingTCPServer):
         self._on_counters_changed = on_counters_changed
         self._leases: dict[str, Lease] = {}  # by secret, oldest first
         self._counters = Counter[str]()
+        self._reserved_bytes = 0  # for blocks that are still being copied
         self._lock = threading.Lock()
         self._connection_slots = threading.Semaphore(MAX_CONNECTIONS)
+
+    def reserve(self, num_bytes: int) -> None:
+        """Make room for blocks that are about to be copied, by dropping the oldest leases.
+
+        Raises MemoryError, and drops none, if that would not be enough. `release` undoes it.
+        """
+        with self._lock:
+            if self._reserved_bytes + num_bytes > self._max_bytes:
+                raise MemoryError("too many blocks are waiting")
+            self._reserved_bytes += num_bytes
+        self._expire_leases()
+
+    def release(self, num_bytes: int) -> None:
+        """Give back reserved room, once its blocks are about to be leased or never will be."""
+        with self._lock:
+            self._reserved_bytes -= num_bytes
 
     def add_lease(self, prompt_hash: bytes, blocks: KVBlocks) -> KVTransferParams:
         """Hold a prompt's blocks, and return what a decode instance needs to claim them."""
@@ -134,8 +151,8 @@ class LeaseServer(socketserver.ThreadingTCPServer):
             num_leases = len(self._leases)
             while self._leases:
                 secret, oldest = next(iter(self._leases.items()))
-                is_within_limit = self._counters["handover_held_bytes"] <= self._max_bytes
-                if is_within_limit and oldest.expiry_time > time.monotonic():
+                num_bytes = self._counters["handover_held_bytes"] + self._reserved_bytes
+                if num_bytes <= self._max_bytes and oldest.expiry_time > time.monotonic():
                     break
                 self._remove_lease(secret, "handover_leases_expired")
             any_expired = len(self._leases) < num_leases

@@ -6,10 +6,10 @@ import threading
 import time
 from collections import Counter
 from dataclasses import replace
-from functools import partial
 
 from treadle.engine.core import EngineCore, KVCacheView, OutputCallback
 from treadle.engine.messages import (
+    AbortRequests,
     AddRequests,
     EngineOutput,
     EngineStats,
@@ -22,23 +22,23 @@ from treadle.ipc.messages import Failure
 from treadle.kv_transfer.connector import KVConnector
 from treadle.kv_transfer.leases import LeaseServer
 from treadle.kv_transfer.messages import MAX_MESSAGE_BYTES, PROTOCOL_VERSION, Claim, Granted
+from treadle.kv_transfer.offers import Offers
 from treadle.kv_transfer.options import KVTransferOptions
 from treadle.kv_transfer.peers import PeerConfig
 
 log = logging.getLogger(__name__)
 
-MAX_CONCURRENT_LOADS = 256
 MIN_BYTES_PER_SECOND = 20e6  # a transfer that is slower than this times out
 
 
 class RemoteKVConnector(KVConnector):
     """Offers an engine's prompts' KV blocks to other instances, loads theirs, or does both.
 
-    The engine's thread copies the offered blocks out of the KV cache, and other threads send them.
     If blocks cannot be loaded, the engine computes the prompt itself.
     """
 
     held_bytes_gauge = "handover_held_bytes"
+    max_concurrent_loads = 256
 
     def __init__(
         self,
@@ -54,9 +54,9 @@ class RemoteKVConnector(KVConnector):
         self._fingerprint = fingerprint
         self._is_consumer = kv_options.kv_role != "prefill"
         self._timeout = kv_options.kv_timeout
-        self._load_slots = threading.Semaphore(MAX_CONCURRENT_LOADS)
-        self._prompt_hashes: dict[int, bytes] = {}  # of the requests that will get a lease, by id
+        self._load_slots = threading.Semaphore(self.max_concurrent_loads)
         self._lease_server = None
+        self._offers: Offers | None = None
         if kv_options.kv_role != "decode":
             self._lease_server = LeaseServer(
                 (peers.host, peers.port),
@@ -65,6 +65,7 @@ class RemoteKVConnector(KVConnector):
                 max_bytes,
                 on_counters_changed=lambda: self._forward_outputs([]),
             )
+            self._offers = Offers(self._lease_server, cache.block_shape, self._pass_on)
             log.info("Offering KV blocks on %s, port %d", peers.host, self._lease_server.port)
 
     def start(self, on_outputs: OutputCallback) -> None:
@@ -85,51 +86,50 @@ class RemoteKVConnector(KVConnector):
             counters.update(self._lease_server.counters())
         return replace(stats, counters=counters)
 
+    def send(self, message: AddRequests | AbortRequests) -> None:
+        super().send(message)
+        if self._offers and isinstance(message, AbortRequests):
+            self._offers.withdraw(message.request_ids)
+
     def _add_requests(self, message: AddRequests) -> None:
         request, *other_choices = message.requests
-        if request.do_remote_decode and self._lease_server:
-            self._prompt_hashes[request.id] = request.prompt_hash()
-            request = replace(request, export_from_block=0)
-        requests, params = [request, *other_choices], request.kv_transfer_params
+        if request.do_remote_decode and self._offers:
+            request = replace(request, kv_export=self._offers.add(request))
+        message = AddRequests([request, *other_choices])
         # A prompt's logprobs need its tokens to be computed here.
-        if not (params and self._is_consumer and request.params.prompt_logprobs is None):
-            self._inner.send(AddRequests(requests))
+        is_scored = request.params.prompt_logprobs is not None
+        if is_scored or not (request.kv_transfer_params and self._is_consumer):
+            self._inner.send(message)
         elif self._load_slots.acquire(blocking=False):
-            self._deferred.add(requests, partial(self._load_blocks, requests, params))
+            loading = self._load_then_add(message, self._load_blocks)
+            loading.add_done_callback(lambda _: self._load_slots.release())
         else:
-            self._inner.send(self._fall_back(requests, params, "too many pulls are waiting"))
+            self._report_failed_load(request, "too many pulls are waiting")
+            self._inner.send(message)
 
-    def _on_abort(self, request_id: int) -> None:
-        self._prompt_hashes.pop(request_id, None)
+    def _on_outputs(self, outputs: list[EngineOutput]) -> None:
+        self._forward_outputs(self._offers.hold_back(outputs) if self._offers else outputs)
 
-    def _on_output(self, output: EngineOutput) -> None:
-        exported, output.exported_blocks = output.exported_blocks, None
-        prompt_hash = self._prompt_hashes.pop(output.request_id, None)
-        if exported and prompt_hash and self._lease_server:
-            output.kv_transfer_params = self._lease_server.add_lease(prompt_hash, exported.data)
+    def _pass_on(self, outputs: list[EngineOutput]) -> None:
+        """Forward outputs that were held back, and stop the request if its export has failed."""
+        if failed_ids := [output.request_id for output in outputs if output.error]:
+            self._inner.send(AbortRequests(failed_ids))
+        self._forward_outputs(outputs)
 
-    def _load_blocks(self, requests: list[Request], params: KVTransferParams) -> AddRequests:
-        """Return one prompt's requests with the prefill instance's blocks, or without on any error.
-
-        It frees the load slot that its caller took.
-        """
-        try:
-            imported = self._fetch_blocks(requests[0], params)
-        except Exception as error:  # whatever it is, the prompt can be computed here
-            return self._fall_back(requests, params, str(error))
-        finally:
-            self._load_slots.release()
+    def _load_blocks(self, message: AddRequests) -> AddRequests:
+        """Return one prompt's requests with the prefill instance's blocks."""
+        request = message.requests[0]
+        assert request.kv_transfer_params
+        imported = self._fetch_blocks(request, request.kv_transfer_params)
         self._add_to_counter("handover_blocks_pulled", len(imported.data))
-        return AddRequests(requests, imported)
+        return AddRequests(message.requests, imported)
 
-    def _fall_back(
-        self, requests: list[Request], params: KVTransferParams, reason: str
-    ) -> AddRequests:
-        """Log and count why a prompt's blocks were not loaded, and return its bare requests."""
+    def _report_failed_load(self, request: Request, reason: str) -> None:
+        params = request.kv_transfer_params
+        assert params
         source = f"{params.host[:64]!r}, port {params.port}"
         log.warning("Computing a prompt in place of %s: %r", source, reason[:200])
         self._add_to_counter("handover_fallbacks", 1)
-        return AddRequests(requests)
 
     def _fetch_blocks(self, request: Request, params: KVTransferParams) -> PrefixBlocks:
         """Claim a lease from a prefill instance, and receive the blocks that are not cached here.
