@@ -106,32 +106,39 @@ class KernelResults {
     results[name + " " + std::to_string(results.size())] = {std::move(values), tolerance};
   }
 
+  // Returns `width`, or whole blocks for packed bfloat16, which cannot hold a run of padding zeros.
+  static int input_width(Format format, int width) {
+    return format == Format::kPackedBfloat16 ? round_up(width, kScaleGroupSize) : width;
+  }
+
   void run_linear(Format format, bool gated) {
-    constexpr int kRows = 70, kInputs = 1100, kOutputs = 37;
-    PackedMatrix weights = random_matrix(format, 1, kOutputs, kInputs, gated);
-    Floats x = random_normal(kRows * kInputs), bias = random_normal(kOutputs * (1 + gated));
+    constexpr int kRows = 70, kOutputs = 37;
+    int inputs = input_width(format, 1100);
+    PackedMatrix weights = random_matrix(format, 1, kOutputs, inputs, gated);
+    Floats x = random_normal(kRows * inputs), bias = random_normal(kOutputs * (1 + gated));
     Tensor out(kOutputs);
-    kernels_.linear(ctx_, out, make_tensor(kRows, kInputs, x), weights, bias);
+    kernels_.linear(ctx_, out, make_tensor(kRows, inputs, x), weights, bias);
     Floats full_batch = flatten(out);
     for (int rows = 1; rows <= 33; ++rows) {
-      kernels_.linear(ctx_, out, make_tensor(rows, kInputs, x), weights, bias);
+      kernels_.linear(ctx_, out, make_tensor(rows, inputs, x), weights, bias);
       require(std::equal(out[0], out[rows], full_batch.begin()), "a product depends on its batch");
     }
     record("linear", full_batch);
     if (gated) return;
-    Tensor rows(kInputs);
+    Tensor rows(inputs);
     batch_.tokens = {0, 17, kOutputs - 1};
     kernels_.embed(ctx_, rows, weights);
     record("embed", flatten(rows), 0);
   }
 
   void run_experts(Format format) {
-    Tensor routes(6), out(70);
+    int hidden = input_width(format, 70), inner = input_width(format, 45);
+    Tensor routes(6), out(hidden);
     kernels_.route(ctx_, routes, make_tensor(40, 7), random_normal(7),
                    {true, true, 0, 2.5f, 1, 1, 1});
-    PackedMatrix gate_up = random_matrix(format, 7, 45, 70, true),
-                 down = random_matrix(format, 7, 70, 45, false);
-    kernels_.experts(ctx_, out, make_tensor(40, 70), routes, gate_up, down);
+    PackedMatrix gate_up = random_matrix(format, 7, inner, hidden, true),
+                 down = random_matrix(format, 7, hidden, inner, false);
+    kernels_.experts(ctx_, out, make_tensor(40, hidden), routes, gate_up, down);
     record("experts", flatten(out),
            format >= Format::kInt16 ? kRequantisedTolerance : kRoundingTolerance);
   }
