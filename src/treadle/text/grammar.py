@@ -18,24 +18,26 @@ JSON_STYLE = {
     "key_separator": ": ",
     "coerce_one_of": True,  # where its branches may overlap, oneOf is read as anyOf
 }
+# A schema or a user's grammar stays apart from the main one, to keep its own $refs and rule names.
+Subgrammar = dict[str, object]
 
 
 def write_grammar(output_spec: OutputSpec, structure: StructuredOutputsParams | None) -> str:
-    """Return the grammar of a constrained answer, as JSON text for llguidance.
+    """Return the grammar of a constrained answer, as JSON text for a GrammarCompiler.
 
     Any reasoning is unconstrained. After it comes the structure, or tool calls, or either.
     """
-    schemas: dict[str, object] = {}  # each a grammar of its own, so that its $refs keep their root
+    subgrammars: list[Subgrammar] = []
     rules = []
     alternatives = []  # for what follows the reasoning
     if structure and not output_spec.must_call:
-        rules.append(f"answer: {_answer_expression(structure, schemas)}")
+        rules += _answer_rules(structure, subgrammars)
         alternatives.append("answer")
         if output_spec.markup.has_response_tags:
             tagged_answer = f'{_literal(RESPONSE)} "\\n" answer "\\n" {_literal(END_RESPONSE)}'
             alternatives.append(tagged_answer)
     if output_spec.tools:
-        rules += _call_rules(output_spec, schemas)
+        rules += _call_rules(output_spec, subgrammars)
         alternatives.append("calls")
     reasoning = ""
     if output_spec.markup.has_reasoning and output_spec.thinking is not False:
@@ -44,30 +46,41 @@ def write_grammar(output_spec: OutputSpec, structure: StructuredOutputsParams | 
         if not output_spec.thinking:
             reasoning = f"({_literal(THINK)} {reasoning})?"
     lark = "\n".join([f"start: {reasoning} ({' | '.join(alternatives)})", *rules])
-    subgrammars = [
-        {"name": name, "json_schema": _with_json_style(schema)} for name, schema in schemas.items()
-    ]
-    return json.dumps({"grammars": [{"name": "main", "lark_grammar": lark}, *subgrammars]})
+    try:
+        return json.dumps({"grammars": [{"name": "main", "lark_grammar": lark}, *subgrammars]})
+    except RecursionError:
+        raise RequestError("it is nested too deeply") from None
 
 
-def _answer_expression(structure: StructuredOutputsParams, schemas: dict[str, object]) -> str:
-    """Return the Lark expression for a regex, choice or JSON answer. Adds to `schemas` for JSON."""
+def _answer_rules(structure: StructuredOutputsParams, subgrammars: list[Subgrammar]) -> list[str]:
+    """Return the Lark rule `answer` and what it needs, and add any schema or user's grammar."""
     if structure.regex is not None:
-        return f"/{llguidance.regex_to_lark(structure.regex)}/" if structure.regex else '""'
+        if (len(structure.regex) - len(structure.regex.rstrip("\\"))) % 2:  # llguidance drops it
+            raise RequestError("a regex is invalid: it ends with a lone backslash")
+        regex = llguidance.regex_to_lark(structure.regex)
+        return [f"answer: /{regex}/" if regex else 'answer: ""']
     if structure.choice is not None:
-        return " | ".join(map(_literal, structure.choice))
-    schemas["schema"] = {"type": "object"} if structure.json is None else structure.json
-    return "@schema"
+        if not structure.choice:
+            raise RequestError("there is nothing to choose from")
+        # As one terminal, the labels share a trie. As a rule, each would be an item of the parser.
+        return ["answer: LABEL", f"LABEL: {'|'.join(map(_literal, structure.choice))}"]
+    if structure.grammar is not None:
+        subgrammars.append({"name": "structure", "gbnf_or_lark": structure.grammar})
+    else:
+        schema = {"type": "object"} if structure.json is None else structure.json
+        subgrammars.append({"name": "structure", "json_schema": _with_json_style(schema)})
+    return ["answer: @structure"]
 
 
-def _call_rules(output_spec: OutputSpec, schemas: dict[str, object]) -> Iterator[str]:
-    """Yield the Lark rules `call` and `calls`, and add each tool's parameters to `schemas`."""
+def _call_rules(output_spec: OutputSpec, subgrammars: list[Subgrammar]) -> Iterator[str]:
+    """Yield the Lark rules `call` and `calls`, and add each tool's parameters as a subgrammar."""
     call_format = output_spec.markup.tool_call_format
     assert call_format
     calls = []
     for index, tool in enumerate(output_spec.tools):
         schema = tool.parameters or {"properties": {}, "additionalProperties": False}
-        schemas[f"tool{index}"] = {"type": "object", **schema}
+        schema = _with_json_style({"type": "object", **schema})
+        subgrammars.append({"name": f"tool{index}", "json_schema": schema})
         prefix = _literal(call_format.call_prefix(tool.name))
         calls.append(f"{prefix} @tool{index} {_literal(call_format.call_suffix)}")
     yield f"call: {' | '.join(calls)}"

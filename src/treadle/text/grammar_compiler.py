@@ -1,27 +1,33 @@
-"""Compiles grammars with llguidance, and follows an answer through one, token by token."""
+"""Compiles grammars, and follows an answer through one, token by token.
 
-import copy
+Each compiled grammar lives in a process of its own, so that it can fail only its own request.
+"""
+
+import itertools
 import threading
+import weakref
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 
-import llguidance
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.errors import RequestError
+from treadle.errors import RequestError, TreadleError
+from treadle.text.grammar_process import ForkServer, GrammarProcess
+from treadle.text.grammar_worker import Limits, Mask
 from treadle.text.tokenizer import Tokenizer
 
 MAX_DIGITS = 32  # in a row, in a JSON number
-MAX_GRAMMAR_LENGTH = 1 << 19  # characters
-# llguidance recurses through each $ref of a chain, which within that length can be 20,000 long.
-STACK_BYTES = 1 << 29  # of address space
-_STACK_SIZE_LOCK = threading.Lock()
+MAX_GRAMMAR_LENGTH = 1 << 21  # characters
+LIMITS = Limits()
+# Beyond this many processes, a quick grammar waits without one, and compiles again when it is used.
+MAX_IDLE_PROCESSES = 32
+QUICK_COMPILE_SECONDS = 0.05
 SPECIAL_TOKEN_PREFIX = b"\xff"  # tells llguidance that no text matches a token
 
 
 class GrammarCompiler:
-    """Compiles grammars for one vocabulary. It is also the tokenizer that llguidance calls.
+    """Compiles grammars for one vocabulary. Any thread may use it.
 
     A grammar can match the `markers` as text, even where they are special tokens.
     """
@@ -36,27 +42,13 @@ class GrammarCompiler:
             for id in range(tokenizer.vocab_size)
         ]
         token_bytes.append(b"")  # the end of text, which stands for whichever tokens end a request
-        # llguidance reads these three attributes.
         self.tokens = [
             raw or SPECIAL_TOKEN_PREFIX + b"<[%d]>" % id for id, raw in enumerate(token_bytes)
         ]
-        self.eos_token_id = tokenizer.vocab_size
-        self.bos_token_id = None
-
         self.byte_ids = {raw[0]: id for id, raw in enumerate(self.tokens) if len(raw) == 1}
         self.starts_with_digit = np.array([raw[:1].isdigit() for raw in self.tokens])
-        self._ll_tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
-
-    def __call__(self, text: bytes) -> list[int]:
-        """Tokenize text from the middle of an answer, so without SentencePiece's leading space."""
-        for prefix in ("", "\x02"):
-            tokens = self._tokenizer.encode(prefix + text.decode(), add_special_tokens=False)
-            num_extra_bytes = sum(len(self.tokens[token]) for token in tokens) - len(text)
-            while num_extra_bytes > 0:
-                num_extra_bytes -= len(self.tokens[tokens.pop(0)])
-            if b"".join(self.tokens[token] for token in tokens) == text:
-                return tokens
-        return [self.byte_ids[byte] for byte in text if byte in self.byte_ids]
+        self._fork_server = ForkServer(self.tokens)
+        self._processes: weakref.WeakSet[GrammarProcess] = weakref.WeakSet()
 
     def compile(
         self,
@@ -69,51 +61,87 @@ class GrammarCompiler:
         """Compile a grammar into a matcher, or raise RequestError. Releases the GIL meanwhile.
 
         With `is_json`, the matcher also limits a number to MAX_DIGITS digits in a row. Setting
-        `cancelled` abandons the work. A `trusted` grammar has already compiled in another process.
+        `cancelled` ends the work. A `trusted` grammar has compiled before, so it is not timed.
         """
         if cancelled and cancelled.is_set():
             raise RequestError("the request was cancelled")
         if len(grammar) > MAX_GRAMMAR_LENGTH:
             raise RequestError(f"it is longer than {MAX_GRAMMAR_LENGTH:,} characters")
-        with ThreadPoolExecutor(1) as pool:
-            with _STACK_SIZE_LOCK:  # the size is a setting of the whole process
-                previous_size = threading.stack_size(STACK_BYTES)
-                try:
-                    future = pool.submit(self._create_matcher, grammar)
-                finally:
-                    threading.stack_size(previous_size)
-            return LLGuidanceMatcher(self, future.result(), grammar, is_json)
+        process, first_mask = self.start_process(grammar, cancelled, trusted=trusted)
+        compiled = _CompiledGrammar(self, grammar, process, first_mask)
+        if len(self._processes) > MAX_IDLE_PROCESSES:
+            compiled.release_process()
+        return LLGuidanceMatcher(compiled, is_json)
 
-    def _create_matcher(self, grammar: str) -> llguidance.LLMatcher:
-        """Return llguidance's matcher for a grammar. The calling thread needs a large stack."""
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(self._ll_tokenizer, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # some errors show only here
-        if matcher.is_error():
-            raise RequestError(_error_message(matcher))
-        return matcher
+    def start_process(
+        self, grammar: str, cancelled: threading.Event | None = None, *, trusted: bool
+    ) -> tuple[GrammarProcess, Mask]:
+        """Compile a grammar in a new process, and return that with the grammar's first mask."""
+        limits = msgspec.structs.replace(LIMITS, compile_seconds=0) if trusted else LIMITS
+        process = GrammarProcess(self._fork_server, self._tokenize)
+        first_mask = process.compile(grammar, limits, cancelled)
+        self._processes.add(process)
+        return process, first_mask
+
+    def _tokenize(self, text: str) -> list[int]:
+        """Tokenize text from the middle of an answer, so without SentencePiece's leading space."""
+        raw = text.encode()
+        for prefix in ("", "\x02"):
+            tokens = self._tokenizer.encode(prefix + text, add_special_tokens=False)
+            num_extra_bytes = sum(len(self.tokens[token]) for token in tokens) - len(raw)
+            while num_extra_bytes > 0:
+                num_extra_bytes -= len(self.tokens[tokens.pop(0)])
+            if b"".join(self.tokens[token] for token in tokens) == raw:
+                return tokens
+        return [self.byte_ids[byte] for byte in raw if byte in self.byte_ids]
+
+
+class _CompiledGrammar:
+    """Holds what the answers to one request share: the grammar's first mask, and its process."""
+
+    def __init__(
+        self, compiler: GrammarCompiler, source: str, process: GrammarProcess, first_mask: Mask
+    ) -> None:
+        self.compiler = compiler
+        self.source = source
+        self.first_mask = first_mask
+        self.answer_ids = itertools.count()
+        self._process = weakref.ref(process)
+        self._held_process: GrammarProcess | None = process
+
+    def release_process(self) -> None:
+        """Let the process end whenever no answer is under way, if it is quick to start another."""
+        if self.first_mask.seconds <= QUICK_COMPILE_SECONDS:
+            self._held_process = None
+
+    def take_process(self) -> GrammarProcess:
+        """Return the grammar's process for an answer to hold, and start one if there is none."""
+        if not (process := self._process()):
+            process, _ = self.compiler.start_process(self.source, trusted=True)
+            self._process = weakref.ref(process)
+        self.release_process()
+        return process
 
 
 class LLGuidanceMatcher:
-    """Implements the engine's GrammarMatcher with llguidance."""
+    """Implements the engine's GrammarMatcher. Only `accept_token` waits for the worker."""
 
-    def __init__(
-        self, compiler: GrammarCompiler, matcher: llguidance.LLMatcher, grammar: str, is_json: bool
-    ) -> None:
-        self._compiler = compiler
-        self._matcher = matcher
-        self.grammar = grammar
+    def __init__(self, compiled: _CompiledGrammar, is_json: bool) -> None:
+        self.grammar = compiled.source
         self.is_json = is_json
+        self._compiled = compiled
+        self._answer_id = next(compiled.answer_ids)
+        self._process: GrammarProcess | None = None  # from the first token on
+        self._mask = compiled.first_mask
         self._num_trailing_digits = 0
 
     def copy(self) -> "LLGuidanceMatcher":
-        duplicate = copy.copy(self)
-        duplicate._matcher = self._matcher.deep_copy()
-        return duplicate
+        assert not self._process, "only a matcher at the start of its answer can be copied"
+        return LLGuidanceMatcher(self._compiled, self.is_json)
 
     def allowed_tokens(self) -> tuple[NDArray[np.bool_], bool]:
-        compiler = self._compiler
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        compiler = self._compiled.compiler
+        bits = np.frombuffer(self._mask.bits, np.uint8)
         allowed = np.unpackbits(bits, count=len(compiler.tokens), bitorder="little").view(np.bool_)
         if self.is_json and self._num_trailing_digits >= MAX_DIGITS:
             # If a quote may come next, the digits are inside a string.
@@ -123,15 +151,13 @@ class LLGuidanceMatcher:
         return allowed[:-1], bool(allowed[-1])
 
     def accept_token(self, token: int) -> bool:
-        if not self._matcher.consume_token(token):
-            raise RequestError(
-                f"The answer's structure cannot be kept: {_error_message(self._matcher)}"
-            )
-        raw = self._compiler.tokens[token]
+        try:
+            if not self._process:
+                self._process = self._compiled.take_process()
+                self._process.add_answer(self, self._answer_id)
+            self._mask = self._process.advance(self._answer_id, token)
+        except TreadleError as error:
+            raise RequestError(f"The answer's structure cannot be kept: {error}") from None
+        raw = self._compiled.compiler.tokens[token]
         self._num_trailing_digits = self._num_trailing_digits + len(raw) if raw.isdigit() else 0
-        return self._matcher.is_stopped()
-
-
-def _error_message(matcher: llguidance.LLMatcher) -> str:
-    """Return the first line of a matcher's error, cut to 300 characters."""
-    return matcher.get_error().partition("\n")[0][:300]
+        return self._mask.is_stopped
