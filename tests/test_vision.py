@@ -1,6 +1,7 @@
 """Compares Qwen2.5-VL with transformers, and tests how requests' images are read."""
 
 import base64
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from io import BytesIO
@@ -13,9 +14,11 @@ import transformers
 from helpers import PADDED
 from PIL import Image, ImageOps
 from serving import serve
+from test_scheduler import drain
 from tiny_models import TINY, randomise_weights, save_tokenizer
 
 from treadle import LLM, SamplingParams
+from treadle.engine import image_encoder
 from treadle.media import fetch
 
 VISION_START, IMAGE_PAD, VISION_END = 258, 259, 260
@@ -187,6 +190,74 @@ def test_the_cache_tells_images_apart_and_answers_do_not_depend_on_load(folder, 
     small_cache = LLM(folder, quantization=quantization, num_gpu_blocks_override=13)
     assert [output.outputs for output in small_cache.chat(chats, params)] == alone
     assert small_cache._engine.stats().num_preemptions > 0
+
+
+def add_chat(llm, messages, max_tokens):
+    """Add a chat to the LLM's engine, for the test to step, and return its request."""
+    params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
+    [choice] = llm._frontend.create_choices(llm._frontend.chat_prompt(messages), params)
+    llm._engine.add_request(choice.request)
+    return choice.request
+
+
+@pytest.mark.parametrize("full_attention", [[], [1], [0, 2], [0, 1, 2]], ids=str)
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_an_image_in_pieces_has_the_bits_of_the_whole(folder, isa, full_attention, quantization):
+    vision_config = json.loads((folder / "config.json").read_text())["vision_config"]
+    overrides = {"vision_config": vision_config | {"fullatt_block_indexes": full_attention}}
+    llm = LLM(folder, hf_overrides=overrides, quantization=quantization, max_num_batched_tokens=9)
+    runner = llm._engine.runner
+    tower = runner._model.vision
+    assert len(tower.stages) == len(full_attention) + 1
+    [image] = add_chat(llm, ask(data_url(saved(picture(250, 280)))), 1).images
+    drain(llm._engine)
+    patches, token_order = tower.patchify(image.normalised())
+    assert len(patches.pixels) > image_encoder.PIECE_PATCHES
+    whole = runner.backend.compile_encoder(tower, tower.patch_embed.in_features)(patches)
+    [encoding] = runner.image_encoder._recent.values()
+    assert encoding.embeddings.tobytes() == whole[token_order].tobytes()
+
+
+@pytest.mark.parametrize(("num_images", "side"), [(1, 260), (64, 56)])
+def test_encoding_is_charged_to_the_budget_and_others_go_on(folder, monkeypatch, num_images, side):
+    monkeypatch.setattr(image_encoder, "PIECE_PATCHES", 1)
+    llm = LLM(folder, max_num_batched_tokens=16, speculation=False, prefill_chunk_ms=2**30)
+    engine, encoder = llm._engine, llm._engine.runner.image_encoder
+    advance, costs = encoder._advance, []
+
+    def advance_and_record(*arguments):
+        costs[-1].append(advance(*arguments))
+        return costs[-1][-1]
+
+    encoder._advance = advance_and_record
+    stream = add_chat(llm, ask(), 1000)
+    while not engine.step():
+        pass
+    urls = (data_url(saved(picture(side, side, seed))) for seed in range(num_images))
+    add_chat(llm, ask(*urls), 1)
+    while len(engine.scheduler.running) + len(engine.scheduler.waiting) == 2:
+        costs.append([])
+        before = engine.stats().num_computed_tokens
+        assert engine.step()[0].request_id == stream.id
+        num_tokens = engine.stats().num_computed_tokens - before
+        assert num_tokens + sum(costs[-1][:-1]) / encoder._token_cost <= 16
+    assert sum(map(any, costs)) > 6
+    assert sum(step.count(0) for step in costs) == num_images  # each is finished once
+
+
+def test_an_image_that_fails_to_encode_fails_only_its_request(folder):
+    llm, messages = LLM(folder), ask(data_url(FILES["alpha"][0]))
+    encoder = llm._engine.runner.image_encoder
+    attend = encoder._attend
+
+    def fail_once(patches):
+        encoder._attend = attend
+        raise MemoryError
+
+    encoder._attend = fail_once
+    ids = [add_chat(llm, chat, 1).id for chat in (messages, ask(), messages)]
+    errors = {output.request_id: bool(output.error) for output in drain(llm._engine)}
+    assert [errors[id] for id in ids] == [True, False, False]
 
 
 @pytest.fixture(scope="module")

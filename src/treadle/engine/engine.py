@@ -72,15 +72,18 @@ class Engine:
         """
         start_time = time.perf_counter()
         self._batch = self.scheduler.schedule(self._prefill_budget.num_tokens)
-        scheduled, outputs = [], []
+        scheduled, outputs, image_cost = [], [], 0
         for request in self._batch:
             try:
-                self._prepare(request.sequence)
-                scheduled.append(request)
+                request, cost = self._prepare(request)
             except Exception as error:
                 outputs.append(_error_output(request.sequence, error))
+                continue
+            image_cost += cost
+            if request.end > request.start:
+                scheduled.append(request)
         scheduled, results = self._run(scheduled)
-        self._record_step(scheduled, start_time)
+        self._record_step(scheduled, image_cost, start_time)
         for request, result in zip(scheduled, results, strict=True):
             try:
                 if output := self._update(request, result):
@@ -135,11 +138,19 @@ class Engine:
     def _block_shape(self) -> tuple[int, ...]:
         return self.runner.read_blocks([0]).shape[1:]
 
-    def _prepare(self, sequence: Sequence) -> None:
-        """Do what a scheduled sequence needs before the forward pass."""
+    def _prepare(self, scheduled: ScheduledRequest) -> tuple[ScheduledRequest, int]:
+        """Do what a chunk needs before the forward pass: import blocks, and encode images.
+
+        Return what is left of the chunk, and how many of its tokens the encoding has cost.
+        """
+        sequence, start, end, _ = scheduled
         sequence.first_scheduled_time = sequence.first_scheduled_time or time.monotonic()
         if sequence.imported_blocks:
             self._write_imported_blocks(sequence, sequence.imported_blocks)
+        if not sequence.request.images:
+            return scheduled, 0
+        end, cost = self.runner.image_encoder.prepare(sequence, start, end)
+        return scheduled._replace(end=end), cost
 
     def _write_imported_blocks(self, sequence: Sequence, imported: PrefixBlocks) -> None:
         """Copy a newly admitted sequence's imported blocks into the KV cache."""
@@ -167,10 +178,12 @@ class Engine:
         speculator.observe(scheduled, results, time.perf_counter() - start_time)
         return scheduled, results
 
-    def _record_step(self, scheduled: list[ScheduledRequest], start_time: float) -> None:
+    def _record_step(
+        self, scheduled: list[ScheduledRequest], image_cost: int, start_time: float
+    ) -> None:
         """Report a step's size and duration to the prefill budget and to the profiler."""
         sizes = [request.end - request.start for request in scheduled]
-        num_prefill_tokens = sum(size for size in sizes if size > 1)
+        num_prefill_tokens = image_cost + sum(size for size in sizes if size > 1)
         self._prefill_budget.observe(num_prefill_tokens, time.perf_counter() - start_time)
         if self._profiler and scheduled:
             num_draft_tokens = sum(len(request.draft) for request in scheduled)

@@ -21,6 +21,7 @@ from treadle.backends.base import (
 )
 from treadle.engine.compiled_model import CompiledModel
 from treadle.engine.failures import as_treadle_error
+from treadle.engine.image_encoder import ImageEncoder
 from treadle.engine.images import Image, images_in_range, mrope_positions
 from treadle.engine.messages import FinishReason
 from treadle.engine.process_group import ProcessGroup
@@ -29,7 +30,6 @@ from treadle.engine.sequence import Sequence
 from treadle.errors import TreadleError
 from treadle.layers.decoder import Decoder
 
-MAX_CACHED_IMAGES = 4
 NAN_MESSAGE = "The model's output holds NaN. Its weights may be damaged."
 
 
@@ -94,11 +94,8 @@ class ModelRunner(CompiledModel):
         self.returns_hidden_states = False
         self._vocab_size = vocab_size
         self._model = model
-        self._image_embeddings: dict[tuple[str, bytes], Array] = {}  # least recently used first
         if model.vision and not self.process_group.rank:
-            self._encoder = backend.compile_encoder(
-                model.vision, model.vision.patch_embed.in_features
-            )
+            self.image_encoder = ImageEncoder(backend, model)
 
     @property
     def is_cache_local(self) -> bool:
@@ -109,7 +106,8 @@ class ModelRunner(CompiledModel):
     def run(self, scheduled: list[ScheduledRequest]) -> list[RunnerOutput]:
         """Run one forward pass, and return each request's new tokens and logprobs.
 
-        It advances the sequences' sampling states. The engine appends the tokens.
+        It advances the sequences' sampling states. The engine appends the tokens. A chunk that
+        has images must have been prepared by `image_encoder`.
         """
         results = [RunnerOutput() for _ in scheduled]
         batch, rows = self._build_batch(scheduled, results)
@@ -171,26 +169,11 @@ class ModelRunner(CompiledModel):
     def _add_image_embeddings(self, batch: Batch, sequence: Sequence, start: int, end: int) -> None:
         """Add embeddings for the image tokens of a chunk, before the chunk joins the batch."""
         for image in images_in_range(sequence.request.images, start, end):
-            embeddings = self._encode_image(image, sequence.request.cache_salt)
+            embeddings = self.image_encoder.embeddings(sequence, image)
             first, stop = max(start, image.start), min(end, image.end)
             offset = len(batch.tokens) - start
             batch.embedding_indices.extend(range(offset + first, offset + stop))
             batch.embeddings.append(embeddings[first - image.start : stop - image.start])
-
-    def _encode_image(self, image: Image, cache_salt: str) -> Array:
-        """Return an embedding for each of an image's tokens.
-
-        The latest few images are cached, for the next chunk and for the next question about one.
-        """
-        assert self._model.vision
-        cache, key = self._image_embeddings, (cache_salt, image.digest)
-        if (embeddings := cache.pop(key, None)) is None:
-            patches, token_order = self._model.vision.patchify(image.normalised())
-            embeddings = self._encoder(patches)[token_order]
-        cache[key] = embeddings
-        if len(cache) > MAX_CACHED_IMAGES:
-            del cache[next(iter(cache))]
-        return embeddings
 
     def _sample(self, logits: Array, rows: list[_LogitsRow]) -> list[int]:
         """Sample each request's next tokens into its result, and return the rows' indices.

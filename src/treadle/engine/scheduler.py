@@ -84,6 +84,7 @@ class Scheduler:
             budget = min(budget, max(prefill_budget, len(ends)))
         if len(ends) < self._queue.num_admitted:
             self._schedule_prompts(budget)
+        self._ends = {}
         return [ScheduledRequest(seq, seq.num_computed, end) for seq, end in ends.items()]
 
     def add_draft(self, scheduled: ScheduledRequest, draft: list[int]) -> ScheduledRequest:

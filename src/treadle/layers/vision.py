@@ -1,5 +1,8 @@
 """Defines Qwen2.5-VL's vision tower, which turns an image into embeddings for its tokens."""
 
+from functools import reduce
+from itertools import pairwise
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -30,13 +33,49 @@ class VisionBlock:
 
     def __call__(self, ops: Ops[T], x: T, cos_sin: T) -> T:
         """Run attention and the MLP on the patches' hidden states, and return the new ones."""
+        scale = (self.hidden_size / self.num_heads) ** -0.5
+        queries, keys, values = self.project(ops, x, cos_sin)
+        attended = ops.patch_attention(queries, keys, values, self.num_heads, scale, self.windowed)
+        return self.finish(ops, x, attended)
+
+    def project(self, ops: Ops[T], x: T, cos_sin: T) -> tuple[T, T, T]:
+        """Return the queries, keys and values."""
         qkv = self.qkv_proj(ops, self.attention_norm(ops, x))
         queries, keys, values = ops.split(qkv, [self.hidden_size] * 3)
-        queries, keys = ops.rope(queries, cos_sin), ops.rope(keys, cos_sin)
-        scale = (self.hidden_size / self.num_heads) ** -0.5
-        attended = ops.patch_attention(queries, keys, values, self.num_heads, scale, self.windowed)
+        return ops.rope(queries, cos_sin), ops.rope(keys, cos_sin), values
+
+    def finish(self, ops: Ops[T], x: T, attended: T) -> T:
+        """Add attention's result to the hidden states, and run the MLP on them."""
         x = ops.add(x, self.o_proj(ops, attended))
         return ops.add(x, self.mlp(ops, self.mlp_norm(ops, x)))
+
+
+class VisionStage:
+    """The part of a tower between two full attentions, which any windows may go through alone.
+
+    It takes the hidden states beside the attention of block `after`, and returns them beside the
+    queries, keys and values of block `until`. Without the one it takes pixels, and without the
+    other it returns embeddings.
+    """
+
+    def __init__(self, tower: "VisionTower", after: int | None, until: int | None) -> None:
+        self._tower, self._after, self._until = tower, after, until
+        self._windowed_blocks = tower.blocks[0 if after is None else after + 1 : until]
+        self.num_blocks = len(self._windowed_blocks) + 1
+        self.input_size = tower.patch_embed.in_features if after is None else 2 * tower.hidden_size
+
+    def __call__(self, ops: Ops[T], inputs: T) -> T:
+        tower = self._tower
+        if self._after is None:
+            x = ops.linear(inputs, tower.patch_embed)
+        else:
+            x = tower.blocks[self._after].finish(ops, *ops.split(inputs, [tower.hidden_size] * 2))
+        cos_sin = ops.rope_cos_sin(tower.rope)
+        for block in self._windowed_blocks:
+            x = block(ops, x, cos_sin)
+        if self._until is None:
+            return tower.merge(ops, x)
+        return reduce(ops.concat, tower.blocks[self._until].project(ops, x, cos_sin), x)
 
 
 class VisionTower:
@@ -53,6 +92,7 @@ class VisionTower:
         num_heads = config.get_positive_int("num_heads")
         if hidden_size % (4 * num_heads):
             raise config.error("hidden_size must be a multiple of 4 times num_heads")
+        self.hidden_size, self.head_dim = hidden_size, hidden_size // num_heads
         self.image_token_id = image_token_id
         self.patch_size = config.get_positive_int("patch_size", 14)
         self.spatial_merge_size = config.get_positive_int("spatial_merge_size", 2)
@@ -84,12 +124,24 @@ class VisionTower:
         frequencies = theta ** -(np.arange(num_pairs) / num_pairs)
         self.rope = Rope(tuple(frequencies.tolist()) * 2, axes=(0,) * num_pairs + (1,) * num_pairs)
 
+        full = [index for index, block in enumerate(self.blocks) if not block.windowed]
+        self.stages = [VisionStage(self, *bounds) for bounds in pairwise([None, *full, None])]
+
     def __call__(self, ops: Ops[T], pixels: T) -> T:
         """Encode the patches from `patchify`, and return an embedding for each token."""
         x = ops.linear(pixels, self.patch_embed)
         cos_sin = ops.rope_cos_sin(self.rope)
         for block in self.blocks:
             x = block(ops, x, cos_sin)
+        return self.merge(ops, x)
+
+    def attend_one_head(self, ops: Ops[T], qkv: T) -> T:
+        """Run the full attention between two stages, on one head's queries, keys and values."""
+        queries, keys, values = ops.split(qkv, [self.head_dim] * 3)
+        return ops.patch_attention(queries, keys, values, 1, self.head_dim**-0.5, False)
+
+    def merge(self, ops: Ops[T], x: T) -> T:
+        """Turn the last block's hidden states into an embedding for each token."""
         merged = ops.merge_rows(self.merger_norm(ops, x), self.spatial_merge_size**2)
         return self.merger_fc2(ops, ops.gelu(self.merger_fc1(ops, merged)))
 
