@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol
 
-from treadle.checkpoint.files import read_json
+from treadle.text.tokenizer_config import TokenizerConfig
 from treadle.text.tokenizer_json import JsonVocabulary
 
 SENTENCEPIECE_SPACE = "\u2581"
@@ -47,7 +47,7 @@ class Tokenizer:
     def __init__(self, vocabulary: Vocabulary, settings: dict[str, Any]) -> None:
         self._vocabulary = vocabulary
         self.settings = settings
-        self.named_tokens = _named_tokens(settings)
+        self.named_tokens = TokenizerConfig(settings).named_tokens()
         self.special_ids = {id for id, special in vocabulary.added_tokens.items() if special}
         self.vocab_size = vocabulary.size
         self._bytes_cache: dict[int, bytes] = {}
@@ -55,14 +55,13 @@ class Tokenizer:
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
         """Load a checkpoint's tokenizer from tokenizer.json, or else from tokenizer.model."""
-        settings = read_json(folder / "special_tokens_map.json", optional=True)
-        settings |= read_json(folder / "tokenizer_config.json", optional=True)
+        config = TokenizerConfig.load(folder)
         json_path, model_path = folder / "tokenizer.json", folder / "tokenizer.model"
         if json_path.exists() or not model_path.exists():
-            return cls(JsonVocabulary.load(json_path), settings)
+            return cls(JsonVocabulary.load(json_path, config), config.settings)
         from treadle.text.tokenizer_sentencepiece import SentencePieceVocabulary
 
-        return cls(SentencePieceVocabulary(model_path, settings, _named_tokens(settings)), settings)
+        return cls(SentencePieceVocabulary(model_path, config), config.settings)
 
     @classmethod
     def bytewise(cls) -> "Tokenizer":
@@ -109,13 +108,3 @@ class Tokenizer:
         elif token not in self.special_ids:
             piece = piece.replace(SENTENCEPIECE_SPACE, " ")
         return piece.encode()
-
-
-def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    """Return the text of `bos_token`, `eos_token` and the like, by the name of the setting."""
-    contents = {
-        name: token.get("content") if isinstance(token, dict) else token
-        for name, token in settings.items()
-        if name.endswith("_token")
-    }
-    return {name: token for name, token in contents.items() if isinstance(token, str)}
