@@ -1,11 +1,14 @@
 """Defines `treadle serve`, which loads a model and serves it over HTTP."""
 
+import atexit
 import gc
 import logging
+import os
 import signal
 import ssl
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -40,7 +43,24 @@ def _scaling_option(help: str, **settings: Any) -> Any:
     return Option(help=help, rich_help_panel="Scaling out", **settings)
 
 
+@contextmanager
+def _exit_on_signal() -> Iterator[None]:
+    """End the process at SIGTERM or Ctrl-C, after its exit handlers but with no wait for threads.
+
+    Python's own exit waits for a download, and aborts if a step returns from C++ meanwhile.
+    """
+    # This handler stops a model that is loading. While it serves, uvicorn installs its own, and
+    # raises the signal again once the requests have drained.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    try:
+        yield
+    except (SystemExit, KeyboardInterrupt) as reason:
+        atexit._run_exitfuncs()  # these end the ranks, and flush the log
+        os._exit(int(reason.code or 0) if isinstance(reason, SystemExit) else 128 + signal.SIGINT)
+
+
 @with_model_flags
+@_exit_on_signal()
 def serve(
     model: ModelFlags,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
@@ -151,9 +171,6 @@ def serve(
 
     Launch lines for vLLM and FastDeploy work too, as does --config FILE.yaml.
     """
-    # This handler stops a model that is loading. While it serves, uvicorn installs its own, and
-    # raises the signal again once the requests have drained.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     from treadle.server.app import create_app
     from treadle.server.listener import Server, listen, raise_open_file_limit
 

@@ -46,7 +46,9 @@ class ChildProcess:
                 stdin=subprocess.PIPE,
                 pass_fds=[child_socket.fileno(), *pass_fds],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-                start_new_session=True,  # Ctrl-C is for the parent, which may want to drain
+                # Ctrl-C is for the parent, which may want to drain. In a group but not a session of
+                # its own, a stopped child gets SIGHUP and SIGCONT when the parent dies.
+                process_group=0,
             )
         self.channel = Channel(parent_socket)
 
@@ -89,6 +91,7 @@ def run_child(
 
     threading.Thread(target=exit_with_parent, daemon=True).start()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager sends it to every process
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it logs to the terminal from the background
     logs.configure(log_level, name)
     logs.set_format(log_format)
     progress.quiet = True
