@@ -101,3 +101,11 @@ def set_format(log_format: str) -> None:
 def get_format() -> LogFormat:
     """Return the format that records are written in."""
     return _formatter.log_format
+
+
+def adopt(library: str) -> None:
+    """Replace the handler that a library gave itself on import with this log, if it is set up."""
+    if any(handler.formatter is _formatter for handler in logging.getLogger().handlers):
+        logger = logging.getLogger(library)
+        logger.handlers.clear()
+        logger.propagate = True

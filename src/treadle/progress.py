@@ -1,10 +1,16 @@
-"""Shows progress bars on the terminal."""
+"""Shows progress: as bars on a terminal, and as lines in a log."""
 
+import logging
+import time
 from collections.abc import Iterable, Sequence
+from datetime import timedelta
 from typing import TypeVar
 
 import rich.console
+import rich.filesize
 import rich.progress
+
+log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 
@@ -16,3 +22,26 @@ def track(items: Sequence[Item], title: str) -> Iterable[Item]:
     console = rich.console.Console(stderr=True)
     hidden = quiet or not console.is_terminal
     return rich.progress.track(items, title, console=console, transient=True, disable=hidden)
+
+
+def is_logged() -> bool:
+    """Return whether progress belongs in the log, because there is one and no terminal."""
+    return log.isEnabledFor(logging.INFO) and not rich.console.Console(stderr=True).is_terminal
+
+
+class TransferLog:
+    """Logs how many bytes of a transfer have arrived, and how long the rest should take."""
+
+    def __init__(self, title: str, total_bytes: int) -> None:
+        self._title = title
+        self._total_bytes = total_bytes
+        self._start_time = time.monotonic()
+
+    def report(self, num_bytes: int, num_resumed_bytes: int = 0) -> None:
+        """Log one line. The resumed bytes were there before, so they say nothing of the speed."""
+        num_present = min(num_bytes + num_resumed_bytes, self._total_bytes)
+        text = " of ".join(map(rich.filesize.decimal, (num_present, self._total_bytes)))
+        if num_bytes > 0 and (num_left := self._total_bytes - num_present):
+            seconds = (time.monotonic() - self._start_time) * num_left / num_bytes
+            text += f", {timedelta(seconds=round(min(seconds, 1e9)))} left"
+        log.info("%s: %s", self._title, text)

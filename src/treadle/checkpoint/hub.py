@@ -1,8 +1,6 @@
 """Finds a model's files: in a folder, in the Hugging Face cache, or on the hub."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 from treadle.checkpoint.tensors import (
@@ -13,7 +11,6 @@ from treadle.checkpoint.tensors import (
 )
 from treadle.errors import LoadError
 
-DOWNLOAD_THREADS = 8
 # These are downloaded first: all that a model may need apart from its weights.
 METADATA_FILES = [
     "config.json",
@@ -100,13 +97,13 @@ class Repository:
 
         snapshot_download would list the files by commit hash, which some mirrors cannot do.
         """
-        from huggingface_hub import hf_hub_download, list_repo_files
+        from huggingface_hub import list_repo_files
 
-        download = partial(hf_hub_download, self.name, revision=revision, cache_dir=self._cache_dir)
+        from treadle.checkpoint.download import download_files
+
         try:
-            present = list_repo_files(self.name, revision=self._revision)
-            with ThreadPoolExecutor(DOWNLOAD_THREADS) as pool:
-                return [Path(path) for path in pool.map(download, set(names) & set(present))]
+            present = set(names) & set(list_repo_files(self.name, revision=self._revision))
+            return download_files(self.name, sorted(present), revision, self._cache_dir)
         except Exception as error:  # the hub client lets its HTTP library's errors through
             reason = " ".join(str(error).split())
             raise LoadError(
