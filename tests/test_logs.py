@@ -3,14 +3,20 @@
 import json
 import logging
 import re
+import socket
+import subprocess
 import sys
 from datetime import datetime
 
 import pytest
 from helpers import run
 
-from treadle import logs
+from treadle import LLM, logs
+from treadle.distributed import driver
+from treadle.distributed.messages import RegisterWorker
+from treadle.distributed.placement import Placement, RankPlacement
 from treadle.errors import LoadError
+from treadle.ipc.channel import Channel
 from treadle.ipc.child import ChildProcess
 from treadle.ipc.messages import Failure
 from treadle.logs import Formatter, LogFormat
@@ -69,6 +75,30 @@ def test_a_child_logs_an_unexpected_traceback_in_its_parents_format(
     for record in records:
         assert (record["level"], record["process"]) == ("ERROR", "Rank 1")
         assert re.search("fail_by_accident.*KeyError", record["traceback"], re.S)
+
+
+def test_a_rank_on_another_machine_sends_its_traceback_to_the_drivers_log(
+    tiny, monkeypatch, caplog
+):
+    """The rank is what a Ray task runs, but here in a child that connects over loopback."""
+
+    def start_worker(options, cleanup):
+        listener = cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
+        script = (
+            "from treadle.distributed import ray_executor, worker; worker.Checkpoint = None; "
+            f"ray_executor._connect_and_run_worker({listener.getsockname()}, b'secret', 1)"
+        )
+        process = cleanup.enter_context(subprocess.Popen([sys.executable, "-c", script]))
+        cleanup.callback(process.kill)
+        channel = Channel(cleanup.enter_context(listener.accept()[0]))
+        channel.receive(RegisterWorker)
+        ranks = RankPlacement(None, "127.0.0.1", 0, 1), RankPlacement(channel, "127.0.0.1", 0, 1)
+        return Placement(list(ranks))
+
+    monkeypatch.setattr(driver, "start_ray_workers", start_worker)
+    with pytest.raises(LoadError, match="Rank 1 has stopped: AttributeError"):
+        LLM(tiny, tensor_parallel_size=2, distributed_executor_backend="ray")
+    assert re.search("Rank 1: .*Traceback.*in run_worker.*AttributeError", caplog.text, re.S)
 
 
 def test_a_json_log_is_json_from_the_first_warning_to_the_last_error(tmp_path):

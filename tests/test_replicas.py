@@ -15,6 +15,7 @@ from serving import Server, launch, serve
 
 from treadle.engine.options import EngineOptions
 from treadle.kv_transfer.options import KVTransferOptions
+from treadle.replicas.messages import AddChoices
 from treadle.replicas.pool import load_replicas
 from treadle.server import listener
 from treadle.server.app import create_app
@@ -140,6 +141,16 @@ def test_a_failed_replicas_requests_go_on_elsewhere_with_the_same_text(
     wait_for_both_replicas(server)
     wait_until(server.is_idle)
     assert server.metrics()[RESTARTS] == num_restarts + 1
+
+
+def test_a_replica_gets_all_its_prompts_of_one_call_in_one_message(pool_and_server, monkeypatch):
+    pool, server = pool_and_server
+    packed, pack = [], AddChoices.pack
+    monkeypatch.setattr(AddChoices, "pack", lambda rows: packed.append(len(rows)) or pack(rows))
+    choices = server.choices(prompt=list("abcdef"), n=3, max_tokens=2, guided_regex="xy")
+    assert [choice["text"] for choice in choices] == ["xy"] * 18
+    assert packed == [9, 9]
+    assert [replica.routing_cost([]) for replica in pool._running] == [(False, False, 0)] * 2
 
 
 def test_a_stuck_replica_is_restarted_though_its_clients_give_up(tiny):

@@ -21,6 +21,7 @@ from treadle.distributed.messages import (
     ExecuteModel,
     InitWorker,
     ReadBlocks,
+    WorkerLog,
 )
 from treadle.distributed.mp_executor import start_local_workers
 from treadle.distributed.ray_executor import start_ray_workers
@@ -198,11 +199,14 @@ class Driver(ProcessGroup):
         """Queue a worker's replies until it fails or disconnects, and then stop all the workers."""
         try:
             while True:
-                reply = self._channels[rank].receive(AllReduceMin | BlockData | Failure)
-                if isinstance(reply, Failure):
-                    self._fail(f"Rank {rank} has stopped: {reply.reason}")
-                    return
-                self._replies[rank].put(reply)
+                match self._channels[rank].receive(AllReduceMin | BlockData | WorkerLog | Failure):
+                    case Failure(reason):
+                        self._fail(f"Rank {rank} has stopped: {reason}")
+                        return
+                    case WorkerLog(text):
+                        log.error("Rank %d: %s", rank, text)
+                    case reply:
+                        self._replies[rank].put(reply)
         except OSError:
             self._fail(f"Rank {rank} has stopped.")
 

@@ -26,6 +26,12 @@ class InitWorker(Message):
     sees_one_device: bool  # only the accelerator that is reserved for it is visible
 
 
+class WorkerLog(Message):
+    """Carries an error record from a worker that does not share the driver's stderr."""
+
+    text: str  # with any traceback
+
+
 class AllReduceMin(Message):
     """Carries a worker's number to the driver, or the minimum of all ranks' numbers back."""
 

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from treadle.backends.visibility import visible_device_ids
-from treadle.distributed.messages import RegisterWorker
+from treadle.distributed.messages import RegisterWorker, WorkerLog
 from treadle.distributed.placement import Placement, RankPlacement
 from treadle.distributed.worker import run_worker
 from treadle.engine.options import EngineOptions
@@ -156,7 +156,20 @@ def _connect_and_run_worker(driver_address: tuple[str, int], secret: bytes, rank
     channel = Channel(socket.create_connection(driver_address, START_TIMEOUT_SECONDS))
     _enable_keepalive(channel.socket)
     channel.send(RegisterWorker(secret, rank))
+    logging.getLogger("treadle").addHandler(_DriverLogHandler(channel))
     run_and_report_failure(run_worker, channel)
+
+
+class _DriverLogHandler(logging.Handler):
+    """Sends a worker's errors to the driver's log. Ray would forward them late, or never."""
+
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(logging.ERROR)
+        self._channel = channel
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):
+            self._channel.send(WorkerLog(self.format(record)))
 
 
 def _enable_keepalive(connection: socket.socket) -> None:

@@ -72,7 +72,8 @@ def _encode_extension(value: Any) -> msgspec.msgpack.Ext | str:
     if isinstance(value, PurePath):
         return str(value)
     if isinstance(value, TreadleError):
-        error_fields = str(value), isinstance(value, RequestError)
+        details = (value.field, value.code) if isinstance(value, RequestError) else None
+        error_fields = str(value), details
         return msgspec.msgpack.Ext(ERROR_EXTENSION, msgspec.msgpack.encode(error_fields))
     array_fields = value.dtype == np.float32, value.shape, value.ravel().view(np.uint8).data
     return msgspec.msgpack.Ext(ARRAY_EXTENSION, msgspec.msgpack.encode(array_fields))
@@ -81,8 +82,8 @@ def _encode_extension(value: Any) -> msgspec.msgpack.Ext | str:
 def _decode_extension(code: int, data: memoryview) -> Any:
     """Rebuild an error or an array that `_encode_extension` encoded."""
     if code == ERROR_EXTENSION:
-        text, is_request_error = msgspec.msgpack.decode(data)
-        return RequestError(text) if is_request_error else TreadleError(text)
+        text, details = msgspec.msgpack.decode(data)
+        return RequestError(text, *details) if details else TreadleError(text)
     is_float, shape, elements = msgspec.msgpack.decode(data)
     return np.frombuffer(elements, np.float32 if is_float else np.uint8).reshape(shape)
 

@@ -37,6 +37,7 @@ class ReplicaHandle:
         self.init = init
         self.process = ChildProcess(run_replica, f"Replica {init.index}", log_level)
         self.requests: dict[int, RequestState] = {}  # by id
+        self._num_prefill_tokens = 0  # the sum over those
         self.silent_since: float | None = None  # by time.monotonic; None if no output is due
         self._outbox = queue.SimpleQueue[Message | None]()  # None ends the sending thread
         self.send(init)
@@ -79,20 +80,36 @@ class ReplicaHandle:
         """
         is_unresponsive = self.silent_seconds() > UNRESPONSIVE_SECONDS
         is_full = len(self.requests) >= self.init.options.max_num_seqs
-        load = sum(
-            state.num_prefill_tokens + REQUEST_LOAD_TOKENS for state in self.requests.values()
-        )
+        load = self._num_prefill_tokens + REQUEST_LOAD_TOKENS * len(self.requests)
         return is_unresponsive, is_full, load - self.prefix_index.num_cached_tokens(prefix_hashes)
+
+    def add_requests(self, choices: list[RequestState], prefix_hashes: list[int]) -> None:
+        """Record that this replica is to run one prompt's choices. The first bears the prefill."""
+        num_cached_tokens = self.prefix_index.num_cached_tokens(prefix_hashes)
+        self.prefix_index.add(prefix_hashes)
+        self.silent_since = self.silent_since or time.monotonic()
+        for state in choices:
+            self.requests[state.request.id] = state
+            state.num_prefill_tokens = 0
+        choices[0].num_prefill_tokens = len(choices[0].request.prompt) - num_cached_tokens
+        self._num_prefill_tokens += choices[0].num_prefill_tokens
+
+    def remove_request(self, request_id: int) -> bool:
+        """Forget a request, and return whether this replica had it."""
+        if state := self.requests.pop(request_id, None):
+            self._num_prefill_tokens -= state.num_prefill_tokens
+        return state is not None
 
     def record_output(self, output: EngineOutput) -> bool:
         """Add an output to its request's progress. Return False if that request was aborted."""
         state = self.requests.get(output.request_id)
         if state is None:
             return False
+        self._num_prefill_tokens -= state.num_prefill_tokens
         state.num_prefill_tokens = 0
         state.output_tokens += output.tokens
         if output.finish_reason or output.error:
-            del self.requests[output.request_id]
+            self.remove_request(output.request_id)
         return True
 
     def kill(self) -> None:

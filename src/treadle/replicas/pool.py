@@ -4,15 +4,17 @@ import logging
 import select
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import replace
+from itertools import groupby
+from operator import methodcaller
 
 import msgspec
 
 from treadle.engine.core import OutputCallback
 from treadle.engine.loading.checkpoint import Checkpoint
-from treadle.engine.messages import AbortRequests, AddRequests, EngineOutput, EngineStats
+from treadle.engine.messages import AbortRequests, AddRequests, EngineOutput, EngineStats, Request
 from treadle.engine.options import EngineOptions
 from treadle.engine.resources import WorkerResources
 from treadle.errors import LoadError, TreadleError
@@ -93,38 +95,32 @@ class ReplicaPool:
     def send(self, message: AddRequests | AbortRequests) -> None:
         with self._lock:
             if isinstance(message, AddRequests):
-                for requests in message.group_by_prompt():
-                    self._route([RequestState(request) for request in requests])
+                self._route([RequestState(request) for request in message.requests])
                 return
             for replica in self._running:
-                if ids := [id for id in message.request_ids if replica.requests.pop(id, None)]:
+                if ids := [id for id in message.request_ids if replica.remove_request(id)]:
                     replica.send(AbortChoices(ids))
 
     def _route(self, states: list[RequestState]) -> None:
-        """Send one prompt's choices to the replica with the least work before their first token.
+        """Send each prompt's choices to the replica with the least work before their first token.
 
-        They fail if no replica is running. The caller holds the lock.
+        A replica gets one message for each grammar, which it thus compiles once. The requests fail
+        if no replica is running. The caller holds the lock.
         """
         if not self._running:
             self._fail_requests(states, NO_REPLICA_MESSAGE)
             return
-        first_state, request = states[0], states[0].request
-        hashes = prefix_hashes(request)
-        replica = min(self._running, key=lambda candidate: candidate.routing_cost(hashes))
-        num_cached_tokens = replica.prefix_index.num_cached_tokens(hashes)
-        first_state.num_prefill_tokens = len(request.prompt) - num_cached_tokens
-        replica.prefix_index.add(hashes)
-        replica.silent_since = replica.silent_since or time.monotonic()
-        replica.requests |= {state.request.id: state for state in states}
-
-        matcher, resumed_tokens = request.grammar_matcher, tuple(first_state.output_tokens)
-        replica.send(
-            AddChoices(
-                replace(request, grammar_matcher=None, resumed_tokens=resumed_tokens),
-                choices=[(state.request.id, state.request.choice_index) for state in states],
-                grammar=(matcher.grammar, matcher.is_json) if matcher else None,
-            )
-        )
+        batches = defaultdict[tuple[ReplicaHandle, int], list[Request]](list)
+        for _, group in groupby(states, lambda state: id(state.request.prompt)):
+            choices = list(group)
+            hashes = prefix_hashes(choices[0].request)
+            replica = min(self._running, key=methodcaller("routing_cost", hashes))
+            replica.add_requests(choices, hashes)
+            for state in choices:
+                request = replace(state.request, resumed_tokens=tuple(state.output_tokens))
+                batches[replica, id(request.grammar_matcher)].append(request)
+        for (replica, _), requests in batches.items():
+            replica.send(AddChoices.pack(requests))
 
     def _supervise(self, replica: ReplicaHandle) -> None:
         """Forward a replica's outputs, and restart it whenever it fails, until the pool stops."""
@@ -173,6 +169,7 @@ class ReplicaPool:
                 counters=counters,
             )
             self._dead_replica_stats = _sum_stats([self._dead_replica_stats, totals])
+            rerouted = []
             for state in replica.requests.values():
                 state.num_replica_failures += 1
                 if state.num_replica_failures > MAX_REROUTES:
@@ -181,7 +178,8 @@ class ReplicaPool:
                     )
                     self._fail_requests([state], reason)
                 else:
-                    self._route([state])
+                    rerouted.append(state)
+            self._route(rerouted)
         replica.kill()
 
     def _restart(self, init: InitReplica) -> ReplicaHandle | None:

@@ -2,15 +2,12 @@
 
 import threading
 import time
-from dataclasses import replace
-from functools import partial
 
-from treadle.engine.messages import AbortRequests, AddRequests, EngineOutput, Request
-from treadle.errors import TreadleError
+from treadle.engine.messages import AddRequests, EngineOutput
 from treadle.ipc.channel import Channel
 from treadle.ipc.messages import Failure
-from treadle.kv_transfer.deferred import DeferredRequests
 from treadle.launch import load_engine_core
+from treadle.replicas.grammar_queue import GrammarQueue
 from treadle.replicas.messages import (
     AbortChoices,
     AddChoices,
@@ -19,8 +16,6 @@ from treadle.replicas.messages import (
     ReplicaReady,
     StopReplica,
 )
-
-MAX_CONCURRENT_COMPILES = 2  # of grammars
 
 
 def run_replica(channel: Channel) -> None:
@@ -34,7 +29,6 @@ def run_replica(channel: Channel) -> None:
         init.model, init.options, init.chat_template, init.kv_options, init.index, init.resources
     )
     output_lock = threading.Lock()  # so that no stats overtake newer ones
-    compile_slots = threading.Semaphore(MAX_CONCURRENT_COMPILES)
     stopping = threading.Event()
 
     def send_outputs(outputs: list[EngineOutput]) -> None:
@@ -58,50 +52,20 @@ def run_replica(channel: Channel) -> None:
                 send_outputs([])
         send_outputs([])
 
-    def attach_grammar(requests: list[Request], grammar: str, is_json: bool) -> AddRequests:
-        """Compile a grammar, and return the requests with it. If that fails, fail them instead."""
-        try:
-            with compile_slots:
-                matcher = frontend.grammar_compiler().compile(grammar, is_json=is_json)
-        except Exception as error:
-            send_outputs(
-                [EngineOutput(request.id, error=TreadleError(str(error))) for request in requests]
-            )
-            return AddRequests([])
-        return AddRequests([replace(request, grammar_matcher=matcher) for request in requests])
-
-    frontend.grammar_compiler()  # built now, before there are streams for it to hold up
+    # The compiler is built now, before there are streams for that to hold up.
+    grammar_queue = GrammarQueue(frontend.grammar_compiler(), core.send, send_outputs)
     channel.send(ReplicaReady(frontend.max_model_len, core.stats()))
     core.start(send_outputs)
     threading.Thread(target=monitor_engine, daemon=True).start()
-    deferred = DeferredRequests(core.send)
     while True:
-        match channel.receive(AddChoices | AbortChoices | StopReplica):
+        match message := channel.receive(AddChoices | AbortChoices | StopReplica):
             case StopReplica(seconds):
                 stopping.set()
                 core.stop(seconds)
                 return
             case AbortChoices(request_ids):
-                deferred.abort(AbortRequests(request_ids))
-            case AddChoices(request, choices, grammar):
-                requests = _expand_choices(request, choices)
-                if grammar:
-                    deferred.add(requests, partial(attach_grammar, requests, *grammar))
-                else:
-                    core.send(AddRequests(requests))
-
-
-def _expand_choices(request: Request, choices: list[tuple[int, int]]) -> list[Request]:
-    """Return a copy of the request for each pair of a request id and a choice index.
-
-    Only choice 0 offers the prompt's KV blocks to a decode instance.
-    """
-    return [
-        replace(
-            request,
-            id=request_id,
-            choice_index=choice_index,
-            do_remote_decode=request.do_remote_decode and choice_index == 0,
-        )
-        for request_id, choice_index in choices
-    ]
+                grammar_queue.abort(request_ids)
+            case AddChoices(grammar=None):
+                core.send(AddRequests(message.unpack()))
+            case AddChoices(grammar=(grammar, is_json)):
+                grammar_queue.add(message.unpack(), grammar, is_json)
