@@ -1,6 +1,7 @@
 """Tests how a prompt's KV blocks are copied out of the cache for a KV connector."""
 
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -37,14 +38,14 @@ def test_steps_go_on_during_a_copy_and_never_overwrite_its_blocks(tiny, monkeypa
     add_export(engine, expected)
     drain(engine)
     add_export(engine, results)
-    read_blocks = engine.runner.read_blocks
+    read_blocks = engine.runner.read_blocks_into
 
     def read_when_allowed(blocks, *arguments):
         copiers.append(threading.current_thread())
         assert not in_background or may_copy.wait(HANG_SECONDS)
         return read_blocks(blocks, *arguments)
 
-    engine.runner.read_blocks = read_when_allowed
+    engine.runner.read_blocks_into = read_when_allowed
     monkeypatch.setattr(exports, "PIECE_BYTES", 1)
     monkeypatch.setattr(ModelRunner, "is_cache_local", in_background)
     monkeypatch.setattr(exports, "time", SlowClock())
@@ -70,11 +71,24 @@ class SlowClock:
         return self.now
 
 
+def test_the_kernels_copy_blocks_once(tiny):
+    llm = LLM(tiny, block_size=32)
+    llm.generate([TOKENS[:290]])
+    runner, blocks = llm._engine.runner, [7, 0, 3, 5, 1, 2]
+    out = np.zeros_like(expected := runner.read_blocks(blocks))
+    tracemalloc.start()
+    runner.read_blocks_into(blocks, out)
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert out.any()
+    assert (out.tobytes(), peak_bytes < out.nbytes / 2) == (expected.tobytes(), True)
+
+
 def test_nothing_is_copied_beyond_the_memory_limit(tiny, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(factory, "TRANSIT_FRACTION", 1e-9)
     with serve(tiny, kv_options=PREFILL | {"prompt_cache_dir": str(tmp_path)}) as server:
         reads = []
-        server.engine.runner.read_blocks = lambda *arguments: reads.append(arguments)
+        server.engine.runner.read_blocks_into = lambda *arguments: reads.append(arguments)
         assert not server.post(**PREFILL_BODY).get("kv_transfer_params")
         assert server.choices(**BODY)
         wait_until(lambda: server.metrics()["treadle:prompt_cache_failed_writes_total"] == 2)
@@ -90,14 +104,14 @@ def test_a_reply_waits_for_its_copy_and_fails_alone_with_it(tiny):
         raise OSError("the copy broke")
 
     with serve(tiny, kv_options=PREFILL) as server:
-        server.engine.runner.read_blocks = fail_when_allowed
+        server.engine.runner.read_blocks_into = fail_when_allowed
         with server.open_completion(**PREFILL_BODY) as connection:
             assert copying.wait(HANG_SECONDS)
             assert server.choices(**BODY)
             may_fail.set()
             assert b" 500 " in connection.recv(100)
         wait_until(server.is_idle)
-        del server.engine.runner.read_blocks
+        del server.engine.runner.read_blocks_into
         reply = server.post(**PREFILL_BODY)
         assert reply["kv_transfer_params"]
         assert reply["usage"]["completion_tokens"] == 12

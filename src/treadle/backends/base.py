@@ -220,8 +220,11 @@ class Backend(Protocol):
         Two backends can exchange the bytes of a block only if their names are equal.
         """
 
-    def read_blocks(self, blocks: Sequence[int]) -> KVBlocks:
-        """Return a copy, in host memory, of these KV cache blocks."""
+    def read_blocks(self, blocks: Sequence[int], out: KVBlocks | None = None) -> KVBlocks:
+        """Return a copy, in host memory, of these KV cache blocks: in `out`, if it is given.
+
+        If the backend is `on_host`, any thread may read blocks that no step is writing.
+        """
 
     def write_blocks(self, blocks: Sequence[int], contents: KVBlocks) -> None:
         """Overwrite these KV cache blocks with contents that came from `read_blocks`."""

@@ -83,7 +83,7 @@ class BlockExporter:
                 if first:
                     yield
                 piece = slice(first, first + num_blocks)
-                buffer[piece] = self._runner.read_blocks(blocks[piece])
+                self._runner.read_blocks_into(blocks[piece], buffer[piece])
         except Exception as error:
             export.finish(error.with_traceback(None))
         else:

@@ -139,6 +139,13 @@ class ModelRunner(CompiledModel):
         local = self.backend.read_blocks(blocks)
         return self.process_group.gather_kv_heads(blocks, local, self._model.total_kv_heads)
 
+    def read_blocks_into(self, blocks: list[int], out: KVBlocks) -> None:
+        """Fill `out` with what `read_blocks` returns. From a local cache, that takes one copy."""
+        if self.is_cache_local:
+            self.backend.read_blocks(blocks, out)
+        else:
+            out[:] = self.read_blocks(blocks)
+
     def write_blocks(self, blocks: list[int], data: KVBlocks) -> None:
         """Store what `read_blocks` returned in these KV blocks, each rank taking its heads."""
         self.backend.write_blocks(blocks, self.process_group.scatter_kv_heads(blocks, data))

@@ -109,10 +109,14 @@ class CpuBackend:
     def cache_format(self) -> str:
         return self._cache_format
 
-    def read_blocks(self, blocks: Sequence[int]) -> KVBlocks:
+    def read_blocks(self, blocks: Sequence[int], out: KVBlocks | None = None) -> KVBlocks:
         memory, slabs, pages_in_slab = self._locate_pages(blocks)
-        pages = memory[slabs, :, :, pages_in_slab]  # [blocks, pages, layers, heads, bytes]
-        return np.moveaxis(pages, 3, 1).reshape(len(blocks), memory.shape[2], -1)
+        _, num_layers, num_heads, _, page_bytes = memory.shape
+        shape = len(blocks), num_heads, self._pages_per_block, num_layers, page_bytes
+        pages = np.empty(shape, np.uint8) if out is None else out.reshape(shape, copy=False)
+        for (block, page), slab in np.ndenumerate(slabs):
+            pages[block, :, page] = memory[slab, :, :, pages_in_slab[block, page]].swapaxes(0, 1)
+        return pages.reshape(len(blocks), num_heads, -1)
 
     def write_blocks(self, blocks: Sequence[int], contents: KVBlocks) -> None:
         memory, slabs, pages_in_slab = self._locate_pages(blocks)

@@ -153,10 +153,14 @@ class TorchBackend:
     def cache_format(self) -> str:
         return f"torch 1, {_dtype_name(self.dtype)}"
 
-    def read_blocks(self, blocks: Sequence[int]) -> KVBlocks:
+    def read_blocks(self, blocks: Sequence[int], out: KVBlocks | None = None) -> KVBlocks:
         assert self._state.cache
         by_head = self._state.cache.read_bytes(self._block_slots(blocks)).numpy()
-        return by_head.reshape(len(by_head), len(blocks), -1).swapaxes(0, 1)
+        by_block = by_head.reshape(len(by_head), len(blocks), -1).swapaxes(0, 1)
+        if out is None:
+            return by_block
+        out[:] = by_block
+        return out
 
     def write_blocks(self, blocks: Sequence[int], contents: KVBlocks) -> None:
         assert self._state.cache
