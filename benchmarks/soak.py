@@ -2,11 +2,14 @@
 
     python benchmarks/soak.py MODEL [--clients 128] [--seconds 600] [flags of treadle serve]
 
+Meanwhile two more clients send costly requests, and one polls /health.
+
 With --requests-per-client in place of --seconds, it sends the same requests on any machine. It
 prints a JSON report. The server reads its memory use from /proc, so this needs Linux.
 """
 
 import argparse
+import itertools
 import json
 import math
 import random
@@ -18,7 +21,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from typing import Any
@@ -27,6 +30,7 @@ Json = dict[str, Any]
 
 HANG_SECONDS = 300  # A wait that is longer than this counts as a hang.
 REQUESTS_PER_MEMORY_SAMPLE = 16
+OUTCOMES = ("valid", "invalid", "abandoned", "costly", "wrong")
 WORDS = "the wheel turns while both hands stay free for work and a needle never stalls".split()  # noqa: SIM905
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
 # Every request takes one of these, and an invalid request takes one of INVALID_FIELDS too.
@@ -35,6 +39,7 @@ SAMPLING_FIELDS: list[Json] = [
     {"temperature": 0, "stop": ["the", "."]},
     {"top_p": 0.9, "n": 2},
     {"top_k": 20, "frequency_penalty": 0.5},
+    {"bad_words": ["the", "a"], "priority": 1},
     {"guided_json": SCHEMA},
     {"guided_choice": ["yes", "no"]},
 ]
@@ -46,6 +51,21 @@ INVALID_FIELDS: list[Json] = [
     {"messages": "Hi"},
     {"model": "another"},
 ]
+LONG_ECHO = {"prompt": [100] * 1000, "echo": True, "logprobs": 100, "max_tokens": 1}
+LONG_ANSWER = {"prompt": "Hi", "max_tokens": 200, "ignore_eos": True}
+LABELS = [f"label {number}" for number in range(30_000)]
+# Each is a path, a body and the right status, or None if its client leaves without reading.
+COSTLY_REQUESTS: list[tuple[str, Json, int | None]] = [
+    ("/v1/completions", {"prompt": "Hi", "guided_regex": "a?" * 40_000 + "b"}, 400),
+    ("/v1/completions", LONG_ECHO | {"n": 128}, 400),
+    ("/v1/completions", LONG_ECHO | {"n": 16, "stream": True}, 200),
+    *[("/tokenize", {"prompt": "word " * 96_000}, 200)] * 3,
+    ("/v1/completions", {"prompt": "Hi", "guided_choice": LABELS}, None),
+    ("/v1/completions", {"prompt": "Hi", "guided_choice": LABELS[:2100]}, 200),
+    ("/v1/completions", LONG_ANSWER | {"frequency_penalty": 1, "bad_words": WORDS}, 200),
+    ("/v1/completions", LONG_ANSWER | {"n": 8, "logprobs": 100, "stream": True}, None),
+    ("/v1/completions", {"prompt": "Hi", "n": 128, "max_tokens": 4}, 200),
+]
 
 
 class Soak:
@@ -53,10 +73,12 @@ class Soak:
 
     def __init__(self, port: int) -> None:
         self.port = port
-        self.outcomes = Counter[str]()  # valid, invalid, abandoned or wrong
+        self.outcomes = Counter[str]()
         self.answers: list[tuple[Json, Any]] = []  # a tenth of the valid requests, with answers
         self.memory_mib: list[float] = []  # the server's resident memory, oldest sample first
+        self.slowest_health_seconds = 0.0
         self._lock = threading.Lock()
+        self._is_over = threading.Event()
 
     @contextmanager
     def send(self, path: str, body: Json | None = None) -> Iterator[HTTPConnection]:
@@ -129,6 +151,31 @@ class Soak:
             self.record_outcome(self.send_random_request(rng))
             num_sent += 1
 
+    def send_costly_requests(self, first: int) -> None:
+        """Go round COSTLY_REQUESTS, from this one on, until the soak is over and half are sent."""
+        requests = itertools.islice(itertools.cycle(COSTLY_REQUESTS), first, None)
+        for num_sent, (path, body, status) in enumerate(requests):
+            if self._is_over.is_set() and num_sent > len(COSTLY_REQUESTS) // 2:
+                return
+            with self.send(path, body) as connection:
+                if status is None:
+                    self._is_over.wait(1)
+                    is_right = True
+                else:
+                    reply = connection.getresponse()
+                    is_right = reply.status == status and b'data: {"error"' not in reply.read()
+            self.record_outcome("costly" if is_right else "wrong")
+
+    def poll_health(self) -> None:
+        """Ask for /health twenty times a second until the soak is over, and record the slowest."""
+        while not self._is_over.wait(0.05):
+            start = time.perf_counter()
+            with self.send("/health") as connection:
+                if connection.getresponse().status != 200:
+                    self.record_outcome("wrong")
+            seconds = time.perf_counter() - start
+            self.slowest_health_seconds = max(self.slowest_health_seconds, seconds)
+
     def wait_until_idle(self) -> None:
         """Wait until no request is running. After a stop string, the engine finishes its step."""
         deadline = time.monotonic() + HANG_SECONDS
@@ -141,12 +188,17 @@ class Soak:
         Each client stops after `max_requests` or `seconds`, either of which may be infinite.
         """
         deadline = time.monotonic() + seconds
-        with ThreadPoolExecutor(num_clients) as pool:
+        with ThreadPoolExecutor(num_clients + 3) as pool:
+            others = [pool.submit(self.poll_health)]
+            for first in (0, len(COSTLY_REQUESTS) // 2):
+                others.append(pool.submit(self.send_costly_requests, first))
             clients = [
                 pool.submit(self.run_client, seed, max_requests, deadline)
                 for seed in range(num_clients)
             ]
-            for client in clients:
+            wait(clients)
+            self._is_over.set()
+            for client in clients + others:
                 client.result()  # raises on a hang or a broken stream
         repeated = random.Random(0).sample(self.answers, min(num_repeats, len(self.answers)))
         num_differing = sum(
@@ -154,7 +206,8 @@ class Soak:
         )
         self.wait_until_idle()
         return {
-            **{kind: self.outcomes[kind] for kind in ("valid", "invalid", "abandoned", "wrong")},
+            **{kind: self.outcomes[kind] for kind in OUTCOMES},
+            "slowest_health_seconds": round(self.slowest_health_seconds, 3),
             "compared": len(repeated),
             "differing": num_differing,
             "preemptions": self.read_metric("vllm:num_preemptions_total"),
@@ -190,6 +243,21 @@ def median_of_each_fifth(samples: list[float]) -> list[int]:
     return medians
 
 
+@contextmanager
+def run_server(*arguments: str) -> Iterator[tuple[int, int, list[str]]]:
+    """Run `treadle serve`, and yield its process id, its port and the growing list of its log."""
+    command = [sys.executable, "-m", "treadle", "serve", "--port", "0", *arguments]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        assert server.stderr
+        try:
+            ready_line = next(line for line in server.stderr if "Serving" in line)
+            log: list[str] = []
+            threading.Thread(target=log.extend, args=[server.stderr], daemon=True).start()
+            yield server.pid, int(re.findall(r":(\d+)/v1", ready_line)[0]), log
+        finally:
+            server.terminate()
+
+
 def main() -> None:
     """Start a server with a small KV pool, soak it, and print the report with the server's log."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -204,19 +272,10 @@ def main() -> None:
         max_requests, seconds = math.inf, args.seconds
     else:
         max_requests, seconds = args.requests_per_client, math.inf
-    small_pool = ["--port", "0", "--num-gpu-blocks-override", "192", "--max-model-len", "1024"]
-    command = [sys.executable, "-m", "treadle", "serve", args.model, *small_pool, *serve_flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        assert server.stderr
-        try:
-            ready_line = next(line for line in server.stderr if "Serving" in line)
-            log: list[str] = []
-            threading.Thread(target=log.extend, args=[server.stderr], daemon=True).start()
-            soak = Soak(int(re.findall(r":(\d+)/v1", ready_line)[0]))
-            report = soak.run(args.clients, max_requests, seconds, args.samples)
-            print(json.dumps(report | {"log": log}))
-        finally:
-            server.terminate()
+    small_pool = ["--num-gpu-blocks-override", "192", "--max-model-len", "1024"]
+    with run_server(args.model, *small_pool, *serve_flags) as (_, port, log):
+        report = Soak(port).run(args.clients, max_requests, seconds, args.samples)
+        print(json.dumps(report | {"log": [line for line in log if " INFO Request " not in line]}))
 
 
 if __name__ == "__main__":

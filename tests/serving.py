@@ -108,10 +108,13 @@ class Server:
         """Return how many messages wait for the engine's thread."""
         return self._engine_thread._inbox.qsize()
 
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.port), timeout=300)
+
     def open_completion(self, **body):
         """Send a request and return its socket, for the test to read or to drop."""
         data = json.dumps(body).encode()
-        connection = socket.create_connection(("127.0.0.1", self.port), timeout=300)
+        connection = self.connect()
         head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n"
         connection.sendall(head.encode() + data)
         return connection
@@ -160,7 +163,11 @@ class StepGate:
     def __init__(self, runner):
         self._runner, self._run = runner, runner.run
         self._passes = threading.Semaphore(0)
-        self.prompts = []
+        self.requests = []  # one entry for each step that a request was in
+
+    @property
+    def prompts(self):
+        return [request.prompt for request in self.requests]
 
     def __enter__(self):
         self._runner.run = self.run
@@ -171,9 +178,12 @@ class StepGate:
         self.allow(10_000)
 
     def run(self, scheduled):
-        self.prompts += [entry.sequence.request.prompt for entry in scheduled]
+        self.requests += [entry.sequence.request for entry in scheduled]
         assert self._passes.acquire(timeout=300)
         return self._run(scheduled)
+
+    def wait_for_step(self):
+        wait_until(lambda: self.requests)
 
     def allow(self, steps):
         """Let the engine run this many more steps."""

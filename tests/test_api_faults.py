@@ -8,7 +8,7 @@ from helpers import wait_until
 from serving import StepGate, serve
 
 from treadle.server import generation_response
-from treadle.server.request_handler import MAX_BODY_BYTES
+from treadle.server.field_limits import MAX_BODY_BYTES
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 VALID_BODY = {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
@@ -61,9 +61,13 @@ BAD_VALUES = {
     "guided_json": ["{", "3", *BAD_SCHEMAS],
     "guided_regex": ["(", "(?=a)b"],
     "guided_choice": [[]],
-    "guided_grammar": ["start: /a/"],
-    "structured_outputs": [{}, {"regex": "a", "choice": ["a"]}, {"grammar": "start: /a/"}],
+    "guided_grammar": ["start: /(/", "root ::= missing"],
+    "structured_outputs": [{}, {"regex": "a", "choice": ["a"]}, {"grammar": "start: /(/"}],
     "stream_options": [3],
+    "allowed_token_ids": [[], [301]],
+    "bad_words": [[""]],
+    "truncate_prompt_tokens": [0, -2],
+    "request_id": ["a\nb"],
 }
 BAD_VALUES_BY_PATH = {
     COMPLETIONS: {
@@ -142,12 +146,14 @@ def test_404_405_and_413_have_the_same_error_shape(server):
 def test_extreme_settings_and_output_that_is_not_utf8_still_get_an_answer(server):
     extremes = [{"temperature": t} for t in (1.5, 1e-300, 1e300)]
     extremes += [{"repetition_penalty": p} for p in (1e-300, 1e300)]
-    extremes += [{"min_tokens": 2, "stop_token_ids": list(range(301))}]
+    extremes += [{"min_tokens": 2, "stop_token_ids": list(range(300))}]
     for extreme in extremes:
         body = VALID_BODY | {"max_tokens": 100, "ignore_eos": True, "logprobs": 5} | extreme
         status, raw = server.fetch(COMPLETIONS, body)
         assert status == 200
         assert json.loads(raw)["choices"][0]["logprobs"]["tokens"]
+    no_token_left = VALID_BODY | {"min_tokens": 2, "stop_token_ids": list(range(301))}
+    assert server.fetch(COMPLETIONS, no_token_left)[0] == 400
 
 
 @pytest.fixture

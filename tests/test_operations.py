@@ -17,7 +17,7 @@ from helpers import wait_until
 from serving import StepGate, launch, serve
 
 from treadle.frontend import PIECE_LENGTH
-from treadle.server import engine_client, generation_response, request_body, request_handler
+from treadle.server import request_body, request_handler
 from treadle.server.options import ServerOptions
 from treadle.text.tokenizer import Tokenizer
 
@@ -160,6 +160,7 @@ def test_a_body_that_is_too_deep_large_or_slow_is_refused(server, monkeypatch):
         return encode(tokenizer, text, **options)
 
     monkeypatch.setattr(Tokenizer, "encode", record_length)
+    assert server.fetch(COMPLETIONS, {"prompt": "word " * 1_000_000})[0] == 400
     assert server.fetch(COMPLETIONS, {"prompt": "word " * 5_000_000})[0] == 400
     assert lengths == [PIECE_LENGTH]
 
@@ -167,18 +168,6 @@ def test_a_body_that_is_too_deep_large_or_slow_is_refused(server, monkeypatch):
     with socket.create_connection(("127.0.0.1", server.port), timeout=HANG_SECONDS) as slow:
         slow.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
         assert b" 408 " in slow.recv(100)
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_stops_reading_is_dropped(server, monkeypatch, stream):
-    monkeypatch.setattr(engine_client, "MAX_UNREAD_OUTPUTS", 64)
-    monkeypatch.setattr(generation_response, "WRITE_TIMEOUT_SECONDS", 1)
-    with server.open_completion(**LONG_REQUEST, n=4, logprobs=100, stream=stream):
-        wait_until(lambda: server.engine.stats().num_computed_tokens)
-        wait_until(lambda: not num_queued_choices(server))
-        wait_until(lambda: not server.engine.has_unfinished_requests)
-    # A stream is aborted part way. A whole response is first written after its last token.
-    assert (server.engine.stats().num_computed_tokens < 4 * 2000) == stream
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,8 @@ def test_128_clients_on_a_small_pool_get_right_answers_and_leak_nothing(tiny):
     report = run_soak(tiny, "--requests-per-client", "16", "--num-gpu-blocks-override", "72")
     assert report["valid"] + report["invalid"] + report["abandoned"] == 128 * 16, report
     assert all(
-        report[kind] for kind in ("valid", "invalid", "abandoned", "compared", "preemptions")
+        report[kind]
+        for kind in ("valid", "invalid", "abandoned", "costly", "compared", "preemptions")
     ), report
     assert not any(report[kind] for kind in ("wrong", "differing", "blocks_in_use", "log")), report
     assert report["mib_by_fifth"][-1] < 1.15 * report["mib_by_fifth"][1]

@@ -16,3 +16,10 @@ class RequestError(TreadleError, ValueError):
         super().__init__(message)
         self.field = field
         self.code = code
+
+
+class ContextLengthError(RequestError):
+    """A prompt, or a prompt and its answer, cannot fit the model's context."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message, field, "context_length_exceeded")

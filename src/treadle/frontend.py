@@ -9,24 +9,23 @@ import secrets
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from treadle.checkpoint.config import Config
 from treadle.checkpoint.hub import has_tokenizer
 from treadle.engine.images import Image
 from treadle.engine.loading.checkpoint import Checkpoint
 from treadle.engine.messages import GrammarMatcher, Request
 from treadle.engine.options import EngineOptions
-from treadle.errors import RequestError
+from treadle.errors import ContextLengthError, RequestError
 from treadle.sampling_params import (
     SamplingParams,
     StructuredOutputsParams,
-    check_integer,
+    check_token_ids,
     to_engine_params,
 )
-from treadle.text.chat_template import ChatTemplate
+from treadle.text.chat_template import ChatTemplate, check_prompt_length
 from treadle.text.choice import Choice
+from treadle.text.generation_config import GenerationConfig
 from treadle.text.markup import END_THINK, Markup, OutputSpec
 from treadle.text.messages import Message, find_image_urls, normalize_messages
 from treadle.text.reasoning import starts_in_reasoning
@@ -38,10 +37,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-GENERATION_CONFIG_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 PLAIN_TEXT = OutputSpec()
 PIECE_LENGTH = 1 << 18  # characters that are tokenized at a time, to count them
 MAX_TOKENS_PER_CUT = 64  # more than cutting a text in two can add
+MAX_TOKENIZED_LENGTH = 1 << 20  # tokens of a text that is only counted, or will be truncated
 
 
 @dataclass(frozen=True)
@@ -53,6 +52,17 @@ class Prompt:
     field: str  # the request field that it came from, for errors
     images: tuple[Image, ...] = ()
     output_spec: OutputSpec = PLAIN_TEXT
+    cache_salt: str = ""
+
+    def truncated(self, max_length: int, *, keep_start: bool) -> "Prompt":
+        """Return the prompt with only its last `max_length` tokens, or else its first."""
+        if len(self.tokens) <= max_length:
+            return self
+        if self.images:
+            problem = "truncate_prompt_tokens cannot shorten a prompt that has images."
+            raise RequestError(problem, "truncate_prompt_tokens")
+        tokens = self.tokens[:max_length] if keep_start else self.tokens[-max_length:]
+        return replace(self, tokens=tokens, text=None)
 
 
 @dataclass(frozen=True)
@@ -68,10 +78,17 @@ class Frontend:
     image_reader: "ImageReader | None"
     markup: Markup
     template_defaults: dict[str, Any]
+    max_new_tokens: int | None = None
     limit_name: str = "This model's maximum context length"  # what errors call `max_model_len`
+    cancelled: threading.Event | None = None  # once set, long work raises RequestError
     _request_ids: "itertools.count[int]" = field(default_factory=itertools.count)
     _compilers: list["GrammarCompiler"] = field(default_factory=list)  # one, once it is needed
     _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def beyond_context(self) -> "Frontend":
+        """Return a copy that tokenizes up to MAX_TOKENIZED_LENGTH, to count or to truncate."""
+        limit = max(MAX_TOKENIZED_LENGTH, self.max_model_len)
+        return replace(self, max_model_len=limit, limit_name="The limit on tokenizing")
 
     def text_prompt(
         self, prompt: str | Iterable[int], *, add_special_tokens: bool = True
@@ -85,7 +102,7 @@ class Frontend:
         """Return the ids as a list. Raises RequestError for an unknown one, or for too many."""
         token_ids = list(tokens)
         self._check_length(len(token_ids), field)
-        return [check_integer(field, id, 0, self.vocab_size - 1) for id in token_ids]
+        return check_token_ids(field, token_ids, self.vocab_size)
 
     def chat_prompt(
         self,
@@ -94,6 +111,7 @@ class Frontend:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
+        add_special_tokens: bool = False,  # a template writes its own BOS
         parse_reasoning: bool = False,
     ) -> Prompt:
         """Render messages with the chat template, tokenize the result, and read its images.
@@ -114,6 +132,9 @@ class Frontend:
             raise RequestError(
                 f"{image_field} is an image, and this model reads only text.", image_field
             )
+        if variables and variables.get("documents") and not self.template.renders_documents:
+            problem = "This model's chat template has no place for documents."
+            raise RequestError(f"{problem} Put them in a message.", "documents")
         variables = {**self.template_defaults, **(variables or {})}
         text = self.template.render(
             conversation,
@@ -124,7 +145,7 @@ class Frontend:
         thinking = starts_in_reasoning(text, continued)
         if thinking and variables.get("enable_thinking") is False and not continue_final_message:
             text, thinking = f"{text}\n{END_THINK}\n\n", False  # the template has no such switch
-        prompt = self._encode(text, "messages", False)  # a template writes its own BOS
+        prompt = self._encode(text, "messages", add_special_tokens)
         if parse_reasoning:
             prompt = replace(
                 prompt,
@@ -133,7 +154,7 @@ class Frontend:
         if not (urls and self.image_reader):
             return prompt
         tokens, images = self.image_reader.expand_placeholders(
-            prompt.tokens, urls, self.max_model_len
+            prompt.tokens, urls, self.max_model_len, self._check_cancelled
         )
         return replace(prompt, tokens=tokens, images=images)
 
@@ -150,83 +171,102 @@ class Frontend:
                 self._compilers.append(GrammarCompiler(self.tokenizer, markers, self.eos_ids))
         return self._compilers[0]
 
-    def compile_grammar(
-        self, output_spec: OutputSpec, structure: StructuredOutputsParams | None, field: str
-    ) -> GrammarMatcher | None:
-        """Compile the grammar that forces a structure or a tool call, or return None for neither.
-
-        It can take a second, without the GIL. An error names `field`, or else `tools`.
-        """
-        if not (structure or output_spec.must_call):
-            return None
-        from treadle.text.grammar import write_grammar
-
-        is_json = output_spec.must_call or not (structure and (structure.regex or structure.choice))
-        try:
-            return self.grammar_compiler().compile(
-                write_grammar(output_spec, structure), is_json=is_json
-            )
-        except (ValueError, TypeError) as error:
-            if output_spec.tools and not output_spec.must_call:  # find the field at fault
-                self.compile_grammar(replace(output_spec, tools=()), structure, field)
-                field = "tools"
-            raise RequestError(f"{field} cannot be enforced: {error}.", field) from None
-
     def create_choices(
-        self,
-        prompt: Prompt,
-        params: SamplingParams,
-        first_index: int = 0,
-        cache_salt: str = "",
-        matcher: GrammarMatcher | None = None,
+        self, prompts: Sequence[Prompt], params: SamplingParams, priority: int = 0
     ) -> list[Choice]:
-        """Check the params against the model, and return a Choice for each of the n completions.
+        """Check one call against the model, and return the n choices of each prompt in turn.
 
-        Each holds its engine request. Without a `matcher`, it compiles any grammar that is needed.
+        Each holds its engine request, which `constrain` must then give any grammar.
         """
-        matcher = matcher or self.compile_grammar(
-            prompt.output_spec, params.structured_outputs, "structured_outputs"
-        )
         params = replace(params)  # a checked copy, whatever its owner does to it later
-        for name in ("logit_bias", "stop_token_ids"):
-            for token in getattr(params, name):
-                check_integer(name, token, 0, self.vocab_size - 1)
-        max_tokens = self._resolve_max_tokens(prompt, params)
+        params.stop = sorted(params.stop or ())  # or each choice would sort them
+        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+            check_token_ids(name, getattr(params, name) or (), self.vocab_size)
         stop_ids = frozenset(params.stop_token_ids or ())
         if not params.ignore_eos:
             stop_ids |= self.eos_ids
-        seed = secrets.randbits(63) if params.seed is None or params.seed == -1 else params.seed
+        first_params = to_engine_params(params, self._encode_bad_words(params.bad_words or ()))
+        other_params = first_params
+        if params.prompt_logprobs is not None:
+            other_params = replace(first_params, prompt_logprobs=None)
 
-        engine_params = to_engine_params(params)
-        choices = []
-        for index in range(params.n):
-            id = next(self._request_ids)
-            request = Request(
-                id,
-                prompt.tokens,
-                engine_params,
-                max_tokens,
-                stop_ids,
-                seed,
-                index,
-                cache_salt,
-                prompt.images,
-                matcher,
-            )
-            choices.append(
-                Choice(
-                    first_index + index,
-                    request,
-                    params,
-                    prompt.text,
-                    self.tokenizer,
-                    prompt.output_spec,
+        choices: list[Choice] = []
+        group_id = next(self._request_ids)
+        for prompt in prompts:
+            max_tokens = self._resolve_max_tokens(prompt, params)
+            seed = secrets.randbits(63) if params.seed is None or params.seed == -1 else params.seed
+            for index in range(params.n):
+                request = Request(
+                    next(self._request_ids) if choices else group_id,
+                    prompt.tokens,
+                    other_params if index else first_params,
+                    max_tokens,
+                    stop_ids,
+                    seed,
+                    index,
+                    prompt.cache_salt,
+                    prompt.images,
+                    priority=priority,
+                    group_id=group_id,
                 )
-            )
+                spec = prompt.output_spec
+                choices.append(
+                    Choice(len(choices), request, params, prompt.text, self.tokenizer, spec)
+                )
         return choices
+
+    def constrain(
+        self,
+        choices: Sequence[Choice],
+        output_spec: OutputSpec,
+        structure: StructuredOutputsParams | None,
+        field: str,
+    ) -> None:
+        """Give the choices the grammar that forces a structure or a tool call, if there is either.
+
+        Compiling can take seconds, without the GIL. An error names `field`, or else `tools`.
+        """
+        if structure or output_spec.must_call:
+            matcher = self._compile_grammar(output_spec, structure, field)
+            for choice in choices:
+                choice.request = replace(choice.request, grammar_matcher=matcher)
+
+    def _compile_grammar(
+        self, output_spec: OutputSpec, structure: StructuredOutputsParams | None, field: str
+    ) -> GrammarMatcher:
+        """Write and compile a grammar, or raise a RequestError that names the field at fault."""
+        from treadle.text.grammar import write_grammar
+
+        is_text = structure and (structure.regex or structure.choice or structure.grammar)
+        try:
+            return self.grammar_compiler().compile(
+                write_grammar(output_spec, structure),
+                is_json=output_spec.must_call or not is_text,
+                cancelled=self.cancelled,
+            )
+        except (ValueError, TypeError) as error:
+            if output_spec.tools and not output_spec.must_call:  # is it the structure's fault?
+                self._compile_grammar(replace(output_spec, tools=()), structure, field)
+            field = "tools" if output_spec.tools else field
+            raise RequestError(f"{field} cannot be enforced: {error}.", field) from None
+
+    def _encode_bad_words(self, words: Iterable[str]) -> tuple[tuple[int, ...], ...]:
+        """Return each word's tokens, both at the start of a text and after a space."""
+        spellings = set()
+        for word in words:
+            bare = word.lstrip(" ")
+            for text in (bare, f" {bare}") if bare else (word,):
+                spellings.add(tuple(self._encode(text, "bad_words", False).tokens))
+        return tuple(sorted(spellings - {()}))
+
+    def _check_cancelled(self) -> None:
+        if self.cancelled and self.cancelled.is_set():
+            raise RequestError("The request was cancelled.")
 
     def _encode(self, text: str, field: str, add_special_tokens: bool) -> Prompt:
         """Tokenize a text. One that is far over the context is refused before most of the work."""
+        self._check_cancelled()
+        check_prompt_length(len(text), field)
         try:
             text.encode()
         except UnicodeError:
@@ -239,6 +279,7 @@ class Frontend:
                     len(self.tokenizer.encode(piece, add_special_tokens=False)) - MAX_TOKENS_PER_CUT
                 )
                 self._check_length(min_length, field)
+                self._check_cancelled()
         tokens = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
         if tokens and max(tokens) >= self.vocab_size:
             unknown = self.tokenizer.token_text(max(tokens))
@@ -246,10 +287,10 @@ class Frontend:
         return Prompt(tokens, text, field)
 
     def _check_length(self, min_length: int, field: str) -> None:
-        """Raise RequestError if a field that has at least this many tokens exceeds the context."""
+        """Raise if a field that has at least this many tokens exceeds the context."""
         if min_length > self.max_model_len:
             context = f"{self.limit_name} is {self.max_model_len} tokens"
-            raise RequestError(f"{context}, and {field} has at least {min_length}.", field)
+            raise ContextLengthError(f"{context}, and {field} has at least {min_length}.", field)
 
     def _resolve_max_tokens(self, prompt: Prompt, params: SamplingParams) -> int:
         """Return how many tokens the answer may have, or raise if the context cannot hold them."""
@@ -260,12 +301,18 @@ class Frontend:
         context = f"{self.limit_name} is {limit} tokens"
         if room < (0 if params.max_tokens == 0 else 1):
             problem = f"{context}, and {prompt.field} has {length}, which leaves none to generate."
-            raise RequestError(problem, prompt.field)
-        for name in ("max_tokens", "min_tokens"):
-            if (asked := getattr(params, name) or 0) > room:
+            raise ContextLengthError(problem, prompt.field)
+        max_tokens = room if params.max_tokens is None else params.max_tokens
+        if cap := self.max_new_tokens:
+            max_tokens = min(max_tokens, cap)
+            if params.min_tokens > cap:
+                problem = f"min_tokens is above this server's max_new_tokens of {cap}."
+                raise RequestError(problem, "min_tokens")
+        for name, asked in (("max_tokens", max_tokens), ("min_tokens", params.min_tokens)):
+            if asked > room:
                 problem = f"so {name} can be at most {room}, not {asked}"
-                raise RequestError(f"{context}. The prompt has {length}, {problem}.", name)
-        return room if params.max_tokens is None else params.max_tokens
+                raise ContextLengthError(f"{context}. The prompt has {length}, {problem}.", name)
+        return max_tokens
 
 
 def load_frontend(
@@ -276,8 +323,7 @@ def load_frontend(
     The result's `max_model_len` is the model's context. The caller lowers it to the engine's.
     """
     folder, config, decoder = checkpoint.repository.folder, checkpoint.config, checkpoint.model
-    generation = Config.read(folder / "generation_config.json", optional=True)
-    defaults = _sampling_defaults(generation, options)
+    generation = GenerationConfig.load(folder, options)
     if options.load_format == "dummy" and not has_tokenizer(folder):
         log.info("There is no tokenizer, so each byte is a token")
         tokenizer = Tokenizer.bytewise()
@@ -288,9 +334,10 @@ def load_frontend(
     markup = markup.with_parsers(options.reasoning_parser, options.tool_call_parser)
     if markup.markers:
         log.info("Markup: %s", markup.describe())
-    configs = config, config.section("text_config"), generation
-    eos_ids = [id for source in configs for id in source.token_ids("eos_token_id")]
-    known_eos = frozenset(id for id in eos_ids + tokenizer.eos_ids if 0 <= id < decoder.vocab_size)
+    eos_ids = generation.eos_ids + tokenizer.eos_ids
+    for source in (config, config.section("text_config")):
+        eos_ids += source.token_ids("eos_token_id")
+    known_eos = frozenset(id for id in eos_ids if 0 <= id < decoder.vocab_size)
     image_reader = None
     if decoder.vision:
         from treadle.media.images import ImageReader
@@ -303,27 +350,9 @@ def load_frontend(
         decoder.vocab_size,
         decoder.context_length,
         known_eos,
-        defaults,
+        generation.sampling_defaults,
         image_reader,
         markup,
         options.default_chat_template_kwargs or {},
+        generation.max_new_tokens,
     )
-
-
-def _sampling_defaults(generation: Config, options: EngineOptions) -> dict[str, Any]:
-    """Return the default sampling settings, from the generation config that the options name."""
-    if options.generation_config == "vllm":
-        generation = Config({}, "--override-generation-config")
-    elif options.generation_config != "auto":
-        generation = Config.read(Path(options.generation_config) / "generation_config.json")
-    generation = generation.with_overrides(options.override_generation_config)
-    defaults = {
-        key: generation.get(key, Any) for key in GENERATION_CONFIG_KEYS if generation.has(key)
-    }
-    try:
-        SamplingParams(**defaults)
-    except RequestError as error:
-        raise generation.error(str(error).rstrip(".")) from None
-    if defaults:
-        log.info("Sampling defaults from generation_config.json: %s", defaults)
-    return defaults

@@ -3,7 +3,8 @@
 import os
 import threading
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 from numbers import Integral
 from typing import Any, cast
 
@@ -11,14 +12,17 @@ from treadle.backends.base import TokenLogprobs
 from treadle.engine.engine import Engine
 from treadle.engine.options import EngineOptions
 from treadle.errors import RequestError
-from treadle.frontend import Prompt
+from treadle.frontend import PLAIN_TEXT, Prompt
 from treadle.launch import load_model
 from treadle.sampling_params import SamplingParams
-from treadle.text.choice import Choice, Delta
+from treadle.text.choice import Choice, Delta, rank_tokens
 from treadle.text.messages import Message
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+# vLLM takes these beside a prompt. Dropping one would give an answer to some other prompt.
+UNSUPPORTED_PROMPT_KEYS = ("multi_modal_data", "prompt_embeds", "encoder_prompt", "decoder_prompt")
 
 
 @dataclass(frozen=True)
@@ -106,11 +110,18 @@ class LLM:
 
     def _tokenize_prompt(self, prompt: PromptInput) -> Prompt:
         """Tokenize or check one prompt, in any of the forms that `generate` takes."""
+        cache_salt = ""
         if isinstance(prompt, Mapping):
+            for key in UNSUPPORTED_PROMPT_KEYS:
+                if prompt.get(key) is not None and len(prompt[key]):
+                    problem = f"{key} is not supported. To send images, use `chat` with image_url."
+                    raise RequestError(problem, key)
+            cache_salt = str(prompt.get("cache_salt") or "")
             prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
         if not isinstance(prompt, Iterable):
             raise RequestError("A prompt must be a text or a list of token ids.", "prompt")
-        return self._frontend.text_prompt(cast(str | Sequence[int], prompt))
+        tokenized = self._frontend.text_prompt(cast(str | Sequence[int], prompt))
+        return replace(tokenized, cache_salt=cache_salt)
 
     def _generate_all(self, prompts: list[Prompt], params: Params) -> list[RequestOutput]:
         """Run all the prompts to their ends in one batch. If any is invalid, none runs."""
@@ -121,7 +132,13 @@ class LLM:
         if len(params) != len(prompts):
             problem = f"There are {len(prompts)} prompts, but {len(params)} sampling_params."
             raise RequestError(problem, "sampling_params")
-        groups = list(map(self._frontend.create_choices, prompts, params))
+        groups: list[list[Choice]] = []  # one for each prompt
+        for _, run in groupby(zip(prompts, params, strict=True), lambda pair: id(pair[1])):
+            run_prompts, (shared, *_) = zip(*run, strict=True)
+            choices = self._frontend.create_choices(run_prompts, shared)
+            structure = shared.structured_outputs
+            self._frontend.constrain(choices, PLAIN_TEXT, structure, "structured_outputs")
+            groups += [choices[i : i + shared.n] for i in range(0, len(choices), shared.n)]
         with self._lock:
             for _ in stream_choices(self._engine, [choice for group in groups for choice in group]):
                 pass
@@ -153,7 +170,7 @@ class LLM:
         ids = [token.id for token in answer.tokens]
         logprobs = [token.logprobs for token in answer.tokens if token.logprobs]
         return CompletionOutput(
-            choice.index,
+            choice.request.choice_index,
             answer.text,
             ids,
             sum(entry.logprob for entry in logprobs) if has_logprobs else None,
@@ -165,10 +182,8 @@ class LLM:
     def _logprobs_by_token(self, token: int, entry: TokenLogprobs) -> dict[int, Logprob]:
         """Return one position's logprobs by token id: the token's own, and the top tokens'."""
         token_text = self._frontend.tokenizer.token_text
-        by_token = {token: Logprob(entry.logprob, entry.rank, token_text(token))}
-        for rank, (top_token, logprob) in enumerate(entry.top_logprobs, 1):
-            by_token.setdefault(top_token, Logprob(logprob, rank, token_text(top_token)))
-        return by_token
+        ranked = rank_tokens(token, entry).items()
+        return {id: Logprob(logprob, rank, token_text(id)) for id, (logprob, rank) in ranked}
 
 
 def stream_choices(engine: Engine, choices: list[Choice]) -> Generator[Delta]:

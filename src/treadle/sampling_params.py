@@ -3,7 +3,7 @@
 import contextlib
 import math
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
@@ -15,6 +15,8 @@ from treadle.errors import RequestError
 MAX_CHOICES = 1024
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
+MAX_BAD_WORDS = 2048
+MAX_BAD_WORD_LENGTH = 256
 INT32_MAX, INT64_MAX = 2**31 - 1, 2**63 - 1
 
 _NUMBERS = {
@@ -32,6 +34,7 @@ _OPTIONAL_INTEGERS = {
     "logprobs": (0, MAX_LOGPROBS),
     "prompt_logprobs": (0, MAX_LOGPROBS),
 }
+RANGES = _NUMBERS | _INTEGERS | _OPTIONAL_INTEGERS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +70,8 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
     seed: int | None = None
     max_tokens: int | None = 16
     min_tokens: int = 0
@@ -93,18 +98,15 @@ class SamplingParams:
                 "min_tokens",
             )
 
-        self.stop = [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
-        if not all(isinstance(text, str) and text for text in self.stop):
-            raise RequestError("Each stop must be a string that is not empty.", "stop")
-        if len(self.stop) > MAX_STOP_STRINGS or any(
-            len(text) > MAX_STOP_LENGTH for text in self.stop
-        ):
-            problem = f"at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters"
-            raise RequestError(f"stop may hold {problem}.", "stop")
-        self.stop_token_ids = [
-            check_integer("stop_token_ids", token, 0, INT32_MAX)
-            for token in self.stop_token_ids or ()
-        ]
+        self.stop = _check_strings("stop", self.stop, MAX_STOP_STRINGS, MAX_STOP_LENGTH)
+        self.bad_words = _check_strings(
+            "bad_words", self.bad_words, MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH
+        )
+        self.stop_token_ids = check_token_ids("stop_token_ids", self.stop_token_ids or ())
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = check_token_ids("allowed_token_ids", self.allowed_token_ids)
+            if not self.allowed_token_ids:
+                raise RequestError("allowed_token_ids cannot be empty.", "allowed_token_ids")
         self.logit_bias = {
             check_integer("logit_bias", token, 0, INT32_MAX): check_number(
                 "logit_bias", bias, -100, 100
@@ -113,10 +115,38 @@ class SamplingParams:
         }
 
 
-def to_engine_params(params: SamplingParams) -> EngineSamplingParams:
+def to_engine_params(
+    params: SamplingParams, bad_words_token_ids: tuple[tuple[int, ...], ...] = ()
+) -> EngineSamplingParams:
     """Return the settings that the engine reads. The frontend and the detokenizer use the rest."""
-    names = (field.name for field in fields(EngineSamplingParams) if hasattr(params, field.name))
-    return EngineSamplingParams(**{name: getattr(params, name) for name in names})
+    allowed = params.allowed_token_ids
+    converted: dict[str, Any] = {
+        "allowed_token_ids": tuple(sorted(set(allowed))) if allowed else None,
+        "bad_words_token_ids": bad_words_token_ids,
+    }
+    names = (field.name for field in fields(EngineSamplingParams) if field.name not in converted)
+    return EngineSamplingParams(**{name: getattr(params, name) for name in names} | converted)
+
+
+def _check_strings(
+    field: str, value: str | Iterable[str] | None, max_count: int, max_length: int
+) -> list[str]:
+    """Return a string, or several, as a list. Raises RequestError for an empty or long one."""
+    texts = [value] if isinstance(value, str) else list(value or ())
+    if not all(isinstance(text, str) and text for text in texts):
+        raise RequestError(f"{field} may hold only strings that are not empty.", field)
+    if len(texts) > max_count or any(len(text) > max_length for text in texts):
+        problem = f"at most {max_count} strings of {max_length} characters"
+        raise RequestError(f"{field} may hold {problem}.", field)
+    return texts
+
+
+def check_token_ids(field: str, tokens: Iterable[int], vocab_size: int = 2**31) -> list[int]:
+    """Return token ids as a list of ints, or raise a RequestError naming `field`."""
+    ids = list(tokens)
+    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:
+        return ids  # the usual case, at a twentieth of the cost
+    return [check_integer(field, id, 0, vocab_size - 1) for id in ids]
 
 
 def check_integer(field: str, value: object, low: float, high: float) -> int:

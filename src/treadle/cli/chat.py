@@ -55,7 +55,7 @@ def chat(
         elif line:
             messages = [*history, {"role": "user", "content": line}]
             try:
-                [choice] = frontend.create_choices(frontend.chat_prompt(messages), params)
+                [choice] = frontend.create_choices([frontend.chat_prompt(messages)], params)
             except RequestError as error:
                 print(f"Error: {error} /clear starts afresh.", file=sys.stderr)
                 continue

@@ -14,6 +14,11 @@ MAX_REDIRECTS = 5
 TIMEOUT_SECONDS = 10.0
 
 
+def is_data_url(url: str) -> bool:
+    """Return whether a URL holds its bytes itself, so that reading it waits for no other host."""
+    return url[:5].lower() == "data:"
+
+
 class MediaFetcher:
     """Fetches data URLs, and http or https URLs from `allowed_hosts` alone."""
 
@@ -29,7 +34,7 @@ class MediaFetcher:
         A download is bounded in size and time. Any failure raises ValueError, with a reason that is
         fit to show to the client.
         """
-        if url[:5].lower() == "data:":
+        if is_data_url(url):
             return _decode_data_url(url)
         deadline = time.monotonic() + TIMEOUT_SECONDS
         try:

@@ -3,7 +3,8 @@
 import hashlib
 import math
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
@@ -14,14 +15,15 @@ import PIL.Image
 from treadle.checkpoint.config import Config
 from treadle.engine.images import Image
 from treadle.engine.options import EngineOptions
-from treadle.errors import RequestError
+from treadle.errors import ContextLengthError, RequestError
 from treadle.layers.vision import VisionTower
-from treadle.media.fetch import MediaFetcher
+from treadle.media.fetch import MediaFetcher, is_data_url
 
 MAX_IMAGES = 64
 MAX_PIXELS = 64_000_000  # of a file, before it is resized
 MAX_REQUEST_PIXELS = 4 * MAX_PIXELS
 MAX_ASPECT_RATIO = 200
+MAX_REQUEST_SECONDS = 60  # after which no more of a request's images are fetched
 EXIF_ORIENTATION = 0x0112  # the tag's number
 # Maps the tag's values to those of Pillow's Transpose.
 TRANSPOSE_BY_ORIENTATION = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
@@ -62,13 +64,18 @@ class ImageReader:
         self._normalised_levels = ((np.arange(256)[:, None] / 255 - mean) / std).astype(np.float32)
 
     def expand_placeholders(
-        self, tokens: list[int], urls: Mapping[str, str], max_tokens: int
+        self,
+        tokens: list[int],
+        urls: Mapping[str, str],
+        max_tokens: int,
+        check_cancelled: Callable[[], None],
     ) -> tuple[list[int], tuple[Image, ...]]:
         """Load a request's images, and expand each one's placeholder token to its full length.
 
         `urls` maps each image's request field to its URL, in the prompt's order. Return the new
         prompt and the images. Raises RequestError, naming the field, for an image that cannot be
-        used or that would take the prompt past `max_tokens`.
+        used or that would take the prompt past `max_tokens`. `check_cancelled` is called before
+        each image.
         """
         if len(urls) > MAX_IMAGES:
             raise RequestError(f"A request may have at most {MAX_IMAGES} images.", "messages")
@@ -85,10 +92,14 @@ class ImageReader:
         expanded = list(tokens)
         images = []
         total_pixels = 0
+        deadline = time.monotonic() + MAX_REQUEST_SECONDS
         for placeholder, (field, url) in zip(placeholders, urls.items(), strict=True):
             start = placeholder + len(expanded) - len(tokens)
             max_image_tokens = max_tokens - len(expanded) + 1  # it replaces its placeholder
+            check_cancelled()
             try:
+                if time.monotonic() > deadline and not is_data_url(url):
+                    raise ValueError(f"those before it took over {MAX_REQUEST_SECONDS} s")
                 with _open_image(self._fetcher.fetch(url)) as file:
                     total_pixels += file.width * file.height
                     if total_pixels > MAX_REQUEST_PIXELS:
@@ -96,7 +107,8 @@ class ImageReader:
                     with self._decode_lock:
                         image = self._decode(file, start, max_image_tokens)
             except ValueError as error:
-                raise RequestError(f"Cannot use the image in {field}: {error}.", field) from None
+                problem = f"Cannot use the image in {field}: {error}."
+                raise RequestError(problem, field, getattr(error, "code", None)) from None
             expanded[start : start + 1] = [self._image_token_id] * (image.end - start)
             images.append(image)
         return expanded, tuple(images)
@@ -108,7 +120,7 @@ class ImageReader:
         """
         num_tokens = math.prod(self._token_grid(file))
         if num_tokens > max_tokens:
-            raise ValueError(
+            raise ContextLengthError(
                 f"it takes {num_tokens} tokens, and the context has room for {max(max_tokens, 0)}"
             )
         try:

@@ -4,13 +4,15 @@ A request to generate takes this way:
 
 1. A dialect's route passes it to the RequestHandler, along with an Endpoint class.
 2. The RequestHandler reads the body within the server's limits, and creates the Endpoint, which
-   translates the body into choices for the engine.
+   translates the body into choices for the engine. The slow parts of that run on Workers.
 3. A GenerationResponse runs those through the EngineClient, and sends what the Endpoint makes of
    the results.
+4. RequestLogMiddleware logs and counts how the request ended.
 
 To add a dialect, create a folder beside openai/ that has:
 
-- a subclass of EndpointBody and one of Endpoint (see endpoint.py) for each route that generates;
+- a subclass of EndpointBody and one of Endpoint (see endpoint.py) for each route that generates,
+  with a limit on every field (see field_limits.py);
 - a routes.py with `add_routes`, `POST_BODIES` and `GET_PATHS`, like openai/routes.py.
 
 Then list that routes module in `DIALECTS` in app.py. Streams are always server-sent events, and the

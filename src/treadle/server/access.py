@@ -26,6 +26,7 @@ def add_access_control(app: FastAPI, options: ServerOptions) -> None:
             allow_methods=options.allowed_methods,
             allow_headers=options.allowed_headers,
             allow_credentials=options.allow_credentials,
+            expose_headers=["X-Request-Id"],
         )
 
 

@@ -8,18 +8,20 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import Route
 
 from treadle.engine.core import EngineCore
-from treadle.errors import RequestError, TreadleError
+from treadle.errors import TreadleError
 from treadle.frontend import Frontend
 from treadle.server import tokenization
 from treadle.server.access import add_access_control
 from treadle.server.engine_client import EngineClient
-from treadle.server.errors import HTTPStatusError, error_response
+from treadle.server.errors import CLIENT_CLOSED, HTTPStatusError, error_response
 from treadle.server.openai import routes as openai_routes
 from treadle.server.openapi import build_openapi_document
 from treadle.server.options import ServerOptions
 from treadle.server.request_handler import RequestHandler
+from treadle.server.request_log import RequestLogMiddleware, request_record
 from treadle.server.responses import json_response
 
 DIALECTS = (openai_routes,)  # modules with `add_routes`, `POST_BODIES` and `GET_PATHS`
@@ -60,6 +62,9 @@ def create_app(
     for dialect in DIALECTS:
         dialect.add_routes(app, handler)
     _add_common_routes(app, handler)
+    # It goes around all the others, since Starlette's outermost one sends the 500s.
+    paths = {route.path for route in app.routes if isinstance(route, Route)}
+    app.middleware_stack = RequestLogMiddleware(app.build_middleware_stack(), paths, options)
     return app
 
 
@@ -122,11 +127,15 @@ async def _handle_exception(request: Request, error: Exception) -> Response:
     """Return the error response for whatever a route raised. An unexpected error is a bare 500."""
     match error:
         case TreadleError():
-            return error_response(error)
+            reported = error
         case HTTPException():
-            response = error_response(HTTPStatusError(error.status_code, error.detail))
-            response.headers.update(error.headers or {})
-            return response
+            reported = HTTPStatusError(error.status_code, error.detail)
         case ClientDisconnect():
-            return error_response(RequestError("The body was cut off."))
-    return error_response(TreadleError("Internal error: see the server's log."))
+            reported = HTTPStatusError(CLIENT_CLOSED, "The body was cut off.")
+        case _:
+            reported = TreadleError("Internal error: see the server's log.")
+    request_record(request.scope).error = reported
+    response = error_response(reported)
+    if isinstance(error, HTTPException):
+        response.headers.update(error.headers or {})
+    return response

@@ -1,31 +1,37 @@
 """Defines what an API dialect implements for each of its routes that generate text."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Annotated, ClassVar
+
+from msgspec import Meta
 
 from treadle.errors import TreadleError
-from treadle.frontend import Frontend
+from treadle.frontend import Frontend, Prompt
+from treadle.sampling_params import INT32_MAX, SamplingParams
+from treadle.server.field_limits import Name
+from treadle.server.output_limits import limit_output
 from treadle.server.request_body import RequestBody
 from treadle.server.responses import Json
 from treadle.text.choice import Choice, Delta
+
+Priority = Annotated[int, Meta(ge=-INT32_MAX - 1, le=INT32_MAX)]
 
 
 class EndpointBody(RequestBody, kw_only=True):
     """The base class of the bodies that ask for text to be generated."""
 
     stream: bool | None = None
-
-    @property
-    def needs_grammar(self) -> bool:
-        """Return whether the request constrains its answer, so that a grammar must be compiled."""
-        return False
+    priority: Priority | None = None
+    request_id: Name | None = None
 
 
 class Endpoint(ABC):
     """Translates one request into choices for the engine, and their results into the response.
 
-    An instance serves a single request. A subclass's constructor checks the body and fills
-    `choices`, or raises RequestError. It runs on a worker thread, so it may take its time.
+    An instance serves a single request. A subclass's constructor checks the body and calls
+    `create_choices`, or raises RequestError. It runs on a worker thread, so it may take its time.
     """
 
     body_type: ClassVar[type[EndpointBody]]
@@ -35,6 +41,28 @@ class Endpoint(ABC):
         self.frontend = frontend
         self.model_name = model_name
         self.choices: list[Choice] = []
+        self.compile_grammar: Callable[[], None] | None = None  # if set, the handler calls it next
+        self._priority = body.priority or 0
+
+    def create_choices(
+        self, prompts: Sequence[Prompt], params: SamplingParams, structure_field: str
+    ) -> None:
+        """Fill `choices`, or raise RequestError if they exceed a limit.
+
+        All the prompts have one output spec. An error in the params' structured outputs will name
+        `structure_field`.
+        """
+        self.choices = self.frontend.create_choices(prompts, params, self._priority)
+        limit_output(self.choices)
+        output_spec, structure = prompts[0].output_spec, params.structured_outputs
+        if structure or output_spec.must_call:
+            self.compile_grammar = partial(
+                self.frontend.constrain, self.choices, output_spec, structure, structure_field
+            )
+
+    @abstractmethod
+    def estimate_size(self, choice: Choice, delta: Delta) -> int:
+        """Return roughly how many bytes a delta, or a whole answer, takes in the response."""
 
     @abstractmethod
     def format_response(self) -> Json:

@@ -1,7 +1,7 @@
 """Connects the server's event loop to the engine core."""
 
 import asyncio
-import math
+import time
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 
@@ -12,16 +12,8 @@ from treadle.server.errors import HTTPStatusError
 from treadle.server.metrics import ChoiceTiming, Metrics
 from treadle.text.choice import Choice, Delta
 
-MAX_UNREAD_OUTPUTS = 8192  # how far a stream's client may fall behind
 HEALTH_CHECK_SECONDS = 1.0
-
-
-class _OutputQueue(asyncio.Queue[EngineOutput]):
-    """Holds the engine's outputs for all the choices of one HTTP request, until they are read."""
-
-    def __init__(self, max_unread: float) -> None:
-        super().__init__()
-        self.max_unread = max_unread  # unlike maxsize, it leaves room for an error
+MAX_TURN_SECONDS = 0.005  # for which one request works through its outputs before others get a turn
 
 
 class EngineClient:
@@ -33,7 +25,7 @@ class EngineClient:
     def __init__(self, core: EngineCore, model_name: str, step_timeout: float) -> None:
         self._core = core
         self._step_timeout = step_timeout
-        self._queues: dict[int, _OutputQueue] = {}  # by the id of each unfinished engine request
+        self._queues: dict[int, asyncio.Queue[EngineOutput]] = {}  # by unfinished request id
         self._loop = asyncio.get_running_loop()
         self._is_monitoring = False
         self.metrics = Metrics(model_name, self.stats)
@@ -52,28 +44,38 @@ class EngineClient:
         stats = self._core.stats()
         return replace(stats, num_waiting=max(len(self._queues) - stats.num_running, 0))
 
-    async def generate(
-        self, choices: list[Choice], *, stream: bool = False
-    ) -> AsyncGenerator[tuple[Choice, Delta]]:
+    async def generate(self, choices: list[Choice]) -> AsyncGenerator[tuple[Choice, Delta]]:
         """Run the choices on the engine, and yield each new delta along with its choice.
 
-        Closing or cancelling the generator aborts the unfinished choices. With `stream`, it fails
-        if the caller falls MAX_UNREAD_OUTPUTS behind.
+        Closing or cancelling the generator aborts the unfinished choices. Where a prompt is to be
+        scored, its other choices start once the first has the logprobs that they all report.
         """
-        queue = _OutputQueue(MAX_UNREAD_OUTPUTS if stream else math.inf)
+        queue = asyncio.Queue[EngineOutput]()
         pending = {choice.request.id: (choice, ChoiceTiming()) for choice in choices}
         self._queues |= dict.fromkeys(pending, queue)
-        self._core.send(AddRequests([choice.request for choice in choices]))
+        params = choices[0].params
+        stride = 1 if params.prompt_logprobs is None else params.n
+        followers = {
+            leader.request.id: choices[leader.index + 1 : leader.index + stride]
+            for leader in choices[::stride]
+        }
+        self._start(choices[::stride])
         if not self._is_monitoring:
             self._monitor_health()
         early_finish_reason = "abort"
+        turn_end_time = 0.0
         try:
             while pending:
+                if not queue.empty() and time.monotonic() > turn_end_time:
+                    await asyncio.sleep(0)  # `get` yields to other tasks only when it must wait
+                    turn_end_time = time.monotonic() + MAX_TURN_SECONDS
                 output = await queue.get()
                 if output.request_id not in pending:
                     continue  # the engine ran on past a stop string
                 choice, timing = pending[output.request_id]
                 delta = choice.advance(output)
+                if others := followers.pop(output.request_id, None):
+                    self._start(others)
                 self.metrics.record_output(choice, output, timing)
                 if delta.finish_reason:
                     del pending[output.request_id]
@@ -87,14 +89,15 @@ class EngineClient:
             self._abort(list(pending))
 
     def fail_all(self, error: TreadleError) -> None:
-        """End every unfinished request with this error."""
-        self._fail(list(self._queues), error)
+        """Queue an error as the last output of every unfinished request, and abort them."""
+        for request_id, queue in self._queues.items():
+            queue.put_nowait(EngineOutput(request_id, error=error))
+        self._abort(list(self._queues))
 
-    def _fail(self, request_ids: list[int], error: TreadleError) -> None:
-        """Queue an error as the last output of each of these requests, and abort them."""
-        for request_id in request_ids:
-            self._queues[request_id].put_nowait(EngineOutput(request_id, error=error))
-        self._abort(request_ids)
+    def _start(self, choices: list[Choice]) -> None:
+        """Send the engine those of these choices that have not been aborted meanwhile."""
+        if requests := [choice.request for choice in choices if choice.request.id in self._queues]:
+            self._core.send(AddRequests(requests))
 
     def _monitor_health(self) -> None:
         """Fail all requests if the engine is dead or stuck, so that none waits for ever.
@@ -118,11 +121,7 @@ class EngineClient:
             self._loop.call_soon_threadsafe(self._dispatch, outputs)
 
     def _dispatch(self, outputs: list[EngineOutput]) -> None:
-        """Put each output in its request's queue, or fail the request if that queue is full."""
+        """Put each output in its request's queue, unless the request has been aborted."""
         for output in outputs:
-            if not (queue := self._queues.get(output.request_id)):
-                continue
-            if queue.qsize() < queue.max_unread:
+            if queue := self._queues.get(output.request_id):
                 queue.put_nowait(output)
-            else:
-                self._fail([output.request_id], HTTPStatusError(408, "The client stopped reading."))

@@ -5,6 +5,7 @@ from starlette.responses import Response
 from treadle.errors import RequestError, TreadleError
 from treadle.server.responses import Json, json_response
 
+CLIENT_CLOSED = 499  # nginx's status for a request whose client left; only logs and metrics see it
 ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -23,7 +24,7 @@ class HTTPStatusError(TreadleError):
 
 def error_json(error: TreadleError) -> Json:
     """Return the JSON object that reports an error to the client."""
-    status = _http_status(error)
+    status = http_status(error)
     default_type = "server_error" if status >= 500 else "invalid_request_error"
     details = {
         "message": str(error).encode(errors="replace").decode(),
@@ -36,13 +37,13 @@ def error_json(error: TreadleError) -> Json:
 
 def error_response(error: TreadleError) -> Response:
     """Return the HTTP response for an error, with its status and the headers that go with that."""
-    status = _http_status(error)
+    status = http_status(error)
     response = json_response(error_json(error), status)
     response.headers.update(ERROR_HEADERS.get(status, {}))
     return response
 
 
-def _http_status(error: TreadleError) -> int:
+def http_status(error: TreadleError) -> int:
     """Return the status that an error carries, or else 400 for a RequestError and 500 otherwise."""
     if isinstance(error, HTTPStatusError):
         return error.status

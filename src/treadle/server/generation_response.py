@@ -1,7 +1,10 @@
 """Runs a request on the engine and sends its result, whole or as server-sent events."""
 
 import asyncio
-from contextlib import ExitStack, aclosing, suppress
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextlib import ExitStack, aclosing
+from functools import partial
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -10,11 +13,13 @@ from treadle.errors import TreadleError
 from treadle.server.endpoint import Endpoint
 from treadle.server.engine_client import EngineClient
 from treadle.server.errors import error_response
-from treadle.server.responses import json_response
+from treadle.server.request_log import RequestRecord, request_record
+from treadle.server.responses import json_response, send_whole, wait_for_disconnect, write_body
+from treadle.server.workers import T, Workers
+from treadle.text.choice import Choice, Delta
 
 PING_SECONDS = 5.0  # keeps proxies from closing a stream that waits in the queue or on its prompt
-WRITE_TIMEOUT_SECONDS = 60.0  # a client that reads nothing for this long is dropped
-MAX_WRITE_BYTES = 1 << 16
+MAX_INLINE_BYTES = 16 << 10  # formatting more than this is too long for the event loop
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -29,87 +34,77 @@ class GenerationResponse(Response):
     """
 
     def __init__(
-        self, endpoint: Endpoint, engine_client: EngineClient, reservations: ExitStack
+        self,
+        endpoint: Endpoint,
+        engine_client: EngineClient,
+        workers: Workers,
+        reservations: ExitStack,
     ) -> None:
         super().__init__()
         self._endpoint = endpoint
         self._engine_client = engine_client
+        self._workers = workers
         self._reservations = reservations
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Generate and send the response, and abort the generation if the client disconnects."""
+        respond = self._send_stream if self._endpoint.stream else self._send_whole
         with self._reservations:
             async with asyncio.TaskGroup() as tasks:
-                send_task = tasks.create_task(self._send(send))
-                disconnect_task = tasks.create_task(_wait_for_disconnect(receive))
+                send_task = tasks.create_task(respond(send, request_record(scope)))
+                disconnect_task = tasks.create_task(wait_for_disconnect(receive))
                 send_task.add_done_callback(lambda _: disconnect_task.cancel())
                 disconnect_task.add_done_callback(lambda _: send_task.cancel())
 
-    async def _send(self, send: Send) -> None:
-        """Send the response, streamed or whole. Gives up silently if the client stops reading."""
-        with suppress(TimeoutError):
-            if self._endpoint.stream:
-                await self._send_stream(send)
-            else:
-                await self._send_whole(send)
-
-    async def _send_whole(self, send: Send) -> None:
+    async def _send_whole(self, send: Send, record: RequestRecord) -> None:
         """Wait for all the choices to finish, and then send one JSON response, or the error."""
         endpoint = self._endpoint
         try:
-            async for _ in self._engine_client.generate(endpoint.choices):
+            async for _ in self._generate(record):
                 pass
-            # The logprobs of long prompts take a while to format.
-            response = await asyncio.to_thread(lambda: json_response(endpoint.format_response()))
+            size = sum(endpoint.estimate_size(choice, choice.answer) for choice in endpoint.choices)
+            response = await self._format(size, lambda: json_response(endpoint.format_response()))
         except TreadleError as error:
-            response = error_response(error)
-        head = {"status": response.status_code, "headers": response.raw_headers}
-        await send({"type": "http.response.start", **head})
-        await _write_body(send, bytes(response.body), more_body=False)
+            record.error, response = error, error_response(error)
+        await send_whole(send, response)
 
-    async def _send_stream(self, send: Send) -> None:
+    async def _send_stream(self, send: Send, record: RequestRecord) -> None:
         """Send each delta as server-sent events when it comes, and pings in between."""
         endpoint = self._endpoint
         write_lock = asyncio.Lock()  # a long event takes several writes
 
         async def send_pings() -> None:
-            """Write a comment line every PING_SECONDS, until cancelled or a write times out."""
-            with suppress(TimeoutError):
-                while True:
-                    await asyncio.sleep(PING_SECONDS)
-                    async with write_lock:
-                        await _write_body(send, b": ping\n\n")
+            """Write a comment line every PING_SECONDS, until cancelled."""
+            while True:
+                await asyncio.sleep(PING_SECONDS)
+                async with write_lock:
+                    await write_body(send, b": ping\n\n")
 
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         ping_task = asyncio.create_task(send_pings())
         try:
-            deltas = self._engine_client.generate(endpoint.choices, stream=True)
-            async with aclosing(deltas):
+            async with aclosing(self._generate(record)) as deltas:
                 async for choice, delta in deltas:
-                    if events := endpoint.encode_delta(choice, delta):
+                    encode = partial(endpoint.encode_delta, choice, delta)
+                    if events := await self._format(endpoint.estimate_size(choice, delta), encode):
                         async with write_lock:
-                            await _write_body(send, events)
+                            await write_body(send, events)
             last_events = endpoint.encode_stream_end()
         except TreadleError as error:
-            last_events = endpoint.encode_stream_error(error)
+            record.error, last_events = error, endpoint.encode_stream_error(error)
         finally:
             ping_task.cancel()
-        await _write_body(send, last_events, more_body=False)
+        await write_body(send, last_events, more_body=False)
 
+    async def _generate(self, record: RequestRecord) -> AsyncGenerator[tuple[Choice, Delta]]:
+        """Yield the engine's deltas, and record when the first one came."""
+        async with aclosing(self._engine_client.generate(self._endpoint.choices)) as deltas:
+            async for item in deltas:
+                record.first_token_time = record.first_token_time or time.monotonic()
+                yield item
 
-async def _write_body(send: Send, data: bytes, *, more_body: bool = True) -> None:
-    """Send bytes of a response's body. Raises TimeoutError if the client stops reading.
-
-    They go in pieces, each of which waits for the socket, so that its buffer stays small.
-    """
-    for start in range(0, len(data), MAX_WRITE_BYTES):
-        end = start + MAX_WRITE_BYTES
-        piece = {"body": data[start:end], "more_body": more_body or end < len(data)}
-        async with asyncio.timeout(WRITE_TIMEOUT_SECONDS):
-            await send({"type": "http.response.body", **piece})
-
-
-async def _wait_for_disconnect(receive: Receive) -> None:
-    """Return once the client has closed its connection."""
-    while (await receive())["type"] != "http.disconnect":
-        pass
+    async def _format(self, num_bytes: int, job: Callable[[], T]) -> T:
+        """Run a job that formats about this many bytes: here if they are few, or on a worker."""
+        if num_bytes <= MAX_INLINE_BYTES:
+            return job()
+        return await self._workers.run("format", num_bytes, job)

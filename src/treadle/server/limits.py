@@ -18,14 +18,16 @@ class QueueLimit:
         self._unit = unit  # what error messages call the resource
 
     @contextmanager
-    def reserve(self, amount: int) -> Iterator[None]:
+    def reserve(self, amount: int, held: int = 0) -> Iterator[None]:
         """Count `amount` against the limit until the `with` block ends. It never waits.
 
+        `held` is the part of it that the caller has reserved already.
         Raises a 413 error if the amount could never fit, and a 429 error if it does not fit now.
         """
         if amount > self._limit:
             problem = f"The request has {amount:,} {self._unit}, and the server holds"
             raise HTTPStatusError(413, f"{problem} at most {self._limit:,}.")
+        amount -= held
         if self.num_reserved + amount > self._limit:
             problem = f"The queue is full: it holds at most {self._limit:,} {self._unit}."
             raise HTTPStatusError(429, f"{problem} Try again shortly.", "rate_limit_exceeded")

@@ -14,6 +14,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from treadle.errors import TreadleError
 from treadle.network import address_family
+from treadle.server.background_log import write_log_in_background
+from treadle.server.connection import Connection
 from treadle.server.errors import HTTPStatusError, error_response
 
 log = logging.getLogger(__name__)
@@ -62,12 +64,17 @@ class Server(uvicorn.Server):
             _restrict_metrics_port(app, metrics_port) if metrics_port else app,
             log_config=None,
             access_log=False,
+            http=Connection,
             ws="none",
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=shutdown_timeout + SHUTDOWN_GRACE_SECONDS,
+            timeout_graceful_shutdown=shutdown_timeout + 2 * SHUTDOWN_GRACE_SECONDS,
             **settings,
         )
         super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        write_log_in_background()
+        await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Stop listening, wait for running requests, and fail those that outlast the timeout."""
@@ -76,8 +83,16 @@ class Server(uvicorn.Server):
             log.info("Finishing %d requests, for at most %d s", num_choices, self._shutdown_timeout)
         error = HTTPStatusError(503, "The server is shutting down.")
         loop = asyncio.get_running_loop()
-        loop.call_later(self._shutdown_timeout, state.engine_client.fail_all, error)
+        for holder in (state.request_handler, state.engine_client):
+            loop.call_later(self._shutdown_timeout, holder.fail_all, error)
+        loop.call_later(self._shutdown_timeout + SHUTDOWN_GRACE_SECONDS, self._reset_connections)
         await super().shutdown(sockets)
+
+    def _reset_connections(self) -> None:
+        """Close the connections that are left, whose clients have not read their last bytes."""
+        for connection in list(self.server_state.connections):
+            if isinstance(connection, Connection):
+                connection.reset()
 
 
 def _restrict_metrics_port(app: ASGIApp, metrics_port: int) -> ASGIApp:

@@ -82,6 +82,12 @@ class Metrics:
         )
         for reason in ("stop", "length", "abort", "error"):
             self.record_finished(reason, 0)
+        self._responses = prometheus.Counter(
+            "treadle:http_responses",
+            "Counts the HTTP requests that ended, by their route and status.",
+            (*LABELS, "route", "status"),
+            registry=self._registry,
+        )
 
         self._time_to_first_token = self._add_histogram(
             "time_to_first_token_seconds",
@@ -172,6 +178,10 @@ class Metrics:
     def record_finished(self, reason: str, num_choices: int = 1) -> None:
         """Count choices that have ended for this reason: stop, length, abort or error."""
         self._finished_requests.labels(*self._label_values, reason).inc(num_choices)
+
+    def record_response(self, route: str, status: int) -> None:
+        """Count an HTTP request that has ended."""
+        self._responses.labels(*self._label_values, route, status).inc()
 
     def collect(self) -> Iterator[Metric]:
         """Yield the metrics that come from the engine's stats. The registry calls it per scrape."""

@@ -1,6 +1,8 @@
 """Decodes JSON request bodies, and refuses those that would cost too much to decode."""
 
+import codecs
 import re
+from functools import cache
 from typing import TypeVar
 
 import msgspec
@@ -8,6 +10,8 @@ import numpy as np
 
 from treadle.errors import RequestError
 from treadle.server.errors import HTTPStatusError
+from treadle.server.field_limits import MAX_BYTES_KEYWORD, Name
+from treadle.server.responses import Json
 
 MAX_DEPTH = 128
 MAX_DELIMITERS = 1 << 20  # brackets and quotes: each few bytes of them can decode to an object
@@ -22,26 +26,55 @@ class RequestBody(msgspec.Struct, kw_only=True):
     struct inside it. So notes for developers go in comments there.
     """
 
-    model: str | None = None
+    model: Name | None = None
+
+    @classmethod
+    def normalize(cls, fields: Json) -> None:
+        """Rewrite a parsed body's other spellings in place, or refuse what cannot be obeyed."""
+
+    def image_urls(self) -> list[str]:
+        """Return the URLs of the images that the request will read."""
+        return []
 
 
 BodyT = TypeVar("BodyT", bound=RequestBody)
 
 
-def decode_body(raw: bytes, body_type: type[BodyT]) -> BodyT:
+def decode_body(raw: bytearray, body_type: type[BodyT]) -> BodyT:
     """Parse JSON into a `body_type`. A RequestError names the field that is invalid."""
+    if raw.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise RequestError("The body starts with a byte order mark. Send UTF-8 without one.")
     _check_complexity(raw)
     try:
-        return msgspec.json.decode(raw, type=body_type)
+        fields = msgspec.json.decode(raw)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise RequestError(f"The body is not valid JSON: {error}.") from None
+    if isinstance(fields, dict):
+        body_type.normalize(fields)
+        for name, limit in _byte_limits(body_type).items():
+            if len(raw) > limit and len(msgspec.json.encode(fields.get(name))) > limit:
+                raise RequestError(f"{name} may be at most {limit >> 20} MiB of JSON.", name)
+    try:
+        return msgspec.convert(fields, body_type, str_keys=True)
     except msgspec.ValidationError as error:
         match = re.search(r"`\$\.([^`]+)`|required field `(\w+)`", str(error))
         field = (match[1] or match[2]).removesuffix("[...]") if match else None
         raise RequestError(f"Invalid {field or 'request'}: {error}.", field) from None
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise RequestError(f"The body is not valid JSON: {error}.") from None
 
 
-def _check_complexity(raw: bytes) -> None:
+@cache
+def _byte_limits(body_type: type[RequestBody]) -> dict[str, int]:
+    """Return the limits that `max_bytes` has put on a body's fields, by their names."""
+    properties = msgspec.json.schema(body_type)["$defs"][body_type.__name__]["properties"]
+    return {
+        name: option[MAX_BYTES_KEYWORD]
+        for name, schema in properties.items()
+        for option in (schema, *schema.get("anyOf", ()))
+        if MAX_BYTES_KEYWORD in option
+    }
+
+
+def _check_complexity(raw: bytearray) -> None:
     """Raise if a JSON text has too many values or nests too deeply, without parsing it."""
     without_escapes = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
     delimiters = without_escapes.translate(None, _NON_DELIMITERS)

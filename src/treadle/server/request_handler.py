@@ -1,31 +1,49 @@
 """Reads and checks HTTP requests within the server's limits, for every API dialect."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+import threading
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import replace
+from typing import NamedTuple
 
+import msgspec
 from fastapi import Request, Response
 
+from treadle.errors import RequestError, TreadleError
 from treadle.frontend import Frontend
-from treadle.server.endpoint import Endpoint
+from treadle.media.fetch import is_data_url
+from treadle.server.endpoint import Endpoint, EndpointBody, Priority
 from treadle.server.engine_client import EngineClient
-from treadle.server.errors import HTTPStatusError
+from treadle.server.errors import CLIENT_CLOSED, HTTPStatusError
+from treadle.server.field_limits import MAX_BODY_BYTES
 from treadle.server.generation_response import GenerationResponse
 from treadle.server.limits import QueueLimit
 from treadle.server.options import ServerOptions
+from treadle.server.output_limits import MAX_OUTPUT_LOGPROBS, count_prompt_logprobs
 from treadle.server.request_body import BodyT, decode_body
-from treadle.server.responses import Json, json_response
+from treadle.server.request_log import request_record
+from treadle.server.responses import Json, PacedResponse, json_response, wait_for_disconnect
+from treadle.server.workers import T, Workers, WorkKind
 
-MAX_BODY_BYTES = 32 << 20
 MAX_TOTAL_BODY_BYTES = 256 << 20  # of all the requests in the server
+UNCOUNTED_BODY_BYTES = 64 << 10  # of each, so that large bodies cannot keep small ones out
 READ_TIMEOUT_SECONDS = 60.0
+
+
+class _Preparation(NamedTuple):
+    """Holds what the stages that prepare one request work with."""
+
+    raw_body: bytearray
+    frontend: Frontend  # its long work stops once the request is abandoned
+    reservations: ExitStack  # the request's share of the server's limits
 
 
 class RequestHandler:
     """Takes a request from its first byte to its response, or refuses it if the server is full.
 
-    Decoding, tokenizing and compiling grammars run on worker threads, off the event loop.
+    Decoding, tokenizing, reading images and compiling grammars run on worker threads. A request
+    abandons them if its client leaves or the server stops.
     """
 
     def __init__(
@@ -35,11 +53,12 @@ class RequestHandler:
         self.model_names = model_names
         self.choice_limit = QueueLimit(options.max_num_queued_reqs, "choices")
         self._token_limit = QueueLimit(options.max_num_queued_tokens, "prompt tokens")
+        self._logprob_limit = QueueLimit(2 * MAX_OUTPUT_LOGPROBS, "logprobs of prompts")
         self._byte_limit = QueueLimit(MAX_TOTAL_BODY_BYTES, "bytes of bodies")
-        # Grammars have their own threads, so that no number of schemas delays a plain request.
-        self._grammar_executor = ThreadPoolExecutor(2, "grammar")
+        self._workers = Workers()
+        self._interrupts: set[Callable[[TreadleError], None]] = set()
         # Creating the compiler holds the GIL, so do it before there are streams to hold up.
-        self._grammar_executor.submit(frontend.grammar_compiler)
+        threading.Thread(target=frontend.grammar_compiler, name="grammar").start()
 
     def check_model_name(self, name: str | None) -> None:
         """Raise a 404 error if a request names a model that this server does not serve."""
@@ -57,47 +76,124 @@ class RequestHandler:
         engine_client: EngineClient = request.app.state.engine_client
         if error := engine_client.health_error():
             raise error
-        with ExitStack() as reservations:
-            with self.choice_limit.reserve(1):  # until the number of choices is known
-                body = await self._read_body(request, endpoint_type.body_type, reservations)
-                executor = self._grammar_executor if body.needs_grammar else None
-                endpoint = await asyncio.get_running_loop().run_in_executor(
-                    executor, endpoint_type, body, self.frontend, self.model_names[0]
-                )
-            num_prompt_tokens = sum(len(choice.request.prompt) for choice in endpoint.choices)
-            reservations.enter_context(self.choice_limit.reserve(len(endpoint.choices)))
-            reservations.enter_context(self._token_limit.reserve(num_prompt_tokens))
-            return GenerationResponse(endpoint, engine_client, reservations.pop_all())
+
+        def create_endpoint(body: EndpointBody, frontend: Frontend) -> Endpoint:
+            _apply_headers(request, body)
+            return endpoint_type(body, frontend, self.model_names[0])
+
+        async with self._prepare(request) as preparation:
+            endpoint = await self._process(preparation, endpoint_type.body_type, create_endpoint)
+            raw, _, reservations = preparation
+            choices = endpoint.choices
+            reservations.enter_context(self.choice_limit.reserve(len(choices), held=1))
+            for limit, amount in (
+                (self._token_limit, sum(len(choice.request.prompt) for choice in choices)),
+                (self._logprob_limit, count_prompt_logprobs(choices)),
+            ):
+                reservations.enter_context(limit.reserve(amount))
+            if endpoint.compile_grammar:
+                await self._workers.run("grammar", len(raw), endpoint.compile_grammar)
+            request_record(request.scope).choices = choices
+            held = reservations.pop_all()
+            return GenerationResponse(endpoint, engine_client, self._workers, held)
 
     async def run_in_thread(
         self, request: Request, body_type: type[BodyT], respond: Callable[[BodyT, Frontend], Json]
     ) -> Response:
         """Answer a request that needs no engine, by calling `respond` on a worker thread."""
-        with ExitStack() as reservations:
-            body = await self._read_body(request, body_type, reservations)
-            return await asyncio.to_thread(lambda: json_response(respond(body, self.frontend)))
+        async with self._prepare(request) as preparation:
+            response = await self._process(
+                preparation, body_type, lambda *arguments: json_response(respond(*arguments))
+            )
+            return PacedResponse(response, preparation.reservations.pop_all())
 
-    async def _read_body(
-        self, request: Request, body_type: type[BodyT], reservations: ExitStack
-    ) -> BodyT:
-        """Receive and decode a body within the limits on size and time, and check its model name.
+    def fail_all(self, error: TreadleError) -> None:
+        """End every request that is still being prepared with this error."""
+        for interrupt in list(self._interrupts):
+            interrupt(error)
+
+    @asynccontextmanager
+    async def _prepare(self, request: Request) -> AsyncIterator[_Preparation]:
+        """Receive a body, and run a block that `fail_all` or the client's leaving interrupts."""
+        cancelled, errors = threading.Event(), list[TreadleError]()
+        scope = asyncio.timeout(None)
+
+        def interrupt(error: TreadleError) -> None:
+            if interrupt in self._interrupts:
+                self._interrupts.remove(interrupt)
+                errors.append(error)
+                scope.reschedule(0)
+
+        async def watch_client() -> None:
+            await wait_for_disconnect(request.receive)
+            interrupt(HTTPStatusError(CLIENT_CLOSED, "The client has left."))
+
+        try:
+            async with scope:
+                with ExitStack() as reservations, ExitStack() as cleanup:
+                    self._interrupts.add(interrupt)
+                    cleanup.callback(self._interrupts.discard, interrupt)
+                    cleanup.callback(cancelled.set)
+                    reservations.enter_context(self.choice_limit.reserve(1))
+                    raw = await self._read_body(request, reservations)
+                    cleanup.callback(asyncio.create_task(watch_client()).cancel)
+                    frontend = replace(self.frontend, cancelled=cancelled)
+                    yield _Preparation(raw, frontend, reservations)
+        except TimeoutError:
+            if errors:
+                raise errors[0] from None
+            raise
+
+    async def _read_body(self, request: Request, reservations: ExitStack) -> bytearray:
+        """Receive a body within the limits on size and time.
 
         Its bytes count against the server's limit until `reservations` is closed.
         """
         too_large = HTTPStatusError(413, f"The body may be at most {MAX_BODY_BYTES >> 20} MiB.")
         if int(request.headers.get("content-length", 0)) > 2 * MAX_BODY_BYTES:
             raise too_large  # a smaller one is read, or its client might never see the response
-        raw = bytearray()
+        raw, num_counted = bytearray(), UNCOUNTED_BODY_BYTES
         try:
             async with asyncio.timeout(READ_TIMEOUT_SECONDS):
                 async for chunk in request.stream():
                     raw += chunk
                     if len(raw) > MAX_BODY_BYTES:
                         raise too_large
-                    reservations.enter_context(self._byte_limit.reserve(len(chunk)))
+                    while len(raw) > num_counted:
+                        reservations.enter_context(self._byte_limit.reserve(UNCOUNTED_BODY_BYTES))
+                        num_counted += UNCOUNTED_BODY_BYTES
         except TimeoutError:
             problem = f"The body took over {READ_TIMEOUT_SECONDS:.0f} s to come."
             raise HTTPStatusError(408, problem) from None
-        body = await asyncio.to_thread(decode_body, bytes(raw), body_type)
-        self.check_model_name(body.model)
-        return body
+        return raw
+
+    async def _process(
+        self, preparation: _Preparation, body_type: type[BodyT], job: Callable[[BodyT, Frontend], T]
+    ) -> T:
+        """Decode a body, and return what `job` makes of it, on the workers that suit it."""
+        raw, frontend, _ = preparation
+
+        def decode() -> tuple[BodyT, WorkKind]:
+            body = decode_body(raw, body_type)
+            self.check_model_name(body.model)
+            if not (urls := body.image_urls()):
+                return body, "text"
+            return body, "image" if all(map(is_data_url, urls)) else "fetch"
+
+        body, kind = await self._workers.run("text", len(raw), decode)
+        return await self._workers.run(kind, len(raw), lambda: job(body, frontend))
+
+
+def _apply_headers(request: Request, body: EndpointBody) -> None:
+    """Give a body the request id and the priority of its headers, which come first, as in vLLM."""
+    record = request_record(request.scope)
+    if body.request_id and not record.client_id:
+        if not (body.request_id.isascii() and body.request_id.isprintable()):
+            raise RequestError("request_id must be printable ASCII.", "request_id")
+        record.client_id = body.request_id.strip()
+    body.request_id = record.id
+    if priority := request.headers.get("x-vllm-priority"):
+        try:
+            body.priority = msgspec.convert(priority, Priority, strict=False)
+        except msgspec.ValidationError as error:
+            raise RequestError(f"Invalid X-Vllm-Priority: {error}.", "priority") from None

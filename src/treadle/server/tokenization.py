@@ -1,45 +1,69 @@
 """Implements POST /tokenize and POST /detokenize."""
 
-from dataclasses import replace
-
 from treadle.errors import RequestError
 from treadle.frontend import Frontend
+from treadle.server.field_limits import (
+    Documents,
+    Messages,
+    Name,
+    PromptText,
+    TemplateVariables,
+    TokenIds,
+    Tools,
+)
+from treadle.server.foreign_fields import screen_foreign_fields
 from treadle.server.request_body import RequestBody
 from treadle.server.responses import Json
-
-MAX_TOKENS = 1 << 20
+from treadle.text.chat_template import template_variables
+from treadle.text.messages import find_image_urls
 
 
 class TokenizeBody(RequestBody, kw_only=True):
-    prompt: str | None = None
+    prompt: PromptText | None = None
     add_special_tokens: bool | None = None
-    messages: list[Json] | None = None
+    messages: Messages | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    chat_template_kwargs: Json | None = None
-    tools: list[Json] | None = None
+    chat_template_kwargs: TemplateVariables | None = None
+    tools: Tools | None = None
+    documents: Documents | None = None
+    reasoning_effort: Name | None = None
     return_token_strs: bool | None = None
+
+    @classmethod
+    def normalize(cls, fields: Json) -> None:
+        screen_foreign_fields(fields)
+
+    def image_urls(self) -> list[str]:
+        return list(find_image_urls(self.messages or ()).values())
 
 
 class DetokenizeBody(RequestBody, kw_only=True):
-    tokens: list[int]
+    tokens: TokenIds
 
 
 def tokenize(body: TokenizeBody, frontend: Frontend) -> Json:
-    """Return the token ids of the body's prompt, or of its messages in the chat template."""
+    """Return the token ids of the body's prompt, or of its messages in the chat template.
+
+    Clients count tokens to learn whether a text fits the context, so it need not fit.
+    """
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("Give either prompt or messages.", "prompt")
     max_model_len = frontend.max_model_len
-    frontend = _lift_context_limit(frontend)
+    frontend = frontend.beyond_context()
     if body.messages is None:
         add_special_tokens = body.add_special_tokens is not False
         prompt = frontend.text_prompt(body.prompt or "", add_special_tokens=add_special_tokens)
     else:
+        variables = template_variables(
+            body.reasoning_effort, body.documents, body.chat_template_kwargs
+        )
         prompt = frontend.chat_prompt(
             body.messages,
             add_generation_prompt=body.add_generation_prompt is not False,
             continue_final_message=bool(body.continue_final_message),
-            variables=(body.chat_template_kwargs or {}) | {"tools": body.tools or None},
+            variables=variables | {"tools": body.tools or None},
+            add_special_tokens=bool(body.add_special_tokens),
         )
     token_strs = None
     if body.return_token_strs:
@@ -54,15 +78,6 @@ def tokenize(body: TokenizeBody, frontend: Frontend) -> Json:
 
 def detokenize(body: DetokenizeBody, frontend: Frontend) -> Json:
     """Return the text of the body's token ids, special tokens included."""
-    tokens = _lift_context_limit(frontend).check_tokens(body.tokens, "tokens")
+    tokens = frontend.beyond_context().check_tokens(body.tokens, "tokens")
     raw = b"".join(map(frontend.tokenizer.token_bytes, tokens))
     return {"prompt": raw.decode(errors="replace")}
-
-
-def _lift_context_limit(frontend: Frontend) -> Frontend:
-    """Return a copy of the frontend that accepts MAX_TOKENS tokens, even beyond the context.
-
-    Clients count tokens to learn whether a text fits the context, so it need not fit.
-    """
-    limit = max(MAX_TOKENS, frontend.max_model_len)
-    return replace(frontend, max_model_len=limit, limit_name="This route's limit")

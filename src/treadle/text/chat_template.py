@@ -1,9 +1,10 @@
 """Renders a conversation with the model's Jinja template, as transformers does."""
 
+import io
 import json
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
@@ -14,10 +15,12 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from treadle.checkpoint.files import read_json, read_text
-from treadle.errors import LoadError, RequestError
+from treadle.errors import ContextLengthError, LoadError, RequestError
 from treadle.text.markup import Markup
 from treadle.text.messages import adapt_tool_calls
 from treadle.text.tokenizer import Tokenizer
+
+MAX_PROMPT_LENGTH = 1 << 23  # characters; tokenizing takes about a hundred bytes for each
 
 
 class ChatTemplate:
@@ -25,6 +28,7 @@ class ChatTemplate:
 
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         self.markup = Markup.detect(source)
+        self.renders_documents = "documents" in source
         self._renders_tool_calls = "tool_calls" in source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True,
@@ -98,7 +102,9 @@ class ChatTemplate:
             "add_generation_prompt": add_generation_prompt and not continue_final_message,
         }
         try:
-            text = self._template.render(context)
+            text = _join_within_limit(self._template.generate(context))
+        except ContextLengthError:
+            raise
         except Exception as error:  # a template is a program, and can fail in any way
             problem = f"The chat template cannot render these messages: {error}"
             raise RequestError(problem, "messages") from None
@@ -108,6 +114,18 @@ class ChatTemplate:
             problem = "continue_final_message is set, but the template drops the final message."
             raise RequestError(problem, "continue_final_message")
         return text[: text.rindex(sentinel)]
+
+
+def template_variables(
+    reasoning_effort: str | None, documents: object, kwargs: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """Return the variables that these request fields give a template, of which `kwargs` win."""
+    variables: dict[str, Any] = {"documents": documents} if documents else {}
+    if reasoning_effort == "none":
+        variables["enable_thinking"] = False
+    elif reasoning_effort:
+        variables["reasoning_effort"] = reasoning_effort
+    return variables | dict(kwargs or {})
 
 
 class _GenerationTag(Extension):
@@ -123,7 +141,26 @@ class _GenerationTag(Extension):
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Implement the `tojson` filter. Unlike Jinja's, it escapes no HTML and sorts no keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, **options)
+    if encoder.indent is None:
+        return encoder.encode(value)
+    return _join_within_limit(encoder.iterencode(value))  # indentation can grow it a hundredfold
+
+
+def _join_within_limit(pieces: Iterable[str]) -> str:
+    """Join the pieces of a prompt, and raise as soon as they exceed MAX_PROMPT_LENGTH."""
+    text = io.StringIO()
+    for piece in pieces:
+        check_prompt_length(text.tell() + len(piece), "messages")
+        text.write(piece)
+    return text.getvalue()
+
+
+def check_prompt_length(num_characters: int, field: str) -> None:
+    """Raise ContextLengthError if a prompt of this length is too long to tokenize."""
+    if num_characters > MAX_PROMPT_LENGTH:
+        problem = f"A prompt may have at most {MAX_PROMPT_LENGTH:,} characters"
+        raise ContextLengthError(f"{problem}, and {field} has more.", field)
 
 
 def _raise_exception(message: str) -> NoReturn:

@@ -1,5 +1,6 @@
 """Turns one engine request's outputs into text, reasoning and tool calls."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -68,8 +69,9 @@ class Choice:
         self.request = request
         self.params = params
         self.prompt_text = prompt_text
-        self.prompt_logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: list[TokenLogprobs] = []  # only a prompt's first choice gets them
         self.num_cached_tokens = 0
+        self.first_scheduled_time = 0.0  # by time.monotonic
         self.kv_transfer_params: KVTransferParams | None = None  # for its prompt's blocks
         self.answer = Delta()  # all the output so far
 
@@ -94,6 +96,7 @@ class Choice:
         self.prompt_logprobs += output.prompt_logprobs
         if not self.answer.tokens:
             self.num_cached_tokens = output.num_cached_tokens
+            self.first_scheduled_time = output.first_scheduled_time
             self.kv_transfer_params = output.kv_transfer_params
         delta = Delta(finish_reason=output.finish_reason)
         for i, token in enumerate(output.tokens):
@@ -137,7 +140,8 @@ class Choice:
         piece = self._detokenizer.add(token) if visible else ""
         self._text_offset += len(piece)
         self._parse_text(delta, piece, is_last=False)
-        if delta.stop_reason is None and token in (params.stop_token_ids or ()):
+        is_stop = delta.stop_reason is None and token in self.request.stop_ids
+        if is_stop and token in (params.stop_token_ids or ()):
             delta.stop_reason = token
 
     def _parse_text(self, delta: Delta, piece: str, is_last: bool) -> None:
@@ -158,3 +162,31 @@ class Choice:
                 tool_calls=calls,
             )
         )
+
+
+class TokenUsage(NamedTuple):
+    """Holds one call's token counts. A prompt counts once, however many choices it has."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+    @classmethod
+    def of(cls, choices: Sequence[Choice]) -> "TokenUsage":
+        """Count the tokens of these choices so far."""
+        first_choices = [choice for choice in choices if choice.request.choice_index == 0]
+        return cls(
+            sum(len(choice.request.prompt) for choice in first_choices),
+            sum(choice.num_cached_tokens for choice in first_choices),
+            sum(len(choice.answer.tokens) for choice in choices),
+        )
+
+
+def rank_tokens(
+    token: int, logprobs: TokenLogprobs, num_top: int | None = None
+) -> dict[int, tuple[float, int]]:
+    """Return the logprob and rank, by id, of a position's token and then of the likeliest ones."""
+    ranked = {token: (logprobs.logprob, logprobs.rank)}
+    for rank, (top_token, logprob) in enumerate(logprobs.top_logprobs[:num_top], 1):
+        ranked.setdefault(top_token, (logprob, rank))
+    return ranked

@@ -1,6 +1,7 @@
 """Turns tokens into text as they arrive, and finds stop strings in that text."""
 
 import codecs
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from treadle.text.tokenizer import Tokenizer
@@ -39,7 +40,7 @@ class StopStringMatcher:
     """Finds the first stop string in a stream of text, and holds back what may begin one."""
 
     def __init__(self, stops: Sequence[str], *, include_stop: bool) -> None:
-        self._stops = stops
+        self._stops = tuple(sorted(stops))
         self._include_stop = include_stop
         self._pending = ""
 
@@ -53,20 +54,12 @@ class StopStringMatcher:
         num_searched = len(self._pending)
         text = self._pending + text
         # The first to end wins, so the result is the same however the text is cut into tokens.
-        matches = [
-            (start + len(stop), start, stop)
-            for stop in self._stops
-            if may_stop and (start := text.find(stop, max(num_searched - len(stop) + 1, 0))) >= 0
-        ]
-        if matches:
-            end, start, stop = min(matches)
-            self._pending = ""
-            return text[: end if self._include_stop else start], stop
-        num_safe = next(
-            start
-            for start in range(len(text) + 1)
-            if any(stop.startswith(text[start:]) for stop in self._stops)
-        )
+        for end in range(num_searched + 1, len(text) + 1) if may_stop else ():
+            if text.endswith(self._stops, 0, end):
+                stop = max((stop for stop in self._stops if text.endswith(stop, 0, end)), key=len)
+                self._pending = ""
+                return text[: end if self._include_stop else end - len(stop)], stop
+        num_safe = next(start for start in range(len(text) + 1) if self._may_begin(text[start:]))
         self._pending = text[num_safe:]
         return text[:num_safe], None
 
@@ -74,3 +67,8 @@ class StopStringMatcher:
         """Return the text that was held back, once no more will come."""
         pending, self._pending = self._pending, ""
         return pending
+
+    def _may_begin(self, text: str) -> bool:
+        """Return whether some stop string begins with this text."""
+        index = bisect_left(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)

@@ -3,19 +3,45 @@
 The names and docstrings of the nested structs are published in /openapi.json.
 """
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
+from treadle.backends.base import MAX_LOGPROBS
 from treadle.engine.messages import KVTransferParams
 from treadle.errors import RequestError
-from treadle.sampling_params import StructuredOutputsParams, check_integer
+from treadle.sampling_params import INT32_MAX, StructuredOutputsParams, check_integer
 from treadle.server.endpoint import EndpointBody
+from treadle.server.field_limits import (
+    FREE_FORM,
+    BadWords,
+    Labels,
+    LogitBias,
+    Name,
+    StopString,
+    StopStrings,
+    TokenIds,
+    enforced_later,
+    range_of,
+)
+from treadle.server.foreign_fields import screen_foreign_fields
 from treadle.server.responses import Json
+
+SCHEMA_WRAPPER_KEYS = ("name", "description", "strict", "schema")
+# The fields that hold one kind of constraint, each with its name in StructuredOutputsParams.
+CONSTRAINT_FIELDS = {
+    "guided_json": "json",
+    "json_schema": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "grammar": "grammar",
+}
 
 
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class NamedSchema(msgspec.Struct):
@@ -31,7 +57,8 @@ class StructuredOutputs(msgspec.Struct):
     json: Json | str | None = None
     json_object: bool | None = None
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Labels | None = None
+    grammar: str | None = None
 
 
 class KvTransfer(msgspec.Struct):
@@ -39,9 +66,9 @@ class KvTransfer(msgspec.Struct):
 
     do_remote_decode: bool | None = None
     do_remote_prefill: bool | None = None
-    remote_engine_id: str | None = None  # here, the secret that claims the blocks
-    remote_host: str | None = None
-    remote_port: int | None = None
+    remote_engine_id: Name | None = None  # here, the secret that claims the blocks
+    remote_host: Name | None = None
+    remote_port: Annotated[int, enforced_later(minimum=1, maximum=65535)] | None = None
 
     def to_engine_params(self) -> KVTransferParams | None:
         """Return where to fetch the prompt's KV blocks, or None if they are to be computed here."""
@@ -68,36 +95,64 @@ class OpenAIBody(EndpointBody, kw_only=True):
 
     stream_options: StreamOptions | None = None
     echo: bool | None = None
-    cache_salt: str | None = None
+    cache_salt: Name | None = None
     kv_transfer_params: KvTransfer | None = None
+    truncate_prompt_tokens: Annotated[int, msgspec.Meta(ge=-1, le=INT32_MAX)] | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    add_special_tokens: bool | None = None
+    prompt_logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)] | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
 
-    n: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
-    seed: int | None = None
-    min_tokens: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    n: Annotated[int, range_of("n")] | None = None
+    best_of: Annotated[int, range_of("n")] | None = None
+    temperature: Annotated[float, range_of("temperature")] | None = None
+    top_k: Annotated[int, range_of("top_k")] | None = None
+    top_p: Annotated[float, range_of("top_p")] | None = None
+    min_p: Annotated[float, range_of("min_p")] | None = None
+    presence_penalty: Annotated[float, range_of("presence_penalty")] | None = None
+    frequency_penalty: Annotated[float, range_of("frequency_penalty")] | None = None
+    repetition_penalty: Annotated[float, range_of("repetition_penalty")] | None = None
+    logit_bias: LogitBias | None = None
+    allowed_token_ids: TokenIds | None = None
+    bad_words: BadWords | None = None
+    seed: Annotated[int, range_of("seed")] | None = None
+    max_completion_tokens: Annotated[int, range_of("max_tokens")] | None = None
+    min_tokens: Annotated[int, range_of("min_tokens")] | None = None
+    stop: StopString | StopStrings | None = None
+    stop_token_ids: TokenIds | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
 
-    response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs | None = None
-    guided_json: Json | str | None = None
-    guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    response_format: Annotated[ResponseFormat | None, FREE_FORM] = None
+    structured_outputs: Annotated[StructuredOutputs | None, FREE_FORM] = None
+    guided_json: Annotated[Json | str | None, FREE_FORM] = None
+    json_schema: Annotated[Json | str | None, FREE_FORM] = None
+    guided_regex: Annotated[str | None, FREE_FORM] = None
+    guided_choice: Annotated[Labels | None, FREE_FORM] = None
+    guided_grammar: Annotated[str | None, FREE_FORM] = None
+    grammar: Annotated[str | None, FREE_FORM] = None
 
-    # These are declared only so that they can be refused.
-    guided_grammar: Any = None
-    suffix: Any = None
-    functions: Any = None
+    # Only these fields' empty values get past `normalize`.
+    suffix: Annotated[str, enforced_later(maxLength=0)] | None = None
+    functions: Annotated[list[Any], enforced_later(maxItems=0)] | None = None
+
+    @classmethod
+    def normalize(cls, fields: Json) -> None:
+        """Screen other servers' fields, and put each spelling of a schema into its usual form."""
+        screen_foreign_fields(fields)
+        for name in ("grammar", "guided_grammar"):
+            fields[name] = fields.get(name) or None  # llama.cpp's clients send "" for none
+        fields["json_schema"] = _unwrap_schema(fields.get("json_schema"))
+        match fields.get("response_format"):
+            case {"type": "json_object" | "json_schema", **rest} if rest:
+                given = [rest.get("schema"), _unwrap_schema(rest.get("json_schema"))]
+                if all(given) and given[0] != given[1]:
+                    raise RequestError("response_format holds two schemas.", "response_format")
+                if given != [None, None]:
+                    wrapper = {"schema": given[1] if given[0] in (None, {}) else given[0]}
+                    fields["response_format"] = {"type": "json_schema", "json_schema": wrapper}
 
     def resolve_structured_outputs(self) -> tuple[str, StructuredOutputsParams | None]:
         """Return the name of the field that constrains the answer, and its constraint.
@@ -105,28 +160,33 @@ class OpenAIBody(EndpointBody, kw_only=True):
         Returns ("", None) if no field does, and raises RequestError if several do.
         """
         constraints: dict[str, Json] = {}  # arguments of StructuredOutputsParams, by field
-        for kind in ("json", "regex", "choice"):
-            if (value := getattr(self, f"guided_{kind}")) is not None:
-                constraints[f"guided_{kind}"] = {kind: value}
+        for name, kind in CONSTRAINT_FIELDS.items():
+            if (value := getattr(self, name)) is not None:
+                constraints[name] = {kind: value}
         if self.structured_outputs:
             constraints["structured_outputs"] = msgspec.structs.asdict(self.structured_outputs)
+        has_schema = any(arguments.get("json") is not None for arguments in constraints.values())
         match self.response_format:
-            case ResponseFormat("json_object"):
+            case ResponseFormat("json_object") if not has_schema:
                 constraints["response_format"] = {"json_object": True}
-            case ResponseFormat("json_schema", NamedSchema(schema)):
+            case ResponseFormat("json_schema", NamedSchema(schema)) if schema or not has_schema:
                 constraints["response_format"] = {"json": schema or {}}
-            case ResponseFormat("json_schema"):
+            case ResponseFormat("json_schema") if not has_schema:
                 raise RequestError("response_format lacks its json_schema.", "response_format")
         if not constraints:
             return "", None
         field, arguments = next(iter(constraints.items()))
-        if len(constraints) > 1:
+        if any(other != arguments for other in constraints.values()):
             raise RequestError(f"Give only one of {' and '.join(constraints)}.", field)
         if arguments.get("choice") == []:
             raise RequestError(f"{field} has nothing to choose from.", field)
         return field, StructuredOutputsParams(**arguments)
 
-    @property
-    def needs_grammar(self) -> bool:
-        _, structured_outputs = self.resolve_structured_outputs()
-        return structured_outputs is not None
+
+def _unwrap_schema(value: object) -> object:
+    """Return the schema in a `json_schema` field, with or without OpenAI's wrapper around it."""
+    if not isinstance(value, dict):
+        return value
+    if value.get("schema") is not None:
+        return value["schema"]
+    return {key: item for key, item in value.items() if key not in SCHEMA_WRAPPER_KEYS}

@@ -1,29 +1,36 @@
 """Implements POST /v1/chat/completions."""
 
 from dataclasses import replace
+from typing import Annotated
 
 from treadle.backends.base import MAX_LOGPROBS
 from treadle.errors import RequestError
-from treadle.frontend import Frontend
+from treadle.frontend import Frontend, Prompt
 from treadle.sampling_params import INT32_MAX, check_integer
+from treadle.server.field_limits import Documents, Messages, Name, TemplateVariables, range_of
 from treadle.server.openai.endpoint import OpenAIEndpoint, to_json_logprob
 from treadle.server.openai.tools import ToolsBody
-from treadle.server.responses import Json
+from treadle.server.responses import Json, pre_encode
+from treadle.text.chat_template import template_variables
 from treadle.text.choice import Choice, Delta
-from treadle.text.messages import normalize_messages
+from treadle.text.messages import find_image_urls, normalize_messages
 from treadle.text.tool_calls import ToolCall
 
 
 class ChatBody(ToolsBody, kw_only=True):
-    messages: list[Json]
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
+    messages: Messages
+    max_tokens: Annotated[int, range_of("max_tokens")] | None = None
     logprobs: bool | None = None
-    top_logprobs: int | None = None
+    top_logprobs: Annotated[int, range_of("logprobs")] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    chat_template_kwargs: Json | None = None
-    reasoning_effort: str | None = None
+    chat_template_kwargs: TemplateVariables | None = None
+    documents: Documents | None = None
+    reasoning_effort: Name | None = None
+    include_reasoning: bool | None = None
+
+    def image_urls(self) -> list[str]:
+        return list(find_image_urls(self.messages).values())
 
 
 class ChatEndpoint(OpenAIEndpoint):
@@ -33,40 +40,22 @@ class ChatEndpoint(OpenAIEndpoint):
     id_prefix = "chatcmpl-"
     response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    has_one_prompt = True
 
     def __init__(self, body: ChatBody, frontend: Frontend, model_name: str) -> None:
         super().__init__(body, frontend, model_name)
         if body.continue_final_message and body.add_generation_prompt:
             problem = "continue_final_message and add_generation_prompt cannot both be true."
             raise RequestError(problem, "continue_final_message")
-        variables: Json = {"enable_thinking": False} if body.reasoning_effort == "none" else {}
-        variables |= body.chat_template_kwargs or {}
-        variables |= body.tool_template_variables()
-        prompt = frontend.chat_prompt(
-            body.messages,
-            add_generation_prompt=body.add_generation_prompt is not False,
-            continue_final_message=bool(body.continue_final_message),
-            variables=variables,
-            parse_reasoning=True,
+        if body.max_tokens is not None and body.max_completion_tokens is None:
+            check_integer("max_tokens", body.max_tokens, 1, INT32_MAX)
+        self.prepare_choices(
+            1,
+            lambda frontend: [_render_prompt(body, frontend)],
+            max_tokens=body.max_tokens,
+            logprobs=_num_top_logprobs(body),
         )
-        output_spec = body.apply_tool_choice(prompt.output_spec, frontend.markup.tool_call_format)
-        prompt = replace(prompt, output_spec=output_spec)
-
-        # The limit has two names, and errors use the one that the request did.
-        limit_name = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-        if (max_tokens := getattr(body, limit_name)) is not None:
-            check_integer(limit_name, max_tokens, 1, INT32_MAX)
-        params = self.build_sampling_params(
-            num_prompts=1, max_tokens=max_tokens, logprobs=_num_top_logprobs(body)
-        )
-        try:
-            self.add_choices(prompt, params)
-        except RequestError as error:
-            if error.field == "max_tokens":
-                problem = str(error).replace("max_tokens", limit_name)
-                raise RequestError(problem, limit_name) from None
-            raise
-
+        self._include_reasoning = body.include_reasoning is not False
         [last_message] = normalize_messages(body.messages[-1:])
         content = last_message["content"]
         echoes = body.echo and last_message["role"] == "assistant" and isinstance(content, str)
@@ -79,18 +68,18 @@ class ChatEndpoint(OpenAIEndpoint):
             "role": "assistant",
             "content": None if answer.tool_calls and not text else text,
             "refusal": None,
-            **_format_reasoning_and_calls(answer),
+            **self._format_reasoning_and_calls(answer),
         }
         for call in message.get("tool_calls", ()):
             del call["index"]  # only streamed calls have one
         return {"message": message, "logprobs": self._format_logprobs(choice, answer)}
 
     def format_delta(self, choice: Choice, delta: Delta, is_first: bool) -> Json | None:
-        message = _format_reasoning_and_calls(delta)
+        message = self._format_reasoning_and_calls(delta)
         logprobs = self._format_logprobs(choice, delta)
         if is_first:
             message |= {"role": "assistant", "content": self._echo_text + delta.text}
-        elif delta.text or (not message and (logprobs or delta.finish_reason)):
+        elif delta.text or (not message and self.must_send(choice, delta, is_first)):
             message["content"] = delta.text
         return {"delta": message, "logprobs": logprobs} if message else None
 
@@ -106,27 +95,40 @@ class ChatEndpoint(OpenAIEndpoint):
                     self._format_token_logprob(id, logprob)
                     for id, logprob in token.logprobs.top_logprobs
                 ]
-                content.append(entry)
+                content.append(pre_encode(entry))
         return {"content": content, "refusal": None}
 
     def _format_token_logprob(self, token: int, logprob: float) -> Json:
         """Return one token's text, logprob and bytes, as an entry of a `logprobs` object."""
-        tokenizer = self.frontend.tokenizer
         return {
-            "token": tokenizer.token_text(token),
+            "token": self.token_name(token),
             "logprob": to_json_logprob(logprob),
-            "bytes": list(tokenizer.token_bytes(token)),
+            "bytes": list(self.frontend.tokenizer.token_bytes(token)),
         }
 
+    def _format_reasoning_and_calls(self, delta: Delta) -> Json:
+        """Return a message's `reasoning_content` and `tool_calls`, leaving out an empty one."""
+        fields: Json = {}
+        if delta.reasoning and self._include_reasoning:
+            fields["reasoning_content"] = delta.reasoning
+        if delta.tool_calls:
+            fields["tool_calls"] = [_format_tool_call(call) for call in delta.tool_calls]
+        return fields
 
-def _format_reasoning_and_calls(delta: Delta) -> Json:
-    """Return a message's `reasoning_content` and `tool_calls`, leaving out any that is empty."""
-    fields: Json = {}
-    if delta.reasoning:
-        fields["reasoning_content"] = delta.reasoning
-    if delta.tool_calls:
-        fields["tool_calls"] = [_format_tool_call(call) for call in delta.tool_calls]
-    return fields
+
+def _render_prompt(body: ChatBody, frontend: Frontend) -> Prompt:
+    """Return the prompt of a request's messages, with the tools that its answer may call."""
+    variables = template_variables(body.reasoning_effort, body.documents, body.chat_template_kwargs)
+    prompt = frontend.chat_prompt(
+        body.messages,
+        add_generation_prompt=body.add_generation_prompt is not False,
+        continue_final_message=bool(body.continue_final_message),
+        variables=variables | body.tool_template_variables(),
+        add_special_tokens=bool(body.add_special_tokens),
+        parse_reasoning=True,
+    )
+    output_spec = body.apply_tool_choice(prompt.output_spec, frontend.markup.tool_call_format)
+    return replace(prompt, output_spec=output_spec)
 
 
 def _format_tool_call(call: ToolCall) -> Json:

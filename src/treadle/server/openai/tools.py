@@ -1,27 +1,21 @@
 """Reads a chat request's tools, and decides which of them the answer may or must call."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Annotated, Literal
 
 from treadle.errors import RequestError
+from treadle.server.field_limits import FREE_FORM, Tools
 from treadle.server.openai.body import OpenAIBody
 from treadle.server.responses import Json
 from treadle.text.markup import PLAIN_JSON, OutputSpec, Tool, ToolCallFormat
-
-MAX_TOOLS = 1024
 
 
 class ToolsBody(OpenAIBody, kw_only=True):
     """Holds the fields of a chat request that concern tools."""
 
-    tools: list[Json] | None = None  # not typed further, so that a template sees them as given
-    tool_choice: Literal["none", "auto", "required"] | Json | None = None
+    tools: Tools | None = None
+    tool_choice: Annotated[Literal["none", "auto", "required"] | Json | None, FREE_FORM] = None
     parallel_tool_calls: bool | None = None
-
-    @property
-    def needs_grammar(self) -> bool:
-        """Return whether the request constrains its answer, or may force a tool call."""
-        return super().needs_grammar or self.tool_choice not in (None, "none", "auto")
 
     def tool_template_variables(self) -> Json:
         """Return the variables that show the tools to the chat template, if they may be called."""
@@ -34,8 +28,6 @@ class ToolsBody(OpenAIBody, kw_only=True):
 
         `call_format` is the model's. Without one, only a required call is parsed, as plain JSON.
         """
-        if len(self.tools or ()) > MAX_TOOLS:
-            raise RequestError(f"tools may hold at most {MAX_TOOLS} tools.", "tools")
         tools = [_parse_tool(tool, f"tools[{i}]") for i, tool in enumerate(self.tools or ())]
         single_call = self.parallel_tool_calls is False
         match self.tool_choice:

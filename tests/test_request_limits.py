@@ -1,0 +1,140 @@
+"""Checks that every request field, and every product of fields, has a limit that is enforced."""
+
+import json
+
+import pytest
+from serving import StepGate, serve
+
+from treadle.server import output_limits, request_handler
+from treadle.server.field_limits import MAX_BYTES_KEYWORD
+from treadle.text.chat_template import MAX_PROMPT_LENGTH
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+MESSAGES = [{"role": "user", "content": "Hi"}]
+VALID_BODIES = {
+    COMPLETIONS: {"prompt": "Hi", "max_tokens": 1},
+    CHAT: {"messages": MESSAGES, "max_tokens": 1},
+    "/tokenize": {"prompt": "Hi"},
+    "/detokenize": {"tokens": [1]},
+}
+SIZE_KEYWORDS = {"string": "maxLength", "array": "maxItems", "object": "maxProperties"}
+# These are checked only where they are used.
+CONTEXTS = {"kv_transfer_params": {"do_remote_prefill": True, "remote_host": "127.0.0.1"}}
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    with serve(tiny) as server:
+        yield server
+
+
+def values_past_limits(schema, components, where):
+    """Yield a value just past each limit in a schema. Fails if some part of it has no limit."""
+    if "$ref" in schema:
+        schema = components[schema["$ref"].rpartition("/")[2]]
+    kind = schema.get("type")
+    if limit := schema.get(MAX_BYTES_KEYWORD):  # it covers all that is inside
+        yield "x" * limit
+    elif "anyOf" in schema:
+        for option in schema["anyOf"]:
+            yield from values_past_limits(option, components, where)
+    elif "properties" in schema:
+        for name, field in schema["properties"].items():
+            for value in values_past_limits(field, components, f"{where}.{name}"):
+                yield {name: value}
+    elif kind in ("integer", "number"):
+        assert "minimum" in schema, f"{where} has no limit"
+        assert "maximum" in schema or kind == "number", f"{where} has no limit"
+        yield schema["minimum"] - 1
+        yield from [schema["maximum"] + 1] if "maximum" in schema else []
+    elif kind not in ("null", "boolean") and "enum" not in schema:
+        assert SIZE_KEYWORDS.get(kind) in schema, f"{where} has no limit"
+        size = schema[SIZE_KEYWORDS[kind]] + 1
+        if kind == "string":
+            yield "x" * size
+        elif kind == "object":
+            yield dict.fromkeys(range(size), 0)
+            inside = values_past_limits(schema["additionalProperties"], components, where)
+            yield from ({"1": value} for value in inside)
+        else:
+            items = schema.get("items", {})
+            yield ["x" if items.get("type") == "string" else 1] * size
+            if size > 1:
+                yield from ([value] for value in values_past_limits(items, components, where))
+
+
+def test_every_field_of_every_route_states_a_limit_and_keeps_it(server):
+    document = json.loads(server.fetch("/openapi.json")[1])
+    posts = {path: item["post"] for path, item in document["paths"].items() if "post" in item}
+    assert posts.keys() == VALID_BODIES.keys()
+    for path, post in posts.items():
+        assert server.fetch(path, VALID_BODIES[path])[0] == 200
+        schema = post["requestBody"]["content"]["application/json"]["schema"]
+        for body in values_past_limits(schema, document["components"]["schemas"], path):
+            [(name, value)] = body.items()
+            value = CONTEXTS[name] | value if name in CONTEXTS else value
+            status, reply = server.fetch(path, VALID_BODIES[path] | {name: value})
+            assert status in (400, 413), (path, name)
+            assert status == 413 or json.loads(reply)["error"]["param"].startswith(name), reply
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{}, {"type": "string"}, {"type": "integer", "minimum": 0}, {"type": "array", "maxItems": 3}],
+)
+def test_the_walk_fails_on_a_field_without_a_limit(schema):
+    with pytest.raises(AssertionError, match=r"body\.new has no limit"):
+        list(values_past_limits({"properties": {"new": schema}}, {}, "body"))
+
+
+def test_a_free_form_field_is_measured_with_all_that_it_holds(server):
+    body = VALID_BODIES[CHAT] | {"chat_template_kwargs": {"a": [{"b": "x" * (4 << 20)}]}}
+    assert b"chat_template_kwargs may be at most 4 MiB" in server.fetch(CHAT, body)[1]
+
+
+def test_too_many_logprobs_are_refused_before_any_work(server):
+    echo = {"prompt": [1] * 2000, "echo": True, "logprobs": 100, "n": 128, "max_tokens": 1}
+    answers = {"prompt": "Hi", "logprobs": 100, "n": 128, "max_tokens": 2000}
+    with StepGate(server.engine.runner) as gate:
+        for body, field in [(echo, "logprobs"), (answers, "max_tokens")]:
+            status, reply = server.fetch(COMPLETIONS, body)
+            assert (status, json.loads(reply)["error"]["param"]) == (400, field)
+            assert b"4,194,304 logprobs" in reply
+    assert not gate.prompts
+
+
+def test_answers_without_max_tokens_end_at_the_limit_on_output(server, monkeypatch):
+    monkeypatch.setattr(output_limits, "MAX_OUTPUT_LOGPROBS", 60)
+    monkeypatch.setattr(output_limits, "MAX_OUTPUT_TOKENS", 40)
+    body = {"messages": MESSAGES, "n": 2, "ignore_eos": True}
+    assert server.post(**body)["usage"]["completion_tokens"] == 40
+    assert server.post(**body, logprobs=True, top_logprobs=2)["usage"]["completion_tokens"] == 20
+    assert b"max_tokens can be at most 20" in server.fetch(CHAT, body | {"max_tokens": 21})[1]
+
+
+def test_indentation_cannot_grow_a_prompt_past_its_limit(tiny):
+    nested = [0] * 100_000
+    for _ in range(100):
+        nested = [nested]
+    with serve(tiny, chat_template="{{ extra | tojson(indent=4) }}") as server:
+        body = VALID_BODIES[CHAT] | {"chat_template_kwargs": {"extra": nested}}
+        assert f"{MAX_PROMPT_LENGTH:,} characters".encode() in server.fetch(CHAT, body)[1]
+
+
+def test_large_bodies_cannot_keep_a_small_one_out(tiny, monkeypatch):
+    monkeypatch.setattr(request_handler, "MAX_TOTAL_BODY_BYTES", 1 << 20)
+    large = VALID_BODIES[COMPLETIONS] | {"padding": "x" * (1 << 20)}
+    with (
+        serve(tiny) as server,
+        StepGate(server.engine.runner) as gate,
+        server.open_completion(**large),
+    ):
+        gate.wait_for_step()
+        assert server.fetch("/tokenize", {"prompt": "Hi", "padding": "x" * 70_000})[0] == 429
+        assert server.fetch("/tokenize", {"prompt": "Hi"})[0] == 200
+
+
+def test_endless_headers_are_refused(server):
+    with server.connect() as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nX-Long: " + b"x" * (64 << 10))
+        assert b" 400 " in connection.recv(100)
