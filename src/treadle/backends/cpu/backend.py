@@ -113,7 +113,7 @@ class CpuBackend:
         memory, slabs, pages_in_slab = self._locate_pages(blocks)
         _, num_layers, num_heads, _, page_bytes = memory.shape
         shape = len(blocks), num_heads, self._pages_per_block, num_layers, page_bytes
-        pages = np.empty(shape, np.uint8) if out is None else out.reshape(shape, copy=False)
+        pages = np.empty(shape, np.uint8) if out is None else out.reshape(shape)
         for (block, page), slab in np.ndenumerate(slabs):
             pages[block, :, page] = memory[slab, :, :, pages_in_slab[block, page]].swapaxes(0, 1)
         return pages.reshape(len(blocks), num_heads, -1)
