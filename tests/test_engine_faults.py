@@ -83,7 +83,7 @@ def test_nan_in_prompt_logprobs_is_an_error_and_is_never_cached(tiny, options):
 
     runner._head = head_with_one_nan_row
     params = SamplingParams(max_tokens=0, prompt_logprobs=1)
-    with pytest.raises(TreadleError, match="output holds NaN"):
+    with pytest.raises(TreadleError, match="logits are NaN"):
         llm.generate([TOKENS[:99]], params)
     expected = LLM(tiny).generate([TOKENS[:99]], params)[0].prompt_logprobs
     assert llm.generate([TOKENS[:99]], params)[0].prompt_logprobs == expected

@@ -6,6 +6,8 @@ from treadle.errors import TreadleError
 
 log = logging.getLogger(__name__)
 
+NAN_MESSAGE = "The model's logits are NaN. Its weights are damaged, or need a wider --dtype."
+
 
 def as_treadle_error(error: Exception) -> TreadleError:
     """Return an error to give to a request. One that nobody raised on purpose is also logged."""

@@ -20,7 +20,7 @@ from treadle.backends.base import (
     TokenLogprobs,
 )
 from treadle.engine.compiled_model import CompiledModel
-from treadle.engine.failures import as_treadle_error
+from treadle.engine.failures import NAN_MESSAGE, as_treadle_error
 from treadle.engine.image_encoder import ImageEncoder
 from treadle.engine.images import Image, images_in_range, mrope_positions
 from treadle.engine.messages import FinishReason
@@ -29,8 +29,6 @@ from treadle.engine.scheduler import ScheduledRequest
 from treadle.engine.sequence import Sequence
 from treadle.errors import TreadleError
 from treadle.layers.decoder import Decoder
-
-NAN_MESSAGE = "The model's output holds NaN. Its weights may be damaged."
 
 
 @dataclass(slots=True)

@@ -17,6 +17,7 @@ from treadle.backends.base import (
     SamplingMetadata,
     TokenIds,
 )
+from treadle.engine.failures import NAN_MESSAGE
 from treadle.engine.messages import FinishReason, GrammarMatcher, Request
 from treadle.engine.token_tables import SharedTables, TokenValues
 from treadle.errors import RequestError, TreadleError
@@ -68,9 +69,7 @@ class SamplingState:
         TreadleError if the logits were NaN.
         """
         if token == NAN_LOGITS:
-            raise TreadleError(
-                "The model's logits are NaN. Its weights are damaged, or need a wider --dtype."
-            )
+            raise TreadleError(NAN_MESSAGE)
         if token == NOTHING_ALLOWED:
             raise RequestError(
                 f"No token is allowed after {len(self._generated)} tokens of the answer: "
