@@ -64,6 +64,16 @@ def test_a_conversion_keeps_the_stored_head(tiny, tiny_copy, tmp_path):
     assert answer(tmp_path / "tied") == answer(tmp_path / "untied")
 
 
+def test_a_tied_embedding_may_be_stored_as_the_head(tiny_copy, tmp_path):
+    edit_weights(tiny_copy, lambda weights: weights.pop(EMBEDDING))
+    with pytest.raises(LoadError, match=f"no tensor {EMBEDDING}"):
+        LLM(tiny_copy)
+    edit_json(tiny_copy / "config.json", tie_word_embeddings=True)
+    assert logprob_gaps(LLM(tiny_copy), tiny_copy, list(range(40))).max < 0.01
+    convert_checkpoint(str(tiny_copy), tmp_path / "converted", False, 448, None)
+    assert answer(tmp_path / "converted")
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("change", [0, 1])
 def test_a_head_is_loaded_only_if_some_value_differs(tiny_copy, monkeypatch, dtype, change):

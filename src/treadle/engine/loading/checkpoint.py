@@ -18,6 +18,8 @@ from treadle.models import build_model
 
 log = logging.getLogger(__name__)
 
+HEAD_NAME = "lm_head.weight"
+
 
 class Checkpoint(NamedTuple):
     """Holds a model whose config has been read, and whose weights need not be downloaded yet."""
@@ -50,7 +52,7 @@ class Checkpoint(NamedTuple):
         if options.load_format == "dummy" or self.model.lm_head is not self.model.embedding:
             return self
         tensors, [embedding] = open_tensors(*self), self.model.embedding.parts
-        head = replace(embedding, name="lm_head.weight")
+        head = replace(embedding, name=HEAD_NAME)
         if head.name not in tensors.stored or tensors.are_equal(embedding, head):
             return self
         log.warning("%s differs from the embedding, so tie_word_embeddings is overruled", head.name)
@@ -71,10 +73,16 @@ class Checkpoint(NamedTuple):
 
 
 def open_tensors(repository: Repository, config: Config, model: Decoder) -> CheckpointTensors:
-    """Download the weight files if need be, and check their tensors against the model's."""
+    """Download the weight files if need be, and check their tensors against the model's.
+
+    A tied embedding may be stored under the head's name alone, as in transformers.
+    """
     fp8 = Fp8Config.from_config(config)
     repository.download_weights()
     tensors = CheckpointTensors(repository.folder, fp8)
+    [embedding], stored = model.embedding.parts, tensors.stored
+    if model.lm_head is model.embedding and embedding.name not in stored and HEAD_NAME in stored:
+        stored[embedding.name] = stored.pop(HEAD_NAME)
     declared = [part for weight in model.weights for part in weight.parts]
     tensors.check(declared, model.unused_prefixes)
     return tensors
