@@ -161,12 +161,12 @@ def test_a_bad_line_is_refused_with_its_reason(line, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("api-key:", "api-key on line 2 has no value"),
-        ("api-key: #secret", "api-key on line 2 has no value"),
-        ("hf-overrides:\n  rope_theta:", "rope_theta on line 3 has no value"),
-        ("# nothing", "must map the names"),
-        ("api-key: null", "api-key is null"),
-        ("ssl_certfile: ~", "ssl_certfile is null"),
+        ("api-key:", "api-key has no value"),
+        ("api-key: #secret", "api-key has no value"),
+        ("api-key: a\napi-key:", "api-key has no value"),
+        ("- api-key", "must map the names"),
+        ("api-key: null", "api-key has no value"),
+        ("ssl_certfile: ~", "ssl_certfile has no value"),
         ("api-key: ''", "--api-key needs a value"),
         ("api-key: []", "--api-key needs a value"),
         ("allowed-methods: []", "--allowed-methods needs a value"),
@@ -178,9 +178,6 @@ def test_a_bad_line_is_refused_with_its_reason(line, message):
         ("trust-remote-code:\n  api-key: a", "trust-remote-code cannot be a mapping"),
         ("host: [a, b]", "host takes one value"),
         ("--api-key: a", "no dashes before it"),
-        ("api-key: a\napi-key: b", "api-key on line 3 is set twice"),
-        ("api-key: a\napi_key: b", "api_key is set twice"),
-        ("hf-overrides: {a: 1, a: 2}", "a on line 2 is set twice"),
         ("config: other.yaml", "cannot name another file"),
     ],
 )
@@ -188,6 +185,27 @@ def test_a_config_file_with_a_missing_or_doubtful_value_is_refused(text, message
     (path := tmp_path / "config.yaml").write_text(f"# settings\n{text}\n")
     with pytest.raises(TreadleError, match=re.escape(message)):
         parse_settings(f"M --config {path}")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("download-dir:\nswap-space:\nmax-model-len: null", {}),
+        ("allowed-origins: []\nallowed-media-domains: []\nkv-peers: []", {}),
+        ("prompt-cache-dir: ''", {"prompt_cache_dir": ""}),
+        ("hf-overrides:\n  rope_scaling:", {"hf_overrides": {"rope_scaling": None}}),
+        ("port: 1\nport: 2", {"port": 2}),
+    ],
+)
+def test_an_empty_or_repeated_setting_that_opens_nothing_is_accepted(text, expected, tmp_path):
+    (path := tmp_path / "config.yaml").write_text(text)
+    assert parse_settings(f"--config {path}") == expected
+
+
+def test_an_empty_config_file_gets_a_warning(tmp_path, caplog):
+    (path := tmp_path / "config.yaml").write_text("# port: 1")
+    assert parse_settings(f"--config {path}") == {}
+    assert caplog.text.count("sets no flag") == 1
 
 
 @pytest.mark.parametrize("name", environment.API_KEY_VARIABLES)

@@ -20,8 +20,9 @@ Settings = Mapping[str, str]  # all of a line's values as text, by flag: see `_f
 
 BOOLEANS = {"1": True, "true": True, "0": False, "false": False}
 EXPANDED_FLAGS = "--config", "--kv-transfer-config", "--speculative-config"  # into Treadle's
-MAY_BE_EMPTY = "--root-path", "--reasoning-parser", "--tool-call-parser"  # as their defaults are
 NEVER_NULL = "--api-key", "--ssl-certfile", "--ssl-keyfile"  # their defaults leave a server open
+NEVER_BLANK = *NEVER_NULL, "--host"  # a blank host is every address
+NEVER_EMPTY_LIST = "--api-key", "--allowed-methods", "--allowed-headers"  # defaults allow more
 
 
 class Flag(NamedTuple):
@@ -55,10 +56,12 @@ def translate_args(args: list[str], options: Options) -> list[str]:
     flags, models = _parse_flags(args, options)
     if any(flag.name == "--help" for flag in flags):
         return ["--help"]
+    empty_files = []
     for config in [flag for flag in flags if flag.name == "--config"]:
         flags.remove(config)
         already_set = {flag.name for flag in flags} | ({"--model"} if models else set())
         config_flags = _read_config_flags(config.values, options)
+        empty_files += [] if config_flags else config.values
         flags = [flag for flag in config_flags if flag.name not in already_set] + flags
     if len(models) > 1:
         raise TreadleError(f"Name one model, not {' and '.join(models)}.")
@@ -68,6 +71,8 @@ def translate_args(args: list[str], options: Options) -> list[str]:
         settings |= _flag_settings(flag)
     if settings.get("--log-format") in list(logs.LogFormat):  # now, since the translation logs
         logs.set_format(settings["--log-format"])
+    for path in empty_files:  # as a failed export leaves them
+        log.warning("%s sets no flag", path)
     environment.check_variables(settings)
     translated = [arg for flag in flags for arg in _translate_flag(flag, options, settings)]
     if "--api-key" not in settings:
@@ -187,9 +192,12 @@ def _translate_flag(flag: Flag, options: Options, settings: Settings) -> Iterato
             raise TreadleError(f"{name} takes true or false, not {values[0]!r}.")
         opposite_names = option.secondary_opts if name in option.opts else option.opts
         yield from [name] if enabled else opposite_names[:1]
+    elif not values:
+        raise TreadleError(f"{name} needs a value.")
     else:
         values = _expand_json_list(name, values) if option.multiple else values
-        if not values or not (all(map(str.strip, values)) or name in MAY_BE_EMPTY):
+        is_blank = not all(map(str.strip, values))
+        if (is_blank and name in NEVER_BLANK) or (not values and name in NEVER_EMPTY_LIST):
             raise TreadleError(f"{name} needs a value, and not an empty one.")
         for value in values:
             translated = foreign.translate_value(name, value)
@@ -271,17 +279,15 @@ def _read_config_flags(paths: list[str], options: Options) -> list[Flag]:
 
     if not paths:
         raise TreadleError("--config needs a value.")
-    flags: dict[tuple[str, ...], Flag] = {}
+    flags = []
     for key, value in read_config(paths[0]).items():
         flag = _parse_flag(f"--{key}")
         if problem := _find_config_problem(flag, value, options):
             raise TreadleError(f"In {paths[0]}, {key} {problem}.")
-        if (flag.name, *flag.keys) in flags:
-            raise TreadleError(f"In {paths[0]}, {key} is set twice.")
         if value is not None:
             text = json.dumps(value, default=str) if isinstance(value, list | dict) else str(value)
-            flags[flag.name, *flag.keys] = flag._replace(values=[text])
-    return list(flags.values())
+            flags.append(flag._replace(values=[text]))
+    return flags
 
 
 def _find_config_problem(flag: Flag, value: Any, options: Options) -> str | None:
@@ -292,7 +298,7 @@ def _find_config_problem(flag: Flag, value: Any, options: Options) -> str | None
     if flag.name == "--config":
         return "cannot name another file"
     if value is None and flag.name in NEVER_NULL:
-        return "is null. Give it a value, or remove it"
+        return "has no value. Give it one, or remove it"
     if isinstance(value, bool) and option and not option.is_flag:
         return "is no switch. If its value is that word, put it in quotes"
     if isinstance(value, dict) and (flag.name in foreign.SWITCHES or (option and option.multiple)):
