@@ -146,13 +146,13 @@ def test_404_405_and_413_have_the_same_error_shape(server):
 def test_extreme_settings_and_output_that_is_not_utf8_still_get_an_answer(server):
     extremes = [{"temperature": t} for t in (1.5, 1e-300, 1e300)]
     extremes += [{"repetition_penalty": p} for p in (1e-300, 1e300)]
-    extremes += [{"min_tokens": 2, "stop_token_ids": list(range(300))}]
+    extremes += [{"min_tokens": 2, "stop_token_ids": list(range(257))}]
     for extreme in extremes:
         body = VALID_BODY | {"max_tokens": 100, "ignore_eos": True, "logprobs": 5} | extreme
         status, raw = server.fetch(COMPLETIONS, body)
-        assert status == 200
+        assert status == 200, raw
         assert json.loads(raw)["choices"][0]["logprobs"]["tokens"]
-    no_token_left = VALID_BODY | {"min_tokens": 2, "stop_token_ids": list(range(301))}
+    no_token_left = VALID_BODY | {"min_tokens": 2, "stop_token_ids": list(range(258))}
     assert server.fetch(COMPLETIONS, no_token_left)[0] == 400
 
 

@@ -194,7 +194,7 @@ NO_LONGER_IGNORED = """
     --chat-template-content-format --data-parallel-external-lb --data-parallel-hybrid-lb
     --data-parallel-multi-port-external-lb --data-parallel-rank --data-parallel-size-local
     --data-parallel-start-rank --default-mm-loras --device-ids --device-memory-utilization
-    --diffusion-config --disable-fastapi-docs --disable-log-requests --disable-sliding-window
+    --diffusion-config --disable-log-requests
     --dynamic-load-weight --enable-force-include-usage --enable-log-outputs
     --enable-per-request-metrics --enable-return-routed-experts --enable-ssl-refresh
     --io-processor-plugin --kv-cache-dtype-skip-layers --kv-cache-memory-bytes --language-model-only

@@ -195,7 +195,7 @@ def test_the_cache_tells_images_apart_and_answers_do_not_depend_on_load(folder, 
 def add_chat(llm, messages, max_tokens):
     """Add a chat to the LLM's engine, for the test to step, and return its request."""
     params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
-    [choice] = llm._frontend.create_choices(llm._frontend.chat_prompt(messages), params)
+    [choice] = llm._frontend.create_choices([llm._frontend.chat_prompt(messages)], params)
     llm._engine.add_request(choice.request)
     return choice.request
 
@@ -329,3 +329,10 @@ def test_images_must_fit_the_prompt(folder):
 def test_a_text_model_refuses_images(tiny):
     with pytest.raises(ValueError, match="reads only text"):
         LLM(tiny).chat(ask("data:,"))
+
+
+def test_language_model_only_refuses_images_and_answers_text(folder):
+    llm = LLM(folder, language_model_only=True)
+    assert llm.chat(ask())
+    with pytest.raises(ValueError, match="reads only text"):
+        llm.chat(ask(data_url(saved(picture(56, 56)))))

@@ -339,7 +339,7 @@ def load_frontend(
         eos_ids += source.token_ids("eos_token_id")
     known_eos = frozenset(id for id in eos_ids if 0 <= id < decoder.vocab_size)
     image_reader = None
-    if decoder.vision:
+    if decoder.vision and not options.language_model_only:
         from treadle.media.images import ImageReader
 
         image_reader = ImageReader(folder, decoder.vision, options)

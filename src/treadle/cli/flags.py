@@ -53,6 +53,7 @@ HELP = {
     "speculation": "Draft tokens, and check several in a step. Default: on, except with PyTorch.",
     "speculative_model": "The draft model: a smaller model with the same tokenizer.",
     "num_speculative_tokens": "The most tokens to draft for a request in a step.",
+    "language_model_only": "Refuse images, even if the model can read them.",
     "max_image_tokens": "Shrink larger images to this many tokens.",
     "allowed_media_domains": "The hosts that images may be fetched from.",
     "threads": "The number of threads for each rank. Default: its share of the usable cores.",

@@ -86,6 +86,8 @@ ALIASES = {
     "--rope-scaling": "--hf-overrides.rope_scaling",
     "--rope-theta": "--hf-overrides.rope_theta",
 }
+# These settings mean the same as one of Treadle's switches.
+EQUIVALENT_SWITCHES = {("--limit-mm-per-prompt.image", "0"): "--language-model-only"}
 # For each flag, this maps other engines' values to Treadle's. None leaves the flag out.
 # The FP8 methods need no flag, because a checkpoint says for itself whether it is FP8.
 _TRANSLATED_VALUES: dict[str, dict[str, str | None]] = {

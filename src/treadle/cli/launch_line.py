@@ -266,6 +266,8 @@ def _translate_foreign_flag(flag: Flag, options: Options, settings: Settings) ->
         if own_flag := foreign.ALIASES.get(name):
             log.info("Of %s, only %s has a meaning in Treadle", *name.split("."))
             yield from _translate_flag(Flag(own_flag, [value]), options, settings)
+        elif own_flag := foreign.EQUIVALENT_SWITCHES.get((name, value)):
+            yield own_flag
         elif rule := foreign.REFUSED.get(name):
             rule.check(value, settings)
         is_ignored &= not own_flag and foreign.ALWAYS.get(name) != value

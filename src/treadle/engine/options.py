@@ -60,6 +60,7 @@ class EngineOptions:
     speculation: bool | None = None
     speculative_model: str | None = None
     num_speculative_tokens: int = 15
+    language_model_only: bool = False
     max_image_tokens: int = 1280
     allowed_media_domains: list[str] | None = None
     threads: int | None = None
