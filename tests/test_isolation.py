@@ -12,7 +12,7 @@ import uvicorn
 from helpers import wait_until
 from serving import StepGate, serve
 
-from treadle.server import connection
+from treadle.server import connection, request_handler
 from treadle.server.errors import HTTPStatusError
 from treadle.text.choice import Choice
 from treadle.text.grammar_compiler import GrammarCompiler
@@ -61,6 +61,25 @@ def test_a_short_request_passes_twelve_long_texts(server, monkeypatch):
             assert server.fetch(COMPLETIONS, SHORT)[0] == 200
             assert not any(reply.done() for reply in replies)
         assert [reply.result()[0] for reply in replies] == [200] * 12
+
+
+def test_large_bodies_wait_for_their_turn_undecoded(server, monkeypatch):
+    decode = Mock(wraps=request_handler.decode_body)
+    monkeypatch.setattr(request_handler, "decode_body", decode)
+    counts, encode = [], Tokenizer.encode
+
+    def count_decoded(self, text, **options):
+        counts.append(decode.call_count)
+        return encode(self, text, **options)
+
+    monkeypatch.setattr(Tokenizer, "encode", count_decoded)
+    body = {"prompt": "Hi", "padding": "x" * 40_000}
+    with ThreadPoolExecutor(4) as clients:
+        with held_calls(monkeypatch, request_handler.RequestHandler, "check_model_name", id):
+            replies = [clients.submit(server.fetch, "/tokenize", body) for _ in range(4)]
+            wait_until(lambda: num_held_choices(server) == 4)
+        assert [reply.result()[0] for reply in replies] == [200] * 4
+    assert counts == [1, 2, 3, 4]
 
 
 def test_large_grammars_hold_up_nobody_and_are_cancelled_with_their_clients(server, monkeypatch):

@@ -1,13 +1,18 @@
 """Checks that every request field, and every product of fields, has a limit that is enforced."""
 
 import json
+import sys
+from unittest.mock import Mock, create_autospec
 
 import pytest
 from serving import StepGate, serve
 
-from treadle.server import output_limits, request_handler
+from treadle import RequestError
+from treadle.server import output_limits, request_body, request_handler
 from treadle.server.field_limits import MAX_BYTES_KEYWORD
+from treadle.server.openai.completions import CompletionBody
 from treadle.text.chat_template import MAX_PROMPT_LENGTH
+from treadle.text.tokenizer import Tokenizer
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 MESSAGES = [{"role": "user", "content": "Hi"}]
@@ -132,6 +137,31 @@ def test_large_bodies_cannot_keep_a_small_one_out(tiny, monkeypatch):
         gate.wait_for_step()
         assert server.fetch("/tokenize", {"prompt": "Hi", "padding": "x" * 70_000})[0] == 429
         assert server.fetch("/tokenize", {"prompt": "Hi"})[0] == 200
+
+
+def test_each_float_of_a_body_is_parsed_by_a_call_that_can_yield_the_gil(server, monkeypatch):
+    parse = Mock(wraps=request_body._parse_float)
+    monkeypatch.setattr(request_body, "_parse_float", parse)
+    assert server.fetch("/tokenize", {"prompt": "Hi", "padding": [1e300] * 100})[0] == 200
+    assert parse.call_count == 100
+    status, reply = server.fetch("/tokenize", b'{"prompt": "Hi", "padding": 1e400}')
+    assert (status, b"out of range" in reply) == (400, True)
+
+
+def test_token_ids_that_share_a_hash_are_refused_as_they_are_decoded():
+    biases = {str(i * sys.hash_info.modulus): 1 for i in range(3)}
+    raw = bytearray(json.dumps({"prompt": "Hi", "logit_bias": biases}).encode())
+    with pytest.raises(RequestError) as caught:
+        request_body.decode_body(raw, CompletionBody)
+    assert caught.value.field == "logit_bias"
+
+
+def test_no_prompt_is_tokenized_after_one_that_is_too_long(server, monkeypatch):
+    encode = create_autospec(Tokenizer.encode, side_effect=Tokenizer.encode)
+    monkeypatch.setattr(Tokenizer, "encode", encode)
+    status, reply = server.fetch(COMPLETIONS, {"prompt": ["Hi", *["a" * 3000] * 100]})
+    assert (status, json.loads(reply)["error"]["code"]) == (400, "context_length_exceeded")
+    assert encode.call_count == 2
 
 
 def test_endless_headers_are_refused(server):

@@ -52,8 +52,12 @@ Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 PromptText = Annotated[str, enforced_later(maxLength=MAX_PROMPT_LENGTH)]
 TokenId = Annotated[int, enforced_later(minimum=0, maximum=INT32_MAX)]
 TokenIds = Annotated[list[TokenId], Meta(max_length=MAX_TOKEN_IDS)]
+# Keys are checked before they are hashed: larger ones can share a hash, and take quadratic time.
 LogitBias = Annotated[
-    dict[int, Annotated[float, enforced_later(minimum=-100, maximum=100)]],
+    dict[
+        Annotated[int, Meta(ge=0, le=INT32_MAX)],
+        Annotated[float, enforced_later(minimum=-100, maximum=100)],
+    ],
     Meta(max_length=MAX_LOGIT_BIASES),
 ]
 StopString = Annotated[str, enforced_later(maxLength=MAX_STOP_LENGTH)]

@@ -1,6 +1,7 @@
 """Decodes JSON request bodies, and refuses those that would cost too much to decode."""
 
 import codecs
+import math
 import re
 from functools import cache
 from typing import TypeVar
@@ -46,7 +47,7 @@ def decode_body(raw: bytearray, body_type: type[BodyT]) -> BodyT:
         raise RequestError("The body starts with a byte order mark. Send UTF-8 without one.")
     _check_complexity(raw)
     try:
-        fields = msgspec.json.decode(raw)
+        fields = msgspec.json.Decoder(float_hook=_parse_float).decode(raw)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise RequestError(f"The body is not valid JSON: {error}.") from None
     if isinstance(fields, dict):
@@ -60,6 +61,17 @@ def decode_body(raw: bytearray, body_type: type[BodyT]) -> BodyT:
         match = re.search(r"`\$\.([^`]+)`|required field `(\w+)`", str(error))
         field = (match[1] or match[2]).removesuffix("[...]") if match else None
         raise RequestError(f"Invalid {field or 'request'}: {error}.", field) from None
+
+
+def _parse_float(text: str) -> float:
+    """Convert a JSON number to a finite float.
+
+    msgspec's own parser takes a hundred times as long for some numbers, such as 1e300, and holds
+    the GIL for the whole body. Each call of a Python function lets other threads run.
+    """
+    if math.isinf(number := float(text)):
+        raise msgspec.ValidationError("Number out of range")
+    return number
 
 
 @cache

@@ -173,15 +173,18 @@ class RequestHandler:
         """Decode a body, and return what `job` makes of it, on the workers that suit it."""
         raw, frontend, _ = preparation
 
-        def decode() -> tuple[BodyT, WorkKind]:
+        def start() -> tuple[WorkKind | None, Callable[[], T]]:
+            """Return the workers that the job needs, if it needs others, and what remains of it."""
             body = decode_body(raw, body_type)
             self.check_model_name(body.model)
-            if not (urls := body.image_urls()):
-                return body, "text"
-            return body, "image" if all(map(is_data_url, urls)) else "fetch"
+            if urls := body.image_urls():
+                kind: WorkKind = "image" if all(map(is_data_url, urls)) else "fetch"
+                return kind, lambda: job(body, frontend)
+            result = job(body, frontend)  # a decoded body is too large to wait in the queue again
+            return None, lambda: result
 
-        body, kind = await self._workers.run("text", len(raw), decode)
-        return await self._workers.run(kind, len(raw), lambda: job(body, frontend))
+        kind, finish = await self._workers.run("text", len(raw), start)
+        return await self._workers.run(kind, len(raw), finish) if kind else finish()
 
 
 def _apply_headers(request: Request, body: EndpointBody) -> None:

@@ -1,5 +1,6 @@
 """Implements POST /v1/completions."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, cast
 
 from msgspec import Meta, Raw
@@ -36,8 +37,8 @@ class CompletionEndpoint(OpenAIEndpoint):
         prompts = _list_prompts(body.prompt)
         add_special_tokens = body.add_special_tokens is not False
 
-        def tokenize(frontend: Frontend) -> list[Prompt]:
-            return [frontend.text_prompt(p, add_special_tokens=add_special_tokens) for p in prompts]
+        def tokenize(frontend: Frontend) -> Iterator[Prompt]:
+            return (frontend.text_prompt(p, add_special_tokens=add_special_tokens) for p in prompts)
 
         prompt_logprobs = body.prompt_logprobs
         if body.echo and body.logprobs is not None:

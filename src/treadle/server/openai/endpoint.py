@@ -3,7 +3,7 @@
 import math
 import time
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import fields, replace
 from typing import Any, ClassVar
 
@@ -63,7 +63,7 @@ class OpenAIEndpoint(Endpoint):
         """Return the fields that hold a delta's content and logprobs, or None to send no chunk."""
 
     def prepare_choices(
-        self, num_prompts: int, tokenize: Callable[[Frontend], list[Prompt]], **overrides: Any
+        self, num_prompts: int, tokenize: Callable[[Frontend], Iterable[Prompt]], **overrides: Any
     ) -> None:
         """Check the body's settings, then call `tokenize`, and create the choices of its prompts.
 
@@ -79,13 +79,15 @@ class OpenAIEndpoint(Endpoint):
             raise RequestError("best_of is supported only where it equals n.", "best_of")
 
         max_length = body.truncate_prompt_tokens
-        prompts = tokenize(frontend.beyond_context() if max_length else frontend)
         if max_length == -1:
             max_length = max(frontend.max_model_len - (params.max_tokens or 1), 1)
-        if max_length:
-            keep_start = body.truncation_side == "right"
-            prompts = [prompt.truncated(max_length, keep_start=keep_start) for prompt in prompts]
-        prompts = [replace(prompt, cache_salt=body.cache_salt or "") for prompt in prompts]
+        prompts = []
+        for prompt in tokenize(frontend.beyond_context() if max_length else frontend):
+            if max_length:
+                prompt = prompt.truncated(max_length, keep_start=body.truncation_side == "right")
+            prompts.append(replace(prompt, cache_salt=body.cache_salt or ""))
+            if len(prompt.tokens) > frontend.max_model_len:
+                break  # `create_choices` will refuse it
         try:
             self.create_choices(prompts, params, structure_field)
         except RequestError as error:
