@@ -172,6 +172,19 @@ def test_documents_and_reasoning_effort_reach_a_template_that_reads_them(tiny, s
         assert json.loads(reader.fetch("/detokenize", {"tokens": tokens})[1])["prompt"] == "Doc low"
 
 
+def test_tools_are_refused_where_they_would_have_no_effect(tiny, server):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    body = {"messages": MESSAGES, "tools": tools, "max_tokens": 1}
+    assert refusal(server, CHAT, body)["param"] == "tools"
+    for fields in ({"tool_choice": "none"}, {"tool_choice": "required"}, {"tools": []}):
+        assert server.fetch(CHAT, body | fields)[0] == 200
+    for options in ({"chat_template": "{{ tools }}"}, {"tool_call_parser": "hermes"}):
+        with serve(tiny, **options) as other:
+            assert other.fetch(CHAT, body)[0] == 200
+    with pytest.raises(RequestError, match="no place for tools"):
+        LLM(tiny).chat(MESSAGES, tools=tools)
+
+
 def test_reasoning_can_be_left_out(tiny):
     with serve(tiny, chat_template="{{ '<think>' }}") as server:
         tokens = json.loads(server.fetch("/tokenize", {"prompt": "Hm</think>Yes"})[1])["tokens"]

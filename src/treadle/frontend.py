@@ -26,6 +26,7 @@ from treadle.sampling_params import (
 from treadle.text.chat_template import ChatTemplate, check_prompt_length
 from treadle.text.choice import Choice
 from treadle.text.generation_config import GenerationConfig
+from treadle.text.long_text import PIECE_LENGTH, encode_in_pieces
 from treadle.text.markup import END_THINK, Markup, OutputSpec
 from treadle.text.messages import Message, find_image_urls, normalize_messages
 from treadle.text.reasoning import starts_in_reasoning
@@ -38,7 +39,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 PLAIN_TEXT = OutputSpec()
-PIECE_LENGTH = 1 << 18  # characters that are tokenized at a time, to count them
 MAX_TOKENS_PER_CUT = 64  # more than cutting a text in two can add
 MAX_TOKENIZED_LENGTH = 1 << 20  # tokens of a text that is only counted, or will be truncated
 
@@ -158,6 +158,12 @@ class Frontend:
         )
         return replace(prompt, tokens=tokens, images=images)
 
+    def check_renders_tools(self) -> None:
+        """Raise RequestError if the chat template would not show tools to the model."""
+        if self.template and not self.template.renders_tools:
+            problem = "This model's chat template has no place for tools."
+            raise RequestError(f"{problem} Give one that has with --chat-template.", "tools")
+
     def grammar_compiler(self) -> "GrammarCompiler":
         """Return this model's grammar compiler, creating it at the first call.
 
@@ -271,7 +277,7 @@ class Frontend:
             text.encode()
         except UnicodeError:
             raise RequestError(f"{field} holds half of a surrogate pair.", field) from None
-        if len(text) > PIECE_LENGTH:  # tokenizing far too long a text whole would take gigabytes
+        if len(text) > PIECE_LENGTH:
             min_length = 0
             for start in range(0, len(text), PIECE_LENGTH):
                 piece = text[start : start + PIECE_LENGTH]
@@ -280,7 +286,9 @@ class Frontend:
                 )
                 self._check_length(min_length, field)
                 self._check_cancelled()
-        tokens = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        tokens = encode_in_pieces(
+            self.tokenizer, text, field, add_special_tokens=add_special_tokens
+        )
         if tokens and max(tokens) >= self.vocab_size:
             unknown = self.tokenizer.token_text(max(tokens))
             raise RequestError(f"{field} holds {unknown!r}, a token that the model lacks.", field)

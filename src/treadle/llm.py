@@ -96,6 +96,8 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of several."""
+        if tools:
+            self._frontend.check_renders_tools()
         is_batch = bool(messages) and all(isinstance(item, list | tuple) for item in messages)
         prompts = [
             self._frontend.chat_prompt(

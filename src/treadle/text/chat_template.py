@@ -29,6 +29,7 @@ class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         self.markup = Markup.detect(source)
         self.renders_documents = "documents" in source
+        self.renders_tools = "tools" in source
         self._renders_tool_calls = "tool_calls" in source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True,

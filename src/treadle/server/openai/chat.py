@@ -128,6 +128,8 @@ def _render_prompt(body: ChatBody, frontend: Frontend) -> Prompt:
         parse_reasoning=True,
     )
     output_spec = body.apply_tool_choice(prompt.output_spec, frontend.markup.tool_call_format)
+    if body.tool_template_variables() and not output_spec.tools:  # no call is forced or parsed
+        frontend.check_renders_tools()
     return replace(prompt, output_spec=output_spec)
 
 
