@@ -67,7 +67,6 @@ BAD_VALUES = {
     "allowed_token_ids": [[], [301]],
     "bad_words": [[""]],
     "truncate_prompt_tokens": [0, -2],
-    "request_id": ["a\nb"],
 }
 BAD_VALUES_BY_PATH = {
     COMPLETIONS: {

@@ -163,6 +163,18 @@ def test_every_spelling_of_a_schema_or_grammar_is_enforced(server, fields):
         jsonschema.validate(json.loads(choice["message"]["content"]), SCHEMA)
 
 
+@pytest.mark.parametrize("empty", [{"schema": {}}, {"json_schema": {}}, {"json_schema": None}])
+def test_an_empty_schema_beside_json_object_still_asks_for_an_object(server, empty):
+    response_format = {"type": "json_object"} | empty
+    choices = server.choices(prompt="Hi", max_tokens=1, n=16, response_format=response_format)
+    assert {choice["text"] for choice in choices} == {"{"}
+
+
+@pytest.mark.parametrize("request_id", [7, "雪", "a\r\nb"])
+def test_a_request_id_that_no_header_can_hold_is_replaced(server, request_id):
+    assert len(server.post(**GREEDY, request_id=request_id)["id"]) == len("cmpl-") + 24
+
+
 def test_documents_and_reasoning_effort_reach_a_template_that_reads_them(tiny, server):
     body = {"messages": MESSAGES, "documents": [{"text": "Doc"}], "reasoning_effort": "low"}
     assert refusal(server, CHAT, body)["param"] == "documents"

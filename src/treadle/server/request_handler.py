@@ -190,10 +190,8 @@ class RequestHandler:
 def _apply_headers(request: Request, body: EndpointBody) -> None:
     """Give a body the request id and the priority of its headers, which come first, as in vLLM."""
     record = request_record(request.scope)
-    if body.request_id and not record.client_id:
-        if not (body.request_id.isascii() and body.request_id.isprintable()):
-            raise RequestError("request_id must be printable ASCII.", "request_id")
-        record.client_id = body.request_id.strip()
+    if not record.client_id and (id := body.request_id) and id.isascii() and id.isprintable():
+        record.client_id = id.strip()  # no header could hold any other
     body.request_id = record.id
     if priority := request.headers.get("x-vllm-priority"):
         try:

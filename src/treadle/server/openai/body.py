@@ -142,15 +142,19 @@ class OpenAIBody(EndpointBody, kw_only=True):
     def normalize(cls, fields: Json) -> None:
         """Screen other servers' fields, and put each spelling of a schema into its usual form."""
         screen_foreign_fields(fields)
+        if not isinstance(fields.get("request_id"), str):
+            fields.pop("request_id", None)  # it is only a label, so no reason to refuse
         for name in ("grammar", "guided_grammar"):
             fields[name] = fields.get(name) or None  # llama.cpp's clients send "" for none
         fields["json_schema"] = _unwrap_schema(fields.get("json_schema"))
         match fields.get("response_format"):
-            case {"type": "json_object" | "json_schema", **rest} if rest:
+            case {"type": "json_object" | "json_schema" as kind, **rest} if rest:
                 given = [rest.get("schema"), _unwrap_schema(rest.get("json_schema"))]
                 if all(given) and given[0] != given[1]:
                     raise RequestError("response_format holds two schemas.", "response_format")
-                if given != [None, None]:
+                # An empty schema would widen json_object to any value.
+                absent: list[object] = [None, {}] if kind == "json_object" else [None]
+                if any(schema not in absent for schema in given):
                     wrapper = {"schema": given[1] if given[0] in (None, {}) else given[0]}
                     fields["response_format"] = {"type": "json_schema", "json_schema": wrapper}
 
