@@ -4,7 +4,9 @@ import json
 import re
 import subprocess
 import sys
+import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -93,3 +95,21 @@ def wait_until(condition, seconds=300):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.005)
+
+
+@contextmanager
+def held_calls(monkeypatch, owner, name, should_hold):
+    """Make some calls of a method wait until the block ends, and yield a list of those calls."""
+    method, calls, released = getattr(owner, name), [], threading.Event()
+
+    def hold(self, *arguments, **options):
+        if should_hold(*arguments):
+            calls.append(options)
+            assert released.wait(300)
+        return method(self, *arguments, **options)
+
+    monkeypatch.setattr(owner, name, hold)
+    try:
+        yield calls
+    finally:
+        released.set()

@@ -2,14 +2,13 @@
 
 import json
 import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from unittest.mock import Mock
 
 import pytest
 import uvicorn
-from helpers import wait_until
+from helpers import held_calls, wait_until
 from serving import StepGate, serve
 
 from treadle.server import connection, request_handler
@@ -32,24 +31,6 @@ def server(tiny):
 
 def num_held_choices(server):
     return server.app.state.request_handler.choice_limit.num_reserved
-
-
-@contextmanager
-def held_calls(monkeypatch, owner, name, should_hold):
-    """Make some calls of a method wait until the block ends, and yield a list of those calls."""
-    method, calls, released = getattr(owner, name), [], threading.Event()
-
-    def hold(self, *arguments, **options):
-        if should_hold(*arguments):
-            calls.append(options)
-            assert released.wait(300)
-        return method(self, *arguments, **options)
-
-    monkeypatch.setattr(owner, name, hold)
-    try:
-        yield calls
-    finally:
-        released.set()
 
 
 def test_a_short_request_passes_twelve_long_texts(server, monkeypatch):

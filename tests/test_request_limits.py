@@ -148,6 +148,13 @@ def test_each_float_of_a_body_is_parsed_by_a_call_that_can_yield_the_gil(server,
     assert (status, b"out of range" in reply) == (400, True)
 
 
+def test_a_long_run_of_digits_is_refused_in_a_number_and_not_in_a_text(server):
+    digits = "1234567890" * 40
+    assert server.fetch("/tokenize", {"prompt": f'"{digits}1', "padding": int(digits)})[0] == 200
+    status, reply = server.fetch("/tokenize", {"prompt": "Hi", "padding": int(digits + "1")})
+    assert (status, b"400 digits" in reply) == (400, True)
+
+
 def test_token_ids_that_share_a_hash_are_refused_as_they_are_decoded():
     biases = {str(i * sys.hash_info.modulus): 1 for i in range(3)}
     raw = bytearray(json.dumps({"prompt": "Hi", "logit_bias": biases}).encode())

@@ -3,6 +3,7 @@
 import base64
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from io import BytesIO
 
@@ -11,7 +12,7 @@ import openai
 import pytest
 import torch
 import transformers
-from helpers import PADDED
+from helpers import PADDED, held_calls, wait_until
 from PIL import Image, ImageOps
 from serving import serve
 from test_scheduler import drain
@@ -20,6 +21,7 @@ from tiny_models import TINY, randomise_weights, save_tokenizer
 from treadle import LLM, SamplingParams
 from treadle.engine import image_encoder
 from treadle.media import fetch
+from treadle.server import workers
 
 VISION_START, IMAGE_PAD, VISION_END = 258, 259, 260
 BAN_SPECIAL_TOKENS = dict.fromkeys(range(256, 261), -100)
@@ -289,6 +291,18 @@ def test_an_allowed_host_is_fetched_from(folder, server, site):
     assert server.chat(ask(f"http://{site}/moved"), logprobs=True).choices == expected
     with pytest.raises(ValueError, match=r"does not name '127\.0\.0\.1'"):
         LLM(folder).chat(ask(f"http://{site}/image"))
+
+
+def test_stalled_fetches_hold_up_no_text_and_no_inline_image(server, site, monkeypatch):
+    num_threads, inline = workers.NUM_THREADS["fetch"], data_url(FILES["alpha"][0])
+    with ThreadPoolExecutor(40) as clients:
+        with held_calls(monkeypatch, fetch.MediaFetcher, "fetch", lambda url: site in url) as calls:
+            replies = [clients.submit(server.chat, ask(f"http://{site}/image")) for _ in range(40)]
+            wait_until(lambda: len(calls) == num_threads)
+            assert server.chat(ask()).choices
+            assert server.chat(ask(inline)).choices
+            assert not any(reply.done() for reply in replies)
+        assert all(reply.result().choices for reply in replies)
 
 
 # Maps a pattern of the error to a URL, in which SITE and PORT stand for those of `site`.

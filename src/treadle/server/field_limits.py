@@ -23,7 +23,7 @@ MAX_BODY_BYTES = 32 << 20
 MAX_JSON_BYTES = 4 << 20  # of a free-form field, such as a schema
 MAX_NAME_LENGTH = 4096
 MAX_TOKEN_IDS = 1 << 21
-MAX_LOGIT_BIASES = 1 << 18
+MAX_TOKEN_SET = 1 << 18  # the size of the largest vocabularies
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 1024
 MAX_LABELS = 1 << 17
@@ -52,13 +52,14 @@ Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 PromptText = Annotated[str, enforced_later(maxLength=MAX_PROMPT_LENGTH)]
 TokenId = Annotated[int, enforced_later(minimum=0, maximum=INT32_MAX)]
 TokenIds = Annotated[list[TokenId], Meta(max_length=MAX_TOKEN_IDS)]
+TokenSet = Annotated[list[TokenId], Meta(max_length=MAX_TOKEN_SET)]
 # Keys are checked before they are hashed: larger ones can share a hash, and take quadratic time.
 LogitBias = Annotated[
     dict[
         Annotated[int, Meta(ge=0, le=INT32_MAX)],
         Annotated[float, enforced_later(minimum=-100, maximum=100)],
     ],
-    Meta(max_length=MAX_LOGIT_BIASES),
+    Meta(max_length=MAX_TOKEN_SET),
 ]
 StopString = Annotated[str, enforced_later(maxLength=MAX_STOP_LENGTH)]
 StopStrings = Annotated[list[StopString], enforced_later(maxItems=MAX_STOP_STRINGS)]

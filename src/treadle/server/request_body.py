@@ -17,6 +17,8 @@ from treadle.server.responses import Json
 MAX_DEPTH = 128
 MAX_DELIMITERS = 1 << 20  # brackets and quotes: each few bytes of them can decode to an object
 MAX_COMMAS = 1 << 22
+MAX_DIGITS = 400  # in a row. An integer's conversion takes quadratic time
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _NON_DELIMITERS = bytes(set(range(256)) - set(b'[]{}"'))
 
 
@@ -87,15 +89,17 @@ def _byte_limits(body_type: type[RequestBody]) -> dict[str, int]:
 
 
 def _check_complexity(raw: bytearray) -> None:
-    """Raise if a JSON text has too many values or nests too deeply, without parsing it."""
+    """Raise if a JSON text has too many values, levels or digits, without parsing it."""
     without_escapes = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
     delimiters = without_escapes.translate(None, _NON_DELIMITERS)
     if len(delimiters) > MAX_DELIMITERS or raw.count(b",") > MAX_COMMAS:
         limits = f"{MAX_DELIMITERS:,} brackets and quotes, and {MAX_COMMAS:,} commas"
         raise HTTPStatusError(413, f"The body may hold at most {limits}.")
+    outside_strings = b"".join(without_escapes.split(b'"')[::2])
+    if b"0" * (MAX_DIGITS + 1) in outside_strings.translate(_DIGITS_TO_ZERO):
+        raise RequestError(f"A number in the body may have at most {MAX_DIGITS} digits in a row.")
     if len(delimiters) > MAX_DEPTH:
-        outside_strings = b"".join(delimiters.split(b'"')[::2])
-        brackets = np.frombuffer(outside_strings, np.uint8)
+        brackets = np.frombuffer(outside_strings.translate(None, _NON_DELIMITERS), np.uint8)
         depth_changes = np.where((brackets == ord("[")) | (brackets == ord("{")), 1, -1)
         if depth_changes.cumsum().max(initial=0) > MAX_DEPTH:
             raise RequestError(f"The body may nest at most {MAX_DEPTH} levels deep.")

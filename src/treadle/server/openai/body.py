@@ -20,7 +20,7 @@ from treadle.server.field_limits import (
     Name,
     StopString,
     StopStrings,
-    TokenIds,
+    TokenSet,
     enforced_later,
     range_of,
 )
@@ -114,13 +114,13 @@ class OpenAIBody(EndpointBody, kw_only=True):
     frequency_penalty: Annotated[float, range_of("frequency_penalty")] | None = None
     repetition_penalty: Annotated[float, range_of("repetition_penalty")] | None = None
     logit_bias: LogitBias | None = None
-    allowed_token_ids: TokenIds | None = None
+    allowed_token_ids: TokenSet | None = None
     bad_words: BadWords | None = None
     seed: Annotated[int, range_of("seed")] | None = None
     max_completion_tokens: Annotated[int, range_of("max_tokens")] | None = None
     min_tokens: Annotated[int, range_of("min_tokens")] | None = None
     stop: StopString | StopStrings | None = None
-    stop_token_ids: TokenIds | None = None
+    stop_token_ids: TokenSet | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
