@@ -1,9 +1,11 @@
 """Checks that one request's slow work, or its client's silence, holds up no other request."""
 
+import gc
 import json
 import socket
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from unittest.mock import Mock
 
 import pytest
@@ -73,6 +75,43 @@ def test_large_grammars_hold_up_nobody_and_are_cancelled_with_their_clients(serv
         assert calls[0]["cancelled"].is_set()
     assert server.fetch(COMPLETIONS, MANY_LABELS | {"guided_choice": ["a" * 40_000]})[0] != 500
     assert len(calls) == 1  # the second was dropped from the queue
+
+
+@contextmanager
+def request_that_must_be_freed(server, fields):
+    """Send a megabyte and yield its socket. Then wait until it is freed, without the collector."""
+    body = SHORT | {"stop": [f"{i:4000}" for i in range(250)]} | fields
+    gc.disable()
+    tracemalloc.start()
+    try:
+        with server.open_completion(**body) as client:
+            yield client
+            wait_until(lambda: tracemalloc.get_traced_memory()[0] < 500_000, seconds=60)
+        assert tracemalloc.get_traced_memory()[1] > 2_000_000
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("fields", "status"),
+    [({}, 200), ({"stream": True}, 200), ({"n": -1}, 400), ({"guided_regex": "("}, 400)],
+)
+def test_an_idle_connection_holds_nothing_of_its_last_request(server, fields, status):
+    server.fetch(COMPLETIONS, SHORT | {"guided_regex": "a"})
+    with request_that_must_be_freed(server, fields) as client:
+        assert client.recv(12) == b"HTTP/1.1 %d" % status
+
+
+def test_a_request_that_is_abandoned_while_it_is_prepared_is_freed(server, monkeypatch):
+    server.fetch(COMPLETIONS, SHORT | {"guided_regex": "a"})
+    with ExitStack() as hold:
+        calls = hold.enter_context(held_calls(monkeypatch, GrammarCompiler, "compile", id))
+        with request_that_must_be_freed(server, {"guided_regex": "b"}) as client:
+            wait_until(lambda: calls)
+            client.close()
+            wait_until(lambda: not num_held_choices(server))
+            hold.close()
 
 
 def test_a_request_that_is_being_prepared_gets_the_shutdown_error(server, monkeypatch):

@@ -141,7 +141,7 @@ class RequestHandler:
                     yield _Preparation(raw, frontend, reservations)
         except TimeoutError:
             if errors:
-                raise errors[0] from None
+                raise errors.pop() from None  # or its traceback would form a cycle with the body
             raise
 
     async def _read_body(self, request: Request, reservations: ExitStack) -> bytearray:

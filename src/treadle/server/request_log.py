@@ -74,6 +74,8 @@ class RequestLogMiddleware:
         finally:
             # A stream that fails has already sent its 200.
             self._report(scope, record, http_status(record.error) if record.error else final_status)
+            del scope["treadle.record"]  # uvicorn keeps the scope for as long as the connection
+            record.error = None  # its traceback holds the body, in a cycle with the record
 
     def _report(self, scope: Scope, record: RequestRecord, status: int) -> None:
         """Count a request that has ended, and log its line."""
