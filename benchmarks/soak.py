@@ -76,7 +76,7 @@ class Soak:
         self.outcomes = Counter[str]()
         self.answers: list[tuple[Json, Any]] = []  # a tenth of the valid requests, with answers
         self.memory_mib: list[float] = []  # the server's resident memory, oldest sample first
-        self.slowest_health_seconds = 0.0
+        self.health_seconds: list[float] = []
         self._lock = threading.Lock()
         self._is_over = threading.Event()
 
@@ -167,14 +167,15 @@ class Soak:
             self.record_outcome("costly" if is_right else "wrong")
 
     def poll_health(self) -> None:
-        """Ask for /health twenty times a second until the soak is over, and record the slowest."""
-        while not self._is_over.wait(0.05):
+        """Ask for /health twenty times a second until the soak is over, and record its times."""
+        while True:
             start = time.perf_counter()
             with self.send("/health") as connection:
                 if connection.getresponse().status != 200:
                     self.record_outcome("wrong")
-            seconds = time.perf_counter() - start
-            self.slowest_health_seconds = max(self.slowest_health_seconds, seconds)
+            self.health_seconds.append(time.perf_counter() - start)
+            if self._is_over.wait(0.05):
+                return
 
     def wait_until_idle(self) -> None:
         """Wait until no request is running. After a stop string, the engine finishes its step."""
@@ -207,12 +208,12 @@ class Soak:
         self.wait_until_idle()
         return {
             **{kind: self.outcomes[kind] for kind in OUTCOMES},
-            "slowest_health_seconds": round(self.slowest_health_seconds, 3),
+            "slowest_health_by_fifth": [round(max(f), 3) for f in fifths(self.health_seconds)],
             "compared": len(repeated),
             "differing": num_differing,
             "preemptions": self.read_metric("vllm:num_preemptions_total"),
             "blocks_in_use": self.read_metric("vllm:kv_cache_usage_perc"),
-            "mib_by_fifth": median_of_each_fifth(self.memory_mib),
+            "mib_by_fifth": [round(statistics.median(f)) for f in fifths(self.memory_mib)],
         }
 
 
@@ -230,17 +231,15 @@ def random_body(rng: random.Random) -> Json:
     }
 
 
-def median_of_each_fifth(samples: list[float]) -> list[int]:
-    """Return the rounded median of each fifth of the samples, of which there must be at least one.
+def fifths(samples: list[float]) -> Iterator[list[float]]:
+    """Yield each fifth of the samples, of which there must be at least one.
 
     With fewer than five, neighbouring fifths share a sample.
     """
-    medians = []
     for fifth in range(5):
         start = fifth * len(samples) // 5
         end = max((fifth + 1) * len(samples) // 5, start + 1)
-        medians.append(round(statistics.median(samples[start:end])))
-    return medians
+        yield samples[start:end]
 
 
 @contextmanager
@@ -249,13 +248,16 @@ def run_server(*arguments: str) -> Iterator[tuple[int, int, list[str]]]:
     command = [sys.executable, "-m", "treadle", "serve", "--port", "0", *arguments]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         assert server.stderr
+        log: list[str] = []
+        reader = threading.Thread(target=log.extend, args=[server.stderr], daemon=True)
         try:
             ready_line = next(line for line in server.stderr if "Serving" in line)
-            log: list[str] = []
-            threading.Thread(target=log.extend, args=[server.stderr], daemon=True).start()
+            reader.start()
             yield server.pid, int(re.findall(r":(\d+)/v1", ready_line)[0]), log
         finally:
             server.terminate()
+            if reader.is_alive():
+                reader.join(HANG_SECONDS)
 
 
 def main() -> None:

@@ -246,6 +246,16 @@ def test_no_call_starves_under_endless_overload(seed):
     assert sim.wait_for("large", add_call) < 250
 
 
+@pytest.mark.parametrize("options", [{"seqs": 1}, {"budget": 20}, {"blocks": 8}], ids=str)
+def test_a_worse_priority_gets_one_call_in_eight_under_endless_overload(options):
+    sim = large(**options)
+    for priority in (3, 2, 1):
+        sim.call(priority, 20, priority=priority)
+    sim.wait_for(1, lambda: [sim.call("urgent", 20) for _ in range(2)])
+    urgent = sim.steps["urgent"]
+    assert [sum(now < sim.steps[name][0] for now in urgent) for name in (3, 2, 1)] == [8, 15, 22]
+
+
 def count_calls(function):
     """Return how many Python and C functions are called while this one runs."""
     events = Counter()

@@ -147,7 +147,7 @@ def test_a_long_prompt_does_not_stall_running_requests():
         assert [output.request_id for output in engine.step()] == [0]
 
 
-def test_chunks_are_sized_by_time_only_while_answers_stream(monkeypatch):
+def test_chunks_are_sized_by_time_only_while_others_wait_for_tokens(monkeypatch):
     """The clock is fake: a step costs 50 ms, and a token from 1 to 5 ms as its context grows."""
     steps = []
 
@@ -176,6 +176,15 @@ def test_chunks_are_sized_by_time_only_while_answers_stream(monkeypatch):
     engine.add_request(make_request(2, range(4000)))
     drain(engine)
     assert len(steps) == 8
+
+    steps.clear()
+    engine.add_request(make_request(3, range(4000)))
+    for _ in range(4):
+        engine.step()
+    engine.add_request(make_request(4, range(30), max_tokens=1))
+    assert [output.request_id for output in engine.step()] == [4]
+    engine.step()
+    assert [seconds < 0.5 for seconds in steps[-3:]] == [False, True, False]
 
 
 def test_a_model_too_slow_for_the_target_still_reads_its_prompts():

@@ -10,12 +10,14 @@ from dataclasses import dataclass, field
 from treadle.engine.messages import Request
 from treadle.engine.sequence import Sequence
 
+CALLS_PER_PROMOTION = 8  # of those that end while one of a worse priority is in the engine
+
 
 @dataclass(eq=False)
 class SequenceGroup:
     """Holds the unfinished choices of one API call. Both dicts are by request id, oldest first."""
 
-    priority: int
+    priority: int  # its requests' own, until it is promoted
     arrival: int
     turn: int  # the group with the lowest has gone longest without being served
     admitted: dict[int, Sequence] = field(default_factory=dict)  # each of these has a slot
@@ -30,7 +32,8 @@ class FairQueue:
     """Gives each slot to the group of the best priority that has the fewest.
 
     When none is free, a group takes one from another that has at least two more, and no better
-    priority. So shares even out and then stay, and no group loses its last slot.
+    priority. So shares even out and then stay, and no group loses its last slot. Now and then
+    a group is promoted to the priority of those that keep passing it, so that none starves.
     """
 
     def __init__(self, num_slots: int) -> None:
@@ -40,6 +43,7 @@ class FairQueue:
         self._groups: dict[tuple[int, int, bool], SequenceGroup] = {}
         self._queued_groups: list[SequenceGroup] = []  # those that want a slot, by rank
         self._clock = itertools.count()
+        self._num_passing_calls = 0  # since the last promotion
 
     def group_of(self, sequence: Sequence) -> SequenceGroup:
         return self._groups[_group_key(sequence.request)]
@@ -61,6 +65,7 @@ class FairQueue:
                 group.turn = next(self._clock)
         if not (group.admitted or group.queued):
             del self._groups[_group_key(sequence.request)]
+            self._promote_behind(group)
 
     def end_turn(self, sequence: Sequence) -> None:
         """Put a sequence's group behind the others, now that it has been served."""
@@ -100,6 +105,17 @@ class FairQueue:
         num_spared = sum(map(is_holder, claimant.admitted.values())) + 1 if claimant else 0
         while groups := [group for group in holders if len(holders[group]) > num_spared]:
             yield holders[max(groups, key=lambda g: (g.priority, len(holders[g]), g.arrival))].pop()
+
+    def _promote_behind(self, ended: SequenceGroup) -> None:
+        """After every few groups, give their priority to the worse one that has waited longest."""
+        candidates = *self.admitted_groups.values(), *self._queued_groups[-1:]
+        if any(group.priority > ended.priority for group in candidates):
+            self._num_passing_calls += 1
+        if self._num_passing_calls == CALLS_PER_PROMOTION:
+            self._num_passing_calls = 0
+            worse = (group for group in self._groups.values() if group.priority > ended.priority)
+            with self._updating(min(worse, key=lambda group: group.turn)) as group:
+                group.priority = ended.priority
 
     @contextmanager
     def _updating(self, group: SequenceGroup) -> Iterator[SequenceGroup]:

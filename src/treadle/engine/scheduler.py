@@ -72,7 +72,8 @@ class Scheduler:
         """Choose the tokens of the next step: one for each decoding request, and then prompts'.
 
         While any request is decoding, the prompts share `prefill_budget` tokens; but they get no
-        fewer than the decoding requests do, or many slow answers would starve them.
+        fewer than the decoding requests do, or many slow answers would starve them. A step in
+        which short prompts join a long one is cut too, as far as still holds them.
         """
         for sequence in self._queue.admit():
             if sequence.is_running:
@@ -82,6 +83,8 @@ class Scheduler:
         budget = self.max_num_batched_tokens - len(ends)
         if prefill_budget and ends:
             budget = min(budget, max(prefill_budget, len(ends)))
+        elif prefill_budget and self.running and (num_new := self._num_new_prompt_tokens()):
+            budget = min(budget, max(prefill_budget, 2 * num_new))
         if len(ends) < self._queue.num_admitted:
             self._schedule_prompts(budget)
         self._ends = {}
@@ -192,6 +195,15 @@ class Scheduler:
         oldest = min(prompts, key=lambda prompt: (prompt[0], prompt[2]))
         return [sequence for *_, sequence in (oldest, *sorted(prompts))]
 
+    def _num_new_prompt_tokens(self) -> int:
+        """Return the uncomputed tokens of all the sequences that have a slot but do not run."""
+        return sum(
+            self._num_uncomputed_tokens(sequence)
+            for group in self._queue.admitted_groups.values()
+            for sequence in group.admitted.values()
+            if not sequence.is_running
+        )
+
     def _num_uncomputed_tokens(self, sequence: Sequence) -> int:
         """Return how many tokens a sequence has left to compute, or would have if it started."""
         if sequence.is_running:
@@ -226,7 +238,8 @@ class Scheduler:
         Those that pass it may take as many blocks in all as it needs, so it does not starve.
         """
         is_patient = stalled.num_passing_blocks < self._num_missing_blocks(stalled)
-        return is_patient and sequence.request.priority <= stalled.request.priority
+        group_of = self._queue.group_of
+        return is_patient and group_of(sequence).priority <= group_of(stalled).priority
 
     def _awaits_prefix(self, sequence: Sequence, pending_hashes: set[bytes]) -> bool:
         """Return whether this step computes the next block, or logprobs, of a waiting sequence.
