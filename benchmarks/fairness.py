@@ -2,8 +2,8 @@
 
     python benchmarks/fairness.py MODEL [flags of treadle serve]
 
-In each round, a prompt of 8,000 tokens runs alone, and then beside a few prompts of "Hi". The time of
-a step is the mean of those that read the long prompt alone.
+In each round, a prompt of 8,000 tokens runs alone, and then beside a few prompts of "Hi". The time
+of a step is the mean of those that read the long prompt alone.
 """
 
 import math
