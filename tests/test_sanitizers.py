@@ -16,6 +16,7 @@ from native_builds import (
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses GCC's sanitizers on Linux")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="builds the AVX2 kernels")
 def test_the_kernel_tests_under_sanitizers(tmp_path):
     runtimes = [
