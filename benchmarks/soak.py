@@ -269,6 +269,7 @@ def main() -> None:
     length.add_argument("--seconds", type=float, default=600, help="run for this long")
     length.add_argument("--requests-per-client", type=int, help="run for this many requests")
     parser.add_argument("--samples", type=int, default=60, help="answers to ask for again, alone")
+    parser.add_argument("--warm-up", action="store_true", help="send the costly requests first")
     args, serve_flags = parser.parse_known_args()
     if args.requests_per_client is None:
         max_requests, seconds = math.inf, args.seconds
@@ -276,6 +277,8 @@ def main() -> None:
         max_requests, seconds = args.requests_per_client, math.inf
     small_pool = ["--num-gpu-blocks-override", "192", "--max-model-len", "1024"]
     with run_server(args.model, *small_pool, *serve_flags) as (_, port, log):
+        if args.warm_up:  # each raises the allocator's high-water mark, which is no leak
+            Soak(port).run(1, 1, math.inf, 0)
         report = Soak(port).run(args.clients, max_requests, seconds, args.samples)
         print(json.dumps(report | {"log": [line for line in log if " INFO Request " not in line]}))
 

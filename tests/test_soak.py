@@ -19,7 +19,8 @@ def run_soak(model, *flags):
 
 def test_128_clients_on_a_small_pool_get_right_answers_and_leak_nothing(tiny):
     # The pool is so small that a few requests at once cause preemptions.
-    report = run_soak(tiny, "--requests-per-client", "16", "--num-gpu-blocks-override", "72")
+    small_pool = "--num-gpu-blocks-override", "72"
+    report = run_soak(tiny, "--warm-up", "--requests-per-client", "16", *small_pool)
     assert report["valid"] + report["invalid"] + report["abandoned"] == 128 * 16, report
     assert all(
         report[kind]
