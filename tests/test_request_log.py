@@ -18,7 +18,10 @@ BODY = {"prompt": "secret " * 6, "max_tokens": 3, "n": 2, "ignore_eos": True}
 
 @pytest.fixture
 def lines(caplog):
-    """Return a function that waits for this many request lines, and returns their fields."""
+    """Return a function that waits for this many request lines, and returns their fields.
+
+    A line is logged after its response is sent, so they are in order only if each is awaited.
+    """
     caplog.set_level(logging.INFO, "treadle")
 
     def wait_for(count):
@@ -43,8 +46,10 @@ def post(server, body, **headers):
 def test_a_request_has_one_line_with_its_counts_and_times_but_not_its_text(tiny, lines):
     with serve(tiny) as server:
         header, completion_id = post(server, BODY)
+        lines(1)
         assert server.fetch("/health")[0] == 200
         assert post(server, BODY, **{"X-Request-Id": "a b"}) == ("a b", "cmpl-a b")
+        lines(2)
         assert post(server, BODY | {"request_id": "c"}) == ("c", "cmpl-c")
         first, second, third = lines(3)
     assert (first["id"], second["id"], third["id"]) == (header, "a b", "c")
@@ -62,12 +67,16 @@ def test_every_kind_of_ending_is_logged_and_counted(tiny, lines, monkeypatch):
 
     with serve(tiny) as server:
         server.fetch(COMPLETIONS, BODY | {"guided_regex": "(secret"})
+        lines(1)
         server.fetch("/no/such/route")
+        lines(2)
         monkeypatch.setattr(tokenization, "detokenize", fail)
         server.fetch("/detokenize", {"tokens": [1]})
+        lines(3)
         with monkeypatch.context() as patch:
             patch.setattr(server.engine.runner, "run", fail)
             assert server.fetch(COMPLETIONS, BODY | {"stream": True})[0] == 200
+        lines(4)
         with StepGate(server.engine.runner) as gate:
             with server.open_completion(**BODY):
                 gate.wait_for_step()
@@ -87,6 +96,7 @@ def test_text_is_logged_only_on_request_and_the_log_can_be_off(tiny, lines):
         server.post(**BODY)
     with serve(tiny, ServerOptions(log_request_text=True, api_keys=["key"])) as server:
         reply = server.fetch(COMPLETIONS, BODY, Authorization="Bearer key")[1]
+        lines(1)
         server.fetch(COMPLETIONS, BODY)
         answered, refused = lines(2)
     assert answered["prompts"] == [BODY["prompt"]]
