@@ -64,6 +64,25 @@ PackedMatrix make_matrix(Format format, int num_experts, int out_features, int i
   return {format, num_experts, out_features, in_features, gated, nullptr};
 }
 
+void start_trace(Device& device, int num_threads) {
+  require(num_threads > 0, "a trace needs a thread");
+  std::lock_guard lock(device.mutex);
+  device.pool.trace.emplace(num_threads);
+}
+
+// Ends the device's trace, and returns the fields of each of its operations.
+auto take_trace(Device& device) {
+  std::lock_guard lock(device.mutex);
+  auto& trace = device.pool.trace;
+  require(trace.has_value(), "no trace has been started");
+  trace->end_pause();
+  std::vector<std::tuple<std::string, double, double, std::vector<Trace::Loop>>> operations;
+  for (auto& [label, serial_seconds, bytes, loops] : trace->operations)
+    operations.emplace_back(label, serial_seconds, bytes, std::move(loops));
+  trace.reset();
+  return operations;
+}
+
 // Exports the types that hold weights, activations and the KV cache.
 void bind_storage(nb::module_& module) {
   nb::enum_<Format>(module, "Format")
@@ -135,6 +154,8 @@ void bind_device(nb::module_& module) {
                     std::vector<int>>())
       .def_ro("pin_error", &Device::pin_error)
       .def_ro("numa_error", &Device::numa_error)
+      .def("start_trace", start_trace, WithoutGil())
+      .def("take_trace", take_trace, WithoutGil())
       .def("matrix_bytes",
            [](Device& device, Format format, int num_experts, int out_features, int in_features,
               bool gated) {
@@ -178,8 +199,9 @@ void bind_device(nb::module_& module) {
             for (const SamplingFields& row : fields) sampling.push_back(as_sampling_metadata(row));
             for (const auto& [row, adjustments] : adjustments_by_row)
               sampling.at(row).adjustments = as_adjustments(adjustments);
-            std::lock_guard lock(device.mutex);
-            return device.kernels.sample(device.pool, as_logits(logits), sampling);
+            return device.run_now("sample", [&] {
+              return device.kernels.sample(device.pool, as_logits(logits), sampling);
+            });
           },
           "logits"_a, "sampling"_a, "adjustments"_a = nb::dict(), WithoutGil())
       .def("sampling_probs",
@@ -189,10 +211,12 @@ void bind_device(nb::module_& module) {
       .def(
           "compute_logprobs",
           [](Device& device, const FloatRows& logits, const std::vector<int>& tokens, int num_top) {
-            std::lock_guard lock(device.mutex);
+            auto rows = device.run_now("logprobs", [&] {
+              return device.kernels.compute_logprobs(device.pool, as_logits(logits), tokens,
+                                                     num_top);
+            });
             std::vector<std::tuple<float, int, decltype(TokenLogprobs::top_logprobs)>> results;
-            for (TokenLogprobs& row :
-                 device.kernels.compute_logprobs(device.pool, as_logits(logits), tokens, num_top))
+            for (TokenLogprobs& row : rows)
               results.emplace_back(row.logprob, row.rank, std::move(row.top_logprobs));
             return results;
           },
@@ -216,11 +240,12 @@ void bind_program(nb::module_& module) {
       .def("abort", &ShmCommunicator::abort);
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Device>, bool>())
+      .def("set_label", &Program::set_label)
       .def("take_costs",
            [](Program& program) {
-             std::vector<std::tuple<double, double, double, double>> costs;
-             for (auto [seconds, counters] : program.take_costs())
-               costs.push_back(std::tuple_cat(std::tuple(seconds), as_tuple(counters)));
+             std::vector<std::tuple<std::string, double, double, double, double>> costs;
+             for (auto [label, seconds, counters] : program.take_costs())
+               costs.push_back(std::tuple_cat(std::tuple(label, seconds), as_tuple(counters)));
              return costs;
            })
       .def("sum_ranks",

@@ -1,7 +1,6 @@
 // The CPU device, and the recorded list of kernel calls that makes up a model's forward pass.
 #pragma once
 
-#include <chrono>
 #include <functional>
 #include <mutex>
 #include <utility>
@@ -34,6 +33,15 @@ struct Device {
     return matrix;
   }
 
+  // Returns kernel(), which runs outside any program, holding the lock. A trace gets it as `label`.
+  auto run_now(const char* label, auto kernel) {
+    std::lock_guard lock(mutex);
+    if (pool.trace) pool.trace->end_pause();
+    auto result = kernel();
+    if (pool.trace) pool.trace->end_operation(label);
+    return result;
+  }
+
   const Kernels& kernels;
   ThreadPool pool;
   int pin_error, numa_error;  // why the system refused `cpus` or `numa_nodes`, or 0
@@ -49,6 +57,7 @@ class Program {
  public:
   // Holds what one recorded call has cost. `seconds` stays zero unless the program is timed.
   struct Cost {
+    std::string label;
     double seconds = 0;
     WorkCounters counters;
   };
@@ -59,39 +68,48 @@ class Program {
   template <class... Arguments>
   void record(void (*Kernels::*kernel)(const OpContext&, Arguments...),
               std::decay_t<Arguments>... arguments) {
-    calls_.push_back([function = device_->kernels.*kernel, ... saved = std::move(arguments)](
-                         const OpContext& ctx) { function(ctx, saved...); });
+    record_call([function = device_->kernels.*kernel, ... saved = std::move(arguments)](
+                    const OpContext& ctx) { function(ctx, saved...); });
   }
 
   // Appends a call of any function, such as a collective.
   void record_call(std::function<void(const OpContext&)> call) {
     calls_.push_back(std::move(call));
+    costs_.emplace_back();
   }
 
-  // Runs the recorded calls in order, holding the device's lock. `cache` may be null.
+  // Names the latest call, for profiles and traces.
+  void set_label(std::string label) {
+    require(!costs_.empty(), "there is no call to label");
+    costs_.back().label = std::move(label);
+  }
+
+  // Runs the recorded calls in order, holding the device's lock. `cache` may be null. If the pool
+  // has a trace, the calls go into that, and add nothing to their costs.
   void run(const Batch& batch, const KvCache* cache) {
     std::lock_guard lock(device_->mutex);
     if (cache) cache->validate(batch);
-    costs_.resize(calls_.size());
-    auto now = [&] { return timed_ ? Clock::now() : Clock::time_point(); };
-    auto start = now();
+    auto& trace = device_->pool.trace;
+    if (trace) trace->end_pause();
+    Stopwatch stopwatch;
     for (size_t i = 0; i < calls_.size(); ++i) {
+      WorkCounters traced;
       calls_[i]({device_->pool, batch, cache, device_->temporaries, device_->scratch,
-                 costs_[i].counters});
-      auto end = now();
-      costs_[i].seconds += std::chrono::duration<double>(end - std::exchange(start, end)).count();
+                 trace ? traced : costs_[i].counters});
+      if (trace) trace->end_operation(costs_[i].label, traced.bytes);
+      else if (timed_) costs_[i].seconds += stopwatch.lap();
     }
   }
 
   // Returns each call's accumulated cost, and resets the counts.
   std::vector<Cost> take_costs() {
     std::lock_guard lock(device_->mutex);
-    return std::exchange(costs_, {});
+    std::vector<Cost> taken = costs_;
+    for (Cost& cost : costs_) cost.seconds = 0, cost.counters = {};
+    return taken;
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   std::shared_ptr<Device> device_;
   bool timed_;
   std::vector<std::function<void(const OpContext&)>> calls_;

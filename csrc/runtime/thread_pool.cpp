@@ -55,12 +55,33 @@ bool spin(auto ready) {
   return false;
 }
 
+// Returns the first task of a share, when `num_tasks` are divided evenly into `num_shares`.
+uint64_t share_start(uint64_t share, int num_shares, int num_tasks) {
+  return ceil_div(share * num_tasks, num_shares);
+}
+
 }  // namespace
+
+// Hands out one share of a traced loop, a task at a time. The first task's time includes whatever
+// the body does to get ready, which each thread has to repeat.
+struct ThreadPool::Worker::TimedShare {
+  Trace::Share& seconds;
+  int begin, end;
+  Stopwatch stopwatch = {};
+
+  bool claim(Worker& worker) {
+    if (worker.end_ > begin) seconds[worker.end_ - 1 - begin] = float(stopwatch.lap());
+    if (worker.end_ == end) return false;
+    ++worker.end_;
+    return true;
+  }
+};
 
 // Claims a quarter of the tasks left in this worker's range or, if that is empty, in another's.
 // That takes few atomic operations at first, and balances finely at the end. Returns false if all
 // ranges are empty.
 bool ThreadPool::Worker::claim() {
+  if (timed_share_) return timed_share_->claim(*this);
   auto& workers = pool_->workers_;
   Worker* owner = this;
   do {
@@ -116,14 +137,40 @@ void ThreadPool::stop() {
 }
 
 void ThreadPool::run(int num_tasks, void* body, Trampoline trampoline) {
+  if (!trace) return run_on_threads(num_tasks, body, trampoline);
+  trace->add_loop([&](Trace::Loop& loop) { run_traced(loop, num_tasks, body, trampoline); });
+}
+
+void ThreadPool::run_traced(Trace::Loop& loop, int num_tasks, void* body, Trampoline trampoline) {
+  int num_shares = std::min(size(), num_tasks);
+  loop.resize(num_shares);
+  auto run_shares = [&](Worker& worker) {
+    for (int share; worker.next(share);) {
+      int begin = int(share_start(share, num_shares, num_tasks));
+      int end = int(share_start(share + 1, num_shares, num_tasks));
+      loop[share].resize(end - begin);
+      Worker stand_in;
+      stand_in.next_ = stand_in.end_ = begin;
+      std::swap(stand_in.scratch, worker.scratch);
+      Worker::TimedShare timed_share{loop[share], begin, end};
+      stand_in.timed_share_ = &timed_share;
+      trampoline(body, stand_in);
+      std::swap(stand_in.scratch, worker.scratch);
+    }
+  };
+  run_on_threads(num_shares, &run_shares, call<decltype(run_shares)>);
+}
+
+void ThreadPool::run_on_threads(int num_tasks, void* body, Trampoline trampoline) {
   body_ = body;
   trampoline_ = trampoline;
-  if (num_tasks <= 1 || size() == 1) {
+  int num_threads = int(workers_.size());
+  if (num_tasks <= 1 || num_threads == 1) {
     workers_[0].unclaimed_.store(uint64_t(num_tasks) << 32, std::memory_order_relaxed);
     run_body(workers_[0]);
   } else {
-    auto range_start = [&](uint64_t thread) { return ceil_div(thread * num_tasks, size()); };
-    for (int i = 0; i < size(); ++i)
+    auto range_start = [&](uint64_t thread) { return share_start(thread, num_threads, num_tasks); };
+    for (int i = 0; i < num_threads; ++i)
       workers_[i].unclaimed_.store(range_start(i + 1) << 32 | range_start(i),
                                    std::memory_order_relaxed);
     ++epoch_;

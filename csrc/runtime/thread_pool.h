@@ -5,11 +5,13 @@
 #include <cstdint>
 #include <exception>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
 #include "runtime/common.h"
 #include "runtime/memory.h"
+#include "runtime/trace.h"
 
 namespace treadle {
 
@@ -34,10 +36,12 @@ class ThreadPool {
 
    private:
     friend ThreadPool;
+    struct TimedShare;
     bool claim();
 
     ThreadPool* pool_ = nullptr;
-    int next_ = 0, end_ = 0;  // the tasks that it has claimed
+    TimedShare* timed_share_ = nullptr;  // is set if it stands in for a thread of a trace
+    int next_ = 0, end_ = 0;             // the tasks that it has claimed
     // This worker's unclaimed range of tasks: its begin in the low 32 bits, its end in the high 32.
     std::atomic<uint64_t> unclaimed_ = 0;
   };
@@ -46,7 +50,8 @@ class ThreadPool {
   explicit ThreadPool(int num_threads);
   ~ThreadPool();
 
-  int size() const { return int(workers_.size()); }
+  // Returns the number of threads for which a kernel should plan its tasks.
+  int size() const { return trace ? trace->num_threads : int(workers_.size()); }
 
   // Pins thread i to the logical CPUs in cpus[i]. Entry 0 stands for the caller, whose thread the
   // pool does not own and does not pin; that core is left free for it. Returns 0, or the error
@@ -57,8 +62,7 @@ class ThreadPool {
   // body must call worker.next() until no task is left. An exception from any thread is rethrown.
   template <class Body>
   void run(int num_tasks, Body body) {
-    run(num_tasks, &body,
-        [](void* erased, Worker& worker) { (*static_cast<Body*>(erased))(worker); });
+    run(num_tasks, &body, call<Body>);
   }
 
   // Calls body(task, scratch) once for each task, in parallel, with the running thread's scratch.
@@ -68,10 +72,20 @@ class ThreadPool {
     });
   }
 
+  // While this is set, loops are divided as they would be among the trace's number of threads, and
+  // their tasks are timed. The real threads then call a loop's body once for each share.
+  std::optional<Trace> trace;
+
  private:
   using Trampoline = void (*)(void*, Worker&);
+  template <class Body>
+  static void call(void* body, Worker& worker) {
+    (*static_cast<Body*>(body))(worker);
+  }
 
   void run(int num_tasks, void* body, Trampoline trampoline);
+  void run_on_threads(int num_tasks, void* body, Trampoline trampoline);
+  void run_traced(Trace::Loop& loop, int num_tasks, void* body, Trampoline trampoline);
   // Runs the current loop's body on this thread, and saves any exception for the caller.
   void run_body(Worker& worker) noexcept;
   // Runs on each background thread: waits for loops and joins them, until the pool stops.

@@ -101,6 +101,18 @@ class OpCost(NamedTuple):
         return OpCost(*map(operator.add, self, other))
 
 
+TracedLoop = list[list[float]]  # for each thread, the seconds of the tasks that it starts with
+
+
+class TracedOp(NamedTuple):
+    """Holds the times of one call of an operation, task by task."""
+
+    label: str
+    serial_seconds: float  # spent outside its parallel loops
+    bytes: float  # read from weights and the KV cache
+    loops: list[TracedLoop]
+
+
 class OpTimer(Protocol):
     """Measures what a backend's operations cost, for `--profile`."""
 
@@ -109,6 +121,15 @@ class OpTimer(Protocol):
 
     def take_costs(self) -> dict[str, OpCost]:
         """Return each operation's cost since the last call, by its label."""
+
+    def start_trace(self, num_threads: int) -> None:
+        """Divide work as if among this many threads, and time each task, until `take_trace`.
+
+        What runs meanwhile gives the same results as ever, and is left out of `take_costs`.
+        """
+
+    def take_trace(self) -> list[TracedOp]:
+        """End the trace, and return its operations in order. They account for all of its time."""
 
 
 class LogitAdjustments(NamedTuple):

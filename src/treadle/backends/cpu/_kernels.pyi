@@ -126,6 +126,12 @@ class Device:
         The bandwidth is measured on a temporary buffer of `bytes`.
         """
 
+    def start_trace(self, num_threads: int, /) -> None:
+        """Plan loops for this many threads, run them on the real ones, and time their tasks."""
+
+    def take_trace(self) -> list[tuple[str, float, float, list[list[list[float]]]]]:
+        """End the trace, and return the fields of a backends.base.TracedOp for each operation."""
+
     def matrix_bytes(
         self, format: Format, num_experts: int, out_features: int, in_features: int, gated: bool, /
     ) -> int:
@@ -198,8 +204,11 @@ class Program:
     def record_callback(self, callback: Callable[[], None], /) -> None:
         """Append a call of a Python function, which runs while the device is locked."""
 
-    def take_costs(self) -> list[tuple[float, float, float, float]]:
-        """Return and reset each call's seconds, bytes read, float and integer operations.
+    def set_label(self, label: str, /) -> None:
+        """Name the latest call, for profiles and traces."""
+
+    def take_costs(self) -> list[tuple[str, float, float, float, float]]:
+        """Return each call's label, and take its seconds, bytes, float and integer operations.
 
         The seconds are 0 unless the program is timed.
         """

@@ -21,6 +21,7 @@ from treadle.backends.base import (
     ProcessGroupInfo,
     SamplingMetadata,
     TokenLogprobs,
+    TracedOp,
 )
 from treadle.backends.cpu import _kernels, machine
 from treadle.backends.cpu.recorder import AllGather, Recorder, Value
@@ -64,6 +65,7 @@ class CpuBackend:
         self._communicator: _kernels.ShmCommunicator | AllGather | None = None
         self._recorders: list[Recorder] = []
         self._sampling_seconds = 0.0
+        self._is_tracing = False
 
     def clone_for_draft_model(self) -> "CpuBackend":
         return copy.copy(self)
@@ -192,7 +194,8 @@ class CpuBackend:
         ]
         start = time.perf_counter()
         tokens = self._device.sample(logits[:, :vocab_size], fields, adjustments)
-        self._sampling_seconds += time.perf_counter() - start
+        if not self._is_tracing:
+            self._sampling_seconds += time.perf_counter() - start
         return [
             token if token >= 0 else row.adjustments.diagnose(vocab_size)
             for token, row in zip(tokens, metadata, strict=True)
@@ -216,9 +219,17 @@ class CpuBackend:
         costs = {"sample": OpCost(self._sampling_seconds)}
         self._sampling_seconds = 0
         for recorder in self._recorders:
-            for label, cost in zip(recorder.labels, recorder.program.take_costs(), strict=False):
+            for label, *cost in recorder.program.take_costs():
                 costs[label] = OpCost(*cost).plus(costs.get(label, OpCost()))
         return costs
+
+    def start_trace(self, num_threads: int) -> None:
+        self._device.start_trace(num_threads)
+        self._is_tracing = True
+
+    def take_trace(self) -> list[TracedOp]:
+        self._is_tracing = False
+        return [TracedOp(*op) for op in self._device.take_trace()]
 
     def track_input_absmax(self, matrix: Matrix) -> Callable[[], list[float]]:
         """Start tracking the largest magnitude among a matrix's inputs, for FP8 calibration.

@@ -45,7 +45,6 @@ class Recorder:
     ) -> None:
         self._communicator = communicator
         self.program = _kernels.Program(device, timed)
-        self.labels: list[str] = []  # one for each of the program's calls, for --profile
         self.hidden_states_input: Value | None = None  # to be written before each run
         self._weights = weights
         self._free_buffers: list[_kernels.Buffer] = []
@@ -61,7 +60,7 @@ class Recorder:
         """Append a call of the named kernel to the program, and return its `width`-wide output."""
         out = self.new_value(width)
         getattr(self.program, kernel)(*map(self._to_kernel_argument, (out, *arguments)))
-        self.labels.append(kernel)
+        self.program.set_label(kernel)
         return out
 
     def _to_kernel_argument(self, argument: object) -> object:
@@ -81,9 +80,8 @@ class Recorder:
 
     def linear(self, x: Value, matrix: Matrix, bias: Vector | None = None) -> Value:
         out = self._record("linear", matrix.out_features, x, matrix, bias or [])
-        self.labels[-1] += f" {matrix.in_features} to {matrix.out_features}"
-        if matrix.gated:
-            self.labels[-1] += ", gated"
+        gated = ", gated" if matrix.gated else ""
+        self.program.set_label(f"linear {matrix.in_features} to {matrix.out_features}{gated}")
         return out
 
     def linear_per_head(self, x: Value, matrix: Matrix) -> Value:
@@ -183,7 +181,7 @@ class Recorder:
         self.program.record_callback(
             lambda: out_tensor.write(combine(all_gather(np.pad(x_tensor.view(), padding))))
         )
-        self.labels.append("exchange between machines")
+        self.program.set_label("exchange between machines")
         return out
 
     def select_rows(self, x: Value) -> Value:
