@@ -20,6 +20,8 @@ FREE = MachineCosts(barrier_seconds=0, core_bandwidth=1e30, total_bandwidth=1e30
         ([[1, 1], [1]], 2),
         ([[3, 1, 1], [1]], 3),  # the second thread steals both short tasks
         ([[1, 1, 5], [1]], 6),  # it steals from the end
+        ([[2], [1], [2], [2], [2, 2]], 4),  # the second thread does not look three places away
+        ([[1], [2], [2], [2, 2]], 3),  # the first does
     ],
 )
 def test_threads_steal_from_each_other(loop, seconds):

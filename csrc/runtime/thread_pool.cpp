@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <chrono>
 #include <utility>
@@ -77,27 +78,36 @@ struct ThreadPool::Worker::TimedShare {
   }
 };
 
-// Claims a quarter of the tasks left in this worker's range or, if that is empty, in another's.
-// That takes few atomic operations at first, and balances finely at the end. Returns false if all
-// ranges are empty.
+// Claims tasks from this worker's range or, if that is empty, from another's. Returns false if it
+// finds none. A background thread looks 1, 2, 4, ... places to either side, so it prefers cores
+// that share its cache, and reads few cache lines. The caller looks everywhere, which leaves no
+// task behind.
 bool ThreadPool::Worker::claim() {
   if (timed_share_) return timed_share_->claim(*this);
-  auto& workers = pool_->workers_;
-  Worker* owner = this;
-  do {
-    uint64_t range = owner->unclaimed_.load(std::memory_order_relaxed);
-    while (uint32_t(range) < range >> 32) {
-      uint64_t count = ceil_div((range >> 32) - uint32_t(range), 4);
-      // Steal from the end of a range, which leaves its owner's prefetched stream alone.
-      uint64_t remaining = owner == this ? range + count : range - (count << 32);
-      if (owner->unclaimed_.compare_exchange_weak(range, remaining, std::memory_order_relaxed)) {
-        next_ = int(owner == this ? uint32_t(range) : remaining >> 32);
-        end_ = next_ + int(count);
-        return true;
-      }
+  if (claim_from(*this)) return true;
+  std::span<Worker> workers = pool_->invited_;
+  size_t index = this - workers.data();
+  for (size_t distance = 1; distance < workers.size(); distance += index ? distance : 1) {
+    if (index + distance < workers.size() && claim_from(workers[index + distance])) return true;
+    if (distance <= index && claim_from(workers[index - distance])) return true;
+  }
+  return false;
+}
+
+// Claims a quarter of the tasks left in a worker's range, or returns false if it is empty. That
+// takes few atomic operations at first, and balances finely at the end.
+bool ThreadPool::Worker::claim_from(Worker& owner) {
+  uint64_t range = owner.unclaimed_.load(std::memory_order_relaxed);
+  while (uint32_t(range) < range >> 32) {
+    uint64_t count = ceil_div((range >> 32) - uint32_t(range), 4);
+    // Steal from the end of a range, which leaves its owner's prefetched stream alone.
+    uint64_t remaining = &owner == this ? range + count : range - (count << 32);
+    if (owner.unclaimed_.compare_exchange_weak(range, remaining, std::memory_order_relaxed)) {
+      next_ = int(&owner == this ? uint32_t(range) : remaining >> 32);
+      end_ = next_ + int(count);
+      return true;
     }
-    owner = owner == &workers.back() ? workers.data() : owner + 1;
-  } while (owner != this);
+  }
   return false;
 }
 
@@ -130,9 +140,10 @@ int ThreadPool::pin(const std::vector<std::vector<int>>& cpus) {
 }
 
 void ThreadPool::stop() {
-  stopping_ = true;
-  epoch_ += 2;
-  epoch_.notify_all();
+  for (Worker& worker : workers_) {
+    worker.state_ = Worker::kStopped;
+    wake(worker);
+  }
   for (std::thread& thread : threads_) thread.join();
 }
 
@@ -164,25 +175,48 @@ void ThreadPool::run_traced(Trace::Loop& loop, int num_tasks, void* body, Trampo
 void ThreadPool::run_on_threads(int num_tasks, void* body, Trampoline trampoline) {
   body_ = body;
   trampoline_ = trampoline;
-  int num_threads = int(workers_.size());
-  if (num_tasks <= 1 || num_threads == 1) {
-    workers_[0].unclaimed_.store(uint64_t(num_tasks) << 32, std::memory_order_relaxed);
-    run_body(workers_[0]);
-  } else {
-    auto range_start = [&](uint64_t thread) { return share_start(thread, num_threads, num_tasks); };
-    for (int i = 0; i < num_threads; ++i)
-      workers_[i].unclaimed_.store(range_start(i + 1) << 32 | range_start(i),
-                                   std::memory_order_relaxed);
-    ++epoch_;
-    if (num_sleeping_) epoch_.notify_all();
-    run_body(workers_[0]);
-    ++epoch_;
-    while (!spin([&] { return num_joined_ == 0; })) {}
-  }
+  invite(std::clamp(num_tasks, 1, int(workers_.size())), num_tasks);
+  run_body(workers_[0]);
+  close_loop();
   if (exception_) {
     for (Worker& worker : workers_) worker.unclaimed_ = worker.next_ = worker.end_ = 0;
     std::rethrow_exception(std::exchange(exception_, nullptr));
   }
+}
+
+void ThreadPool::invite(int num_threads, int num_tasks) {
+  invited_ = std::span(workers_).first(num_threads);
+  // These are plain stores, so that their cache misses overlap.
+  for (int i = 0; i < num_threads; ++i) {
+    uint64_t begin = share_start(i, num_threads, num_tasks);
+    uint64_t end = share_start(i + 1, num_threads, num_tasks);
+    workers_[i].unclaimed_.store(end << 32 | begin, std::memory_order_relaxed);
+    if (i > 0) workers_[i].state_.store(Worker::kInvited, std::memory_order_release);
+  }
+  // Adding zero orders this thread with any that falls asleep: either that one sees its invitation,
+  // or this one sees it counted.
+  if (num_threads > 1 && num_asleep_.fetch_add(0))
+    for (Worker& worker : invited_.subspan(1)) wake(worker);
+}
+
+void ThreadPool::close_loop() {
+  for (Worker& worker : invited_.subspan(1)) {
+    Worker::State state = worker.state_;
+    if (state == Worker::kInvited) worker.state_.compare_exchange_strong(state, Worker::kIdle);
+    while (!spin([&] { return worker.state_ == Worker::kIdle; })) {}
+  }
+}
+
+void ThreadPool::sleep(Worker& worker) {
+  worker.is_asleep_ = true;
+  ++num_asleep_;
+  if (worker.state_ == Worker::kIdle) worker.is_asleep_.wait(true);
+  worker.is_asleep_ = false;
+  --num_asleep_;
+}
+
+void ThreadPool::wake(Worker& worker) {
+  if (worker.is_asleep_ && worker.is_asleep_.exchange(false)) worker.is_asleep_.notify_one();
 }
 
 void ThreadPool::run_body(Worker& worker) noexcept {
@@ -196,20 +230,19 @@ void ThreadPool::run_body(Worker& worker) noexcept {
 }
 
 void ThreadPool::worker_loop(Worker& worker) {
-  for (uint32_t seen_epoch = 0; !stopping_;) {
+  while (true) {
     auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-    while (!spin([&] { return epoch_ != seen_epoch; })) {
+    Worker::State state;
+    while (!spin([&] { return (state = worker.state_) != Worker::kIdle; })) {
       if (std::chrono::steady_clock::now() < deadline) continue;
-      ++num_sleeping_;
-      epoch_.wait(seen_epoch);
-      --num_sleeping_;
+      sleep(worker);
+      deadline = std::chrono::steady_clock::now() + kSpinTime;
     }
-    seen_epoch = epoch_;
-    if (seen_epoch % 2 == 0) continue;
-    // Join, then check again: either the caller sees us and waits, or we see that the loop closed.
-    ++num_joined_;
-    if (epoch_ == seen_epoch) run_body(worker);
-    --num_joined_;
+    if (state == Worker::kStopped) return;
+    // This fails if the caller has finished the loop and withdrawn the invitation.
+    if (!worker.state_.compare_exchange_strong(state, Worker::kJoined)) continue;
+    run_body(worker);
+    worker.state_.store(Worker::kIdle, std::memory_order_release);
   }
 }
 

@@ -6,6 +6,7 @@
 #include <exception>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -15,11 +16,12 @@
 
 namespace treadle {
 
-// Runs parallel loops over numbered tasks, on the calling thread and on background threads. Each
-// thread starts on a contiguous range of tasks and then steals from the others. The caller waits
-// only for the threads that have joined the loop. So a thread that is descheduled before it joins
-// delays nobody, but one that is descheduled after joining delays everyone until it runs again.
-// Idle threads spin briefly, then sleep. Only one loop may run at a time.
+// Runs parallel loops over numbered tasks, on the calling thread and on background threads. A loop
+// invites at most one thread for each task, the first threads first. Each starts on a contiguous
+// range of tasks and then steals from its neighbours. The caller waits only for the threads that
+// have joined the loop. So a thread that is descheduled before it joins delays nobody, but one that
+// is descheduled after joining delays everyone until it runs again. Idle threads spin briefly, each
+// on a cache line of its own, then sleep. Only one loop may run at a time.
 class ThreadPool {
  public:
   // Holds one thread's tasks and scratch memory.
@@ -36,14 +38,21 @@ class ThreadPool {
 
    private:
     friend ThreadPool;
+    enum State { kIdle, kInvited, kJoined, kStopped };
     struct TimedShare;
+
     bool claim();
+    bool claim_from(Worker& owner);
 
     ThreadPool* pool_ = nullptr;
     TimedShare* timed_share_ = nullptr;  // is set if it stands in for a thread of a trace
     int next_ = 0, end_ = 0;             // the tasks that it has claimed
+
+    // Other threads use only the fields from here on.
     // This worker's unclaimed range of tasks: its begin in the low 32 bits, its end in the high 32.
-    std::atomic<uint64_t> unclaimed_ = 0;
+    alignas(kCacheLineBytes) std::atomic<uint64_t> unclaimed_ = 0;
+    std::atomic<State> state_ = kIdle;
+    std::atomic<int> is_asleep_ = false;  // an int, which a futex can wait on
   };
 
   // Starts `num_threads` - 1 background threads, since the calling thread works too.
@@ -90,6 +99,13 @@ class ThreadPool {
   void run_body(Worker& worker) noexcept;
   // Runs on each background thread: waits for loops and joins them, until the pool stops.
   void worker_loop(Worker& worker);
+  // Gives the first `num_threads` workers their ranges of tasks, and invites them to the loop.
+  void invite(int num_threads, int num_tasks);
+  // Withdraws the invitations that are still open, and waits for the workers that have joined.
+  void close_loop();
+  // Sleeps unless the worker has been invited or stopped. It may return early.
+  void sleep(Worker& worker);
+  static void wake(Worker& worker);
   void stop();
 
   std::vector<Worker> workers_;
@@ -97,11 +113,12 @@ class ThreadPool {
   std::mutex exception_mutex_;
   std::exception_ptr exception_;
 
-  alignas(2 * kCacheLineBytes) std::atomic<uint32_t> epoch_ = 0;  // odd while a loop is open
-  std::atomic<int> num_joined_ = 0, num_sleeping_ = 0;
-  std::atomic<bool> stopping_ = false;
-  void* body_ = nullptr;
+  alignas(2 * kCacheLineBytes) std::atomic<int> num_asleep_ = 0;
+
+  // These describe the current loop, and do not change while any worker is in it.
+  alignas(2 * kCacheLineBytes) void* body_ = nullptr;
   Trampoline trampoline_ = nullptr;
+  std::span<Worker> invited_;  // with the caller's, which comes first
 };
 
 }  // namespace treadle

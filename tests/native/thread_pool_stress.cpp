@@ -88,6 +88,16 @@ class StressTest {
       check(outputs_[task] == inputs_[task] + 1, "a worker's write was lost");
   }
 
+  // Checks that a loop calls its body on no more threads than it has tasks, however long they last.
+  void run_narrow_loop(int num_tasks) {
+    std::atomic<int> num_joined = 0;
+    pool_.run(num_tasks, [&](auto& worker) {
+      num_joined.fetch_add(1, std::memory_order_relaxed);
+      for (int task; worker.next(task);) std::this_thread::sleep_for(kIdleTime);
+    });
+    check(num_joined <= num_tasks, "a loop roused more threads than it had tasks");
+  }
+
  private:
   std::vector<int> inputs_ = std::vector<int>(kMaxTasks), outputs_ = inputs_, num_runs_ = inputs_;
   ThreadPool pool_;
@@ -111,6 +121,12 @@ int main(int argc, char** argv) {
       if (loop % 50 == 25) {
         std::this_thread::sleep_for(kIdleTime);
         test.run_on_every_thread();
+        test.run_narrow_loop(2);
+      } else if (loop % 50 == 30) {
+        test.pool().trace.emplace(1 + random() % 128);
+        test.run_loop(num_tasks, true);
+        test.run_failing_loop(num_tasks);
+        test.pool().trace.reset();
       } else if (loop % 50 == 40) {  // the callers may differ, one at a time
         std::thread([&] { test.run_loop(num_tasks, true); }).join();
       } else if (loop % 10 == 3) {

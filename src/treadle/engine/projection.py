@@ -76,12 +76,23 @@ def project(op: TracedOp, num_cores: int, costs: MachineCosts) -> Projection:
 def makespan(loop: TracedLoop) -> float:
     """Return the seconds until a loop ends, with one thread for each of its shares.
 
-    A thread runs its own tasks in order, and then steals from the end of the longest share.
+    As in the thread pool, a thread runs its own tasks in order, and then steals from the ends of
+    its neighbours' shares.
     """
     shares = [deque(share) for share in loop]
-    free_at = [(0.0, thread) for thread in range(len(shares))]
-    for _ in range(sum(map(len, shares))):
-        now, thread = free_at[0]
-        seconds = shares[thread].popleft() if shares[thread] else max(shares, key=len).pop()
-        heapq.heapreplace(free_at, (now + seconds, thread))
-    return max(free_at)[0]
+    now, free_at = 0.0, [(0.0, thread) for thread in range(len(shares))]
+    while free_at:
+        now, thread = heapq.heappop(free_at)
+        if shares[thread]:
+            heapq.heappush(free_at, (now + shares[thread].popleft(), thread))
+        elif victim := next((shares[i] for i in _victims(thread, len(shares)) if shares[i]), None):
+            heapq.heappush(free_at, (now + victim.pop(), thread))
+    return now
+
+
+def _victims(thread: int, num_threads: int) -> Iterable[int]:
+    """Return the threads that one steals from, in order. Thread 0 steals from all."""
+    if thread == 0:
+        return range(1, num_threads)
+    distances = (sign << power for power in range(num_threads.bit_length()) for sign in (1, -1))
+    return (thread + distance for distance in distances if 0 <= thread + distance < num_threads)
