@@ -154,6 +154,11 @@ void bind_device(nb::module_& module) {
                     std::vector<int>>())
       .def_ro("pin_error", &Device::pin_error)
       .def_ro("numa_error", &Device::numa_error)
+      .def("interleave",
+           [](Device& device, nb::ndarray<uint8_t, nb::c_contig, nb::device::cpu> memory) {
+             interleave_over_nodes(std::as_writable_bytes(std::span(memory.data(), memory.size())),
+                                   device.numa_nodes);
+           })
       .def("start_trace", start_trace, WithoutGil())
       .def("take_trace", take_trace, WithoutGil())
       .def("matrix_bytes",

@@ -126,6 +126,9 @@ class Device:
         The bandwidth is measured on a temporary buffer of `bytes`.
         """
 
+    def interleave(self, memory: NDArray[np.uint8], /) -> None:
+        """Spread memory that has not been touched yet over the threads' NUMA nodes, if any."""
+
     def start_trace(self, num_threads: int, /) -> None:
         """Plan loops for this many threads, run them on the real ones, and time their tasks."""
 

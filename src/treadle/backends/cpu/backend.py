@@ -105,6 +105,7 @@ class CpuBackend:
     def allocate_cache(self, shape: CacheShape, num_blocks: int, block_size: int) -> None:
         sizes = shape.num_layers, shape.num_kv_heads, shape.head_dim, shape.latent_dim
         self._cache = _kernels.KvCache(*sizes, self._kv_dtype(shape), num_blocks, block_size)
+        self._device.interleave(self._cache.view())  # any thread may read any block
         self._cache_format = f"kernels 1, {self._kv_dtype(shape).name}"
         self._pages_per_block = block_size // self.block_size_multiple
 

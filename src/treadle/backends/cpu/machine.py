@@ -1,4 +1,4 @@
-"""Finds how many cores and how much memory this process may use, inside a container too.
+"""Finds the cores and memory that this process may use, in a container too, and places threads.
 
 The `root` parameters say where /proc and /sys are, so that tests can describe another machine.
 """
@@ -6,11 +6,15 @@ The `root` parameters say where /proc and /sys are, so that tests can describe a
 import os
 import platform
 import re
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path("/")
+# A core with less than this share of the best one's capacity is an efficiency core. The middle
+# cores of an Arm processor with three kinds have more.
+MIN_PERFORMANCE_CAPACITY = 0.6
 
 
 class Core(NamedTuple):
@@ -18,6 +22,7 @@ class Core(NamedTuple):
 
     node: int  # its NUMA node
     cpus: list[int]  # its hardware threads
+    is_efficiency_core: bool = False
 
 
 class Placement(NamedTuple):
@@ -33,26 +38,47 @@ def usable_cores(root: Path = ROOT) -> list[Core]:
         cpus = os.sched_getaffinity(0)
     else:
         cpus = set(range(os.cpu_count() or 1))
+    efficiency_cpus = _efficiency_cpus(cpus, root)
     by_siblings: dict[str | int, Core] = {}
     for cpu in sorted(cpus):
         folder = root / f"sys/devices/system/cpu/cpu{cpu}"
         node = next((int(link.name[4:]) for link in folder.glob("node[0-9]*")), 0)
         siblings = _read_or_empty(folder / "topology/thread_siblings_list") or cpu
-        by_siblings.setdefault(siblings, Core(node, [])).cpus.append(cpu)
+        by_siblings.setdefault(siblings, Core(node, [], cpu in efficiency_cpus)).cpus.append(cpu)
     return sorted(by_siblings.values())
 
 
 def place_threads(num_threads: int, root: Path = ROOT) -> Placement:
-    """Choose a core and a NUMA node for each thread, but only if there is one thread for each core.
+    """Choose the hardware threads and the NUMA node of each thread, performance cores first.
 
-    With fewer, the machine is shared, and two servers that both chose the first cores would halve
-    each other's speed.
+    With more threads than cores, or with one, the choice is left to the system.
     """
     cores = usable_cores(root)
-    if num_threads != len(cores) or num_threads == 1:
+    if not 1 < num_threads <= len(cores):
         return Placement([], [])
-    nodes = [core.node for core in cores]
-    return Placement([core.cpus for core in cores], nodes if len(set(nodes)) > 1 else [])
+    performance_cores = [core for core in cores if not core.is_efficiency_core]
+    efficiency_cores = [core for core in cores if core.is_efficiency_core]
+    places = _spread_over(performance_cores, num_threads)
+    places += _spread_over(efficiency_cores, num_threads - len(places))
+    cpus, nodes = [place.cpus for place in places], [place.node for place in places]
+    may_run_anywhere = len(cpus[0]) == sum(len(core.cpus) for core in cores)
+    return Placement([] if may_run_anywhere else cpus, nodes if len(set(nodes)) > 1 else [])
+
+
+def _spread_over(cores: list[Core], num_threads: int) -> list[Core]:
+    """Return a place for each thread that these cores have room for, in the order of their nodes.
+
+    Threads that fill the cores get one each. Fewer are divided among the NUMA nodes, and each gets
+    all the cores of its node: the machine is then shared, and two servers that both chose the first
+    cores would halve each other's speed.
+    """
+    if num_threads >= len(cores):
+        return cores
+    nodes = [cores[thread * len(cores) // num_threads].node for thread in range(num_threads)]
+    return [
+        Core(node, sorted(cpu for core in cores if core.node == node for cpu in core.cpus))
+        for node in nodes
+    ]
 
 
 def processor_name(root: Path = ROOT) -> str:
@@ -68,8 +94,14 @@ def has_huge_pages(root: Path = ROOT) -> bool:
 
 
 def default_num_threads(root: Path = ROOT) -> int:
-    """Return the number of usable physical cores, capped by any cgroup's quota (rounded down)."""
-    limits = [len(usable_cores(root))]
+    """Return the number of usable physical cores, capped by any cgroup's quota (rounded down).
+
+    Every loop would wait for the last task on an efficiency core, so those are left out, unless
+    they are two thirds of the cores and so too much of the processor to give up.
+    """
+    cores = usable_cores(root)
+    num_performance_cores = sum(not core.is_efficiency_core for core in cores)
+    limits = [num_performance_cores if 3 * num_performance_cores > len(cores) else len(cores)]
     for group in _cgroup_folders("cpu", root):
         quota, _, period = _read_or_empty(group / "cpu.max").partition(" ")
         quota = quota or _read_or_empty(group / "cpu.cfs_quota_us")
@@ -99,6 +131,35 @@ def available_memory(root: Path = ROOT) -> int:
             if (limit := _read_or_empty(group / name)).isdigit():
                 limits.append(int(limit) - max(int(used or 0) - cached, 0))
     return max(min(limits), 0)
+
+
+def _efficiency_cpus(cpus: set[int], root: Path) -> set[int]:
+    """Return those of the logical CPUs that belong to a hybrid processor's efficiency cores."""
+    if platform.system() == "Darwin" and not (root / "sys").exists():
+        # macOS only counts its fastest cores. It pins no threads, so any numbers serve.
+        return set(sorted(cpus)[_sysctl("hw.perflevel0.physicalcpu") or len(cpus) :])
+    if intel_atoms := _read_or_empty(root / "sys/devices/cpu_atom/cpus"):
+        return cpus & _parse_cpu_list(intel_atoms)
+    capacities = {
+        cpu: int(_read_or_empty(root / f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity") or 0)
+        for cpu in cpus
+    }
+    threshold = MIN_PERFORMANCE_CAPACITY * max(capacities.values())
+    return {cpu for cpu in cpus if capacities[cpu] < threshold}
+
+
+def _parse_cpu_list(text: str) -> set[int]:
+    """Return the numbers in one of Linux's lists, such as "0-3,8"."""
+    ranges = [part.split("-") for part in text.split(",")]
+    return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
+
+
+def _sysctl(name: str) -> int:
+    """Return one of macOS's numeric settings, or 0 if this version does not have it."""
+    try:
+        return int(subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True).stdout)
+    except (OSError, ValueError):
+        return 0
 
 
 def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
