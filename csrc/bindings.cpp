@@ -245,6 +245,7 @@ void bind_program(nb::module_& module) {
       .def("abort", &ShmCommunicator::abort);
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Device>, bool>())
+      .def("fuse_last_call", &Program::fuse_last_call)
       .def("set_label", &Program::set_label)
       .def("take_costs",
            [](Program& program) {

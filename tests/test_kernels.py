@@ -120,6 +120,30 @@ def test_rms_norm_normalises_each_head_or_the_whole_row(op_runner, normal, head_
     assert_allclose(actual, expected.reshape(x.shape), atol=1e-5)
 
 
+@pytest.mark.parametrize("num_rows", [0, 1, 300])
+def test_fused_operations_give_the_bits_of_separate_ones(isa, normal, num_rows):
+    op_runner = OpRunner(CpuBackend(threads=3, profile=True))
+    x, gains = normal(num_rows, 200), op_runner.vector(normal(50))
+    operations = [
+        lambda ops, x: ops.add(x, x, 0.3),
+        lambda ops, x: ops.rms_norm(x, gains, 1e-5),
+        lambda ops, x: ops.concat(x, x, 4),  # a reused buffer would get another stride
+        lambda ops, x: ops.gelu(ops.split(x, [150, 250])[1]),
+        lambda ops, x: ops.scale(x, 3),
+    ]
+
+    def chain(ops, x):
+        for operation in operations:
+            x = operation(ops, x)
+        return x
+
+    fused = op_runner.apply(chain, x)
+    assert set(op_runner.backend.take_costs()) == {"sample", "add, norm, concat, gelu, scale"}
+    for operation in operations:
+        x = op_runner.apply(operation, x)
+    assert_array_equal(fused, x)
+
+
 def test_rope_rotates_accurately_at_large_positions(op_runner, normal):
     x, frequencies = normal(9, 3 * 22), 0.5 ** np.arange(11)
     rope = Rope(tuple(frequencies), 1.2)

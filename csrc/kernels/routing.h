@@ -46,7 +46,7 @@ inline void route(const OpContext& ctx, const Tensor& out, const Tensor& logits,
       config.num_groups > 0 && config.topk_groups > 0 && config.group_score_topk > 0 &&
           (config.num_groups == 1 || config.group_score_topk <= num_experts / config.num_groups),
       "route: impossible groups");
-  parallel_rows(ctx, out, logits.rows(), [&](int row) {
+  auto route_row = [&](int row) {
     // Rank by logits unless a bias or a group's sum needs the scores. The order is the same, and
     // logits cannot underflow to a tie.
     Floats rank_scores(logits[row], logits[row] + num_experts), scores(num_experts);
@@ -72,7 +72,10 @@ inline void route(const OpContext& ctx, const Tensor& out, const Tensor& logits,
     float factor = config.scale / (config.renormalise ? std::max(total, config.min_score_sum) : 1);
     for (int i = 0; i < k; ++i)
       out[row][i] = scores[chosen[i]] * factor, out[row][k + i] = float(chosen[i]);
-  });
+  };
+  constexpr int kValuesPerExpert =
+      32;  // ranking an expert costs as much as adding this many values
+  parallel_rows(ctx, out, logits.rows(), route_row, kValuesPerExpert * num_experts);
 }
 
 }  // namespace treadle::TREADLE_ISA

@@ -9,18 +9,20 @@
 
 namespace treadle::TREADLE_ISA {
 
-// A task covers about this many values. Fewer are done before another thread could start to help.
-inline constexpr int kValuesPerTask = 8192;
-
-// Resizes `out` to `num_rows` rows and calls body(row) for each of them, in parallel.
-inline void parallel_rows(const OpContext& ctx, const Tensor& out, int num_rows, auto body) {
+// Resizes `out` to `num_rows` rows and calls body(row) for each of them, in parallel. A row costs
+// as much as a pass over `values_per_row` values, by default those that it writes.
+inline void parallel_rows(const OpContext& ctx, const Tensor& out, int num_rows, auto body,
+                          int values_per_row = 0) {
+  auto run_rows = [&](int begin, int end) {
+    for (int row = begin; row < end; ++row) body(row);
+  };
+  FusedLoop* fused = ctx.fused;
+  if (fused && !fused->is_planning) return run_rows(fused->begin, std::min(fused->end, num_rows));
   out.resize(num_rows);
-  int rows_per_task = ceil_div(kValuesPerTask, out.width());
-  ctx.pool.for_each(ceil_div(num_rows, rows_per_task), [&](int task, Scratch&) {
-    for (int row = task * rows_per_task; row < std::min(num_rows, (task + 1) * rows_per_task);
-         ++row)
-      body(row);
-  });
+  if (!values_per_row) values_per_row = out.width();
+  if (!fused) return for_each_row_range(ctx.pool, num_rows, values_per_row, run_rows);
+  fused->num_rows = std::max(fused->num_rows, num_rows);
+  fused->values_per_row += values_per_row;
 }
 
 // Calls body(first, count), in parallel, for up to kLanes groups of 64 values at a time. Groups are

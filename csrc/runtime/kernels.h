@@ -2,6 +2,7 @@
 // for each instruction set.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <span>
 #include <string>
@@ -23,6 +24,25 @@ struct WorkCounters {
   double bytes = 0, float_ops = 0, integer_ops = 0;
 };
 
+// Lets several row-wise operations share one parallel loop. Each is called once while the loop is
+// planned, and only sizes its output. Each is then called by every task, for that task's rows.
+struct FusedLoop {
+  bool is_planning = true;
+  int num_rows = 0, values_per_row = 0;  // what planning has found: the most rows, and all the work
+  int begin = 0, end = 0;                // a task's rows
+};
+
+// A task covers about this many values. Fewer are done before another thread could start to help.
+inline constexpr int kValuesPerTask = 8192;
+
+// Calls body(begin, end), in parallel, for ranges of rows that are each worth a task.
+inline void for_each_row_range(ThreadPool& pool, int num_rows, int values_per_row, auto body) {
+  int rows_per_task = ceil_div(kValuesPerTask, values_per_row);
+  pool.for_each(ceil_div(num_rows, rows_per_task), [&](int task, Scratch&) {
+    body(task * rows_per_task, std::min(num_rows, (task + 1) * rows_per_task));
+  });
+}
+
 // Holds what an operation may use besides its recorded arguments.
 struct OpContext {
   ThreadPool& pool;
@@ -31,6 +51,7 @@ struct OpContext {
   const std::shared_ptr<Buffer> (&temporaries)[2];  // for tensors that last one operation
   Scratch& scratch;                                 // shared by all threads, unlike a worker's
   WorkCounters& counters;
+  FusedLoop* fused = nullptr;  // is set if the operation shares its loop with others
 };
 
 // A read-only view of [num_rows][vocab_size] floats, whose rows start `stride` floats apart.

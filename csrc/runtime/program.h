@@ -55,6 +55,8 @@ struct Device {
 // A list of kernel calls with their arguments, which is recorded once and replayed for each batch.
 class Program {
  public:
+  using Function = std::function<void(const OpContext&)>;
+
   // Holds what one recorded call has cost. `seconds` stays zero unless the program is timed.
   struct Cost {
     std::string label;
@@ -73,9 +75,20 @@ class Program {
   }
 
   // Appends a call of any function, such as a collective.
-  void record_call(std::function<void(const OpContext&)> call) {
-    calls_.push_back(std::move(call));
+  void record_call(Function function) {
+    calls_.push_back({std::move(function)});
     costs_.emplace_back();
+  }
+
+  // Merges the latest call into the one before, so that they share one parallel loop. Each must do
+  // all its work in one `parallel_rows`, where a row reads only the same row of its inputs, and
+  // neither may write to a buffer that the other uses for another tensor.
+  void fuse_last_call() {
+    require(calls_.size() > 1 && calls_.back().size() == 1, "there are no two calls to fuse");
+    calls_.end()[-2].push_back(std::move(calls_.back().front()));
+    costs_.end()[-2].label += ", " + costs_.back().label;
+    calls_.pop_back();
+    costs_.pop_back();
   }
 
   // Names the latest call, for profiles and traces.
@@ -94,8 +107,8 @@ class Program {
     Stopwatch stopwatch;
     for (size_t i = 0; i < calls_.size(); ++i) {
       WorkCounters traced;
-      calls_[i]({device_->pool, batch, cache, device_->temporaries, device_->scratch,
-                 trace ? traced : costs_[i].counters});
+      run_call(calls_[i], {device_->pool, batch, cache, device_->temporaries, device_->scratch,
+                           trace ? traced : costs_[i].counters});
       if (trace) trace->end_operation(costs_[i].label, traced.bytes);
       else if (timed_) costs_[i].seconds += stopwatch.lap();
     }
@@ -110,9 +123,27 @@ class Program {
   }
 
  private:
+  using Call = std::vector<Function>;  // has several if they are fused
+
+  static void run_call(const Call& call, const OpContext& ctx) {
+    if (call.size() == 1) return call.front()(ctx);
+    auto run_fused = [&](FusedLoop& loop) {
+      OpContext fused_ctx = ctx;
+      fused_ctx.fused = &loop;
+      for (const Function& function : call) function(fused_ctx);
+    };
+    FusedLoop plan;
+    run_fused(plan);
+    require(plan.values_per_row > 0, "only row-wise calls can be fused");
+    for_each_row_range(ctx.pool, plan.num_rows, plan.values_per_row, [&](int begin, int end) {
+      FusedLoop task{.is_planning = false, .begin = begin, .end = end};
+      run_fused(task);
+    });
+  }
+
   std::shared_ptr<Device> device_;
   bool timed_;
-  std::vector<std::function<void(const OpContext&)>> calls_;
+  std::vector<Call> calls_;
   std::vector<Cost> costs_;
 };
 

@@ -207,6 +207,9 @@ class Program:
     def record_callback(self, callback: Callable[[], None], /) -> None:
         """Append a call of a Python function, which runs while the device is locked."""
 
+    def fuse_last_call(self) -> None:
+        """Make the latest call share the parallel loop of the one before. Both are row-wise."""
+
     def set_label(self, label: str, /) -> None:
         """Name the latest call, for profiles and traces."""
 

@@ -15,6 +15,8 @@ from treadle.backends.ops import Rope, Routing
 from treadle.backends.weights import Matrix, Vector
 
 AllGather = Callable[[Floats], list[Floats]]  # returns every rank's array, in order of rank
+# Each row of these kernels' outputs needs only the same row of their inputs.
+ROW_WISE_KERNELS = frozenset({"add", "concat", "gelu", "norm", "rope", "scale"})
 
 
 @dataclass(eq=False)
@@ -32,6 +34,9 @@ class Value:
 class Recorder:
     """Implements Ops[Value] by appending each operation to `program`, without computing anything.
 
+    Consecutive row-wise operations, such as a residual addition and the norm after it, are fused
+    into one parallel loop, which saves their barriers and changes no result.
+
     `communicator` reaches the other ranks: through shared memory in C++, or through a Python
     function between machines. It is None for a single rank.
     """
@@ -48,6 +53,8 @@ class Recorder:
         self.hidden_states_input: Value | None = None  # to be written before each run
         self._weights = weights
         self._free_buffers: list[_kernels.Buffer] = []
+        # The operands of the latest fused calls. Their tasks overlap, so they must share no buffer.
+        self._fused_operands: list[object] = []
 
     def new_value(self, width: int) -> Value:
         """Return a new tensor of this width, in a buffer that no live value uses."""
@@ -58,9 +65,15 @@ class Recorder:
 
     def _record(self, kernel: str, width: int, *arguments: object) -> Value:
         """Append a call of the named kernel to the program, and return its `width`-wide output."""
+        if kernel not in ROW_WISE_KERNELS:
+            self._fused_operands.clear()
         out = self.new_value(width)
         getattr(self.program, kernel)(*map(self._to_kernel_argument, (out, *arguments)))
         self.program.set_label(kernel)
+        if self._fused_operands:
+            self.program.fuse_last_call()
+        if kernel in ROW_WISE_KERNELS:
+            self._fused_operands += out, *arguments
         return out
 
     def _to_kernel_argument(self, argument: object) -> object:
@@ -172,6 +185,7 @@ class Recorder:
         The program pauses meanwhile. Each rank pads its x to `max_width`, and the result is
         `width` wide.
         """
+        self._fused_operands.clear()
         out = self.new_value(width)
         # The callback must not hold `x` or `out`, or their buffers would never be reused.
         x_tensor, out_tensor = x.tensor, out.tensor
