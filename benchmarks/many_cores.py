@@ -11,6 +11,7 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -104,22 +105,36 @@ def trace_step(engine: Engine, num_cores: int) -> list[TracedOp]:
     return backend.take_trace()
 
 
+def project_calls(calls: Sequence[TracedOp], num_cores: int, costs: MachineCosts) -> Projection:
+    """Project one call from its traces in several steps, without the system's interruptions.
+
+    Each task counts with its median time. If the steps differ in their tasks, as they do when they
+    route to different numbers of experts, the median of their projections counts instead.
+    """
+    shapes = [[list(map(len, loop)) for loop in call.loops] for call in calls]
+    if any(shape != shapes[0] for shape in shapes):
+        return sorted((project(call, num_cores, costs) for call in calls), key=sum)[len(calls) // 2]
+    loops = [
+        [np.median(shares, axis=0).tolist() for shares in zip(*same_loop, strict=True)]
+        for same_loop in zip(*(call.loops for call in calls), strict=True)
+    ]
+    serial_seconds = statistics.median(call.serial_seconds for call in calls)
+    return project(calls[0]._replace(serial_seconds=serial_seconds, loops=loops), num_cores, costs)
+
+
 def project_steps(
     traces: list[list[TracedOp]], num_cores: int, costs: MachineCosts, num_layers: int
 ) -> dict[str, Projection]:
     """Return a step's projection by operation, for a model of `num_layers` layers.
 
-    Each call counts with its median over the traces, which drops those that were interrupted. The
-    calls from one attention to the next make a layer, and stand for the layers that are missing.
+    The calls from one attention to the next make a layer, and stand for the missing layers too.
     """
     labels = [op.label for op in traces[0]]
     first, second = (index for index, label in enumerate(labels) if label == "attention")
     parts = defaultdict(list)
     for index, calls in enumerate(zip(*traces, strict=True)):
-        projections = [project(op, num_cores, costs) for op in calls]
-        median = sorted(projections, key=sum)[len(projections) // 2]
         num_repeats = num_layers - NUM_LOADED_LAYERS if first < index <= second else 0
-        parts[labels[index]] += [median] * (1 + num_repeats)
+        parts[labels[index]] += [project_calls(calls, num_cores, costs)] * (1 + num_repeats)
     return {label: Projection.total(calls) for label, calls in parts.items()}
 
 
