@@ -147,6 +147,17 @@ def test_adjustments_apply_without_changing_or_copying_the_logits(isa):
     assert_array_equal(logits, before)
 
 
+@pytest.mark.parametrize("scale", [3, 1e-39], ids=["ordinary", "subnormal"])
+@pytest.mark.parametrize(
+    "filters", [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 0, 0.9, 0), (1, 0, 1, 0.01), (2, 20_000, 0.95, 0)]
+)
+def test_threads_that_share_one_row_draw_what_a_batch_draws(isa, normal, scale, filters):
+    device, logits = _kernels.Device(isa, 3, [], []), normal(20, 50_001) * np.float32(scale)
+    sampling = [(*filters, uniform) for uniform in np.linspace(0, 0.999, len(logits))]
+    alone = [device.sample(logits[row : row + 1], [sampling[row]])[0] for row in range(len(logits))]
+    assert alone == device.sample(logits, sampling)
+
+
 def test_logprobs_and_ranks_match_a_log_softmax(isa, normal):
     logits = (normal(3, 5003) * 4).round(1)
     expected = logits - np.log(np.exp(logits.astype(np.float64)).sum(-1, keepdims=True))

@@ -4,8 +4,10 @@
 
 #include <cmath>
 #include <functional>
+#include <numeric>
 
 #include "kernels/rowwise.h"
+#include "runtime/subnormals.h"
 
 namespace treadle::TREADLE_ISA {
 
@@ -117,39 +119,45 @@ inline std::span<const float> adjust_logits(float* out, std::span<const float> l
 }
 
 // Holds one row's unnormalised probabilities after temperature, top-k, top-p and min-p, in that
-// order. They live in `weights`, which must have room for the row in whole vectors.
+// order. They live in `weights`, which must have room for the row in whole vectors. With a pool,
+// the passes over the row run in parallel. Their sums are kept by chunk, so no bit changes.
 class FilteredDistribution {
  public:
   FilteredDistribution(std::span<const float> logits, const SamplingMetadata& sampling,
-                       float* weights)
-      : logits_(logits), weights_(weights) {
+                       float* weights, ThreadPool* pool = nullptr)
+      : logits_(logits), weights_(weights), pool_(pool) {
     if (sampling.top_k > 0 && size_t(sampling.top_k) < logits.size()) {
       top_k_candidates_ = top_k(logits, sampling.top_k);
       for (Candidate candidate : top_k_candidates_) top_k_logits_.push_back(candidate.logit);
       logits_ = top_k_logits_;
     }
     size_ = int(logits_.size());
-    float maximum = max_logit(logits_),
+    masses_.resize(ceil_div(size_, kSumChunk));
+    Floats maxima(masses_.size());
+    for_each_chunk([&](int chunk, int begin, int end) {
+      maxima[chunk] = max_logit(logits_.subspan(begin, end - begin));
+    });
+    float maximum = max_logit(maxima),
           inverse_temperature = std::min(1 / sampling.temperature, 1e30f);
-    for (int i = 0; i < size_; i += kLanes)
-      store(weights_ + i,
-            exp_nonpositive((load_logits(logits_, i) - maximum) * inverse_temperature));
+    set_weights([=](VecF32 logit, const float*) {
+      return exp_nonpositive((logit - maximum) * inverse_temperature);
+    });
     if (sampling.top_p < 1 && std::isfinite(maximum)) apply_top_p(sampling, maximum);
-    if (sampling.min_p > 0)
-      map(weights_, size_, [&](VecF32 w) { return w >= sampling.min_p ? w : VecF32{}; }, weights_);
+    if (float min_p = sampling.min_p; min_p > 0)
+      set_weights(
+          [=](VecF32, const float* old) { return load(old) >= min_p ? load(old) : VecF32{}; });
   }
 
   // Returns the token at which the cumulative distribution, in token order, passes `uniform`.
   // Returns -1 if no token has any weight.
   int sample_token(double uniform) const {
-    double remaining = uniform * mass(0, size_);
+    double remaining = uniform * total(masses_);
     int start = 0;
-    for (int chunk_start = 0; chunk_start < size_; chunk_start += kSumChunk) {
-      double weight = mass(chunk_start, std::min(chunk_start + kSumChunk, size_));
-      if (weight == 0) continue;
-      start = chunk_start;
-      if (remaining < weight) break;
-      remaining -= weight;
+    for (int chunk = 0; chunk < int(masses_.size()); ++chunk) {
+      if (masses_[chunk] == 0) continue;
+      start = chunk * kSumChunk;
+      if (remaining < masses_[chunk]) break;
+      remaining -= masses_[chunk];
     }
     int chosen = -1;
     for (int i = start; i < std::min(start + kSumChunk, size_) && remaining >= 0; ++i)
@@ -159,8 +167,8 @@ class FilteredDistribution {
 
   // Writes normalised probabilities, indexed by token. Tokens that top-k removed are not written.
   void write_probabilities(float* probabilities) const {
-    double total = mass(0, size_);
-    for (int i = 0; i < size_; ++i) probabilities[token_at(i)] = float(weights_[i] / total);
+    double mass = total(masses_);
+    for (int i = 0; i < size_; ++i) probabilities[token_at(i)] = float(weights_[i] / mass);
   }
 
  private:
@@ -171,30 +179,55 @@ class FilteredDistribution {
     return top_k_candidates_.empty() ? index : top_k_candidates_[index].index;
   }
 
-  // Returns the sum of the weights in [begin, end).
-  double mass(int begin, int end) const {
-    return sum_terms(begin, end, [&](int i) { return load(weights_ + i); });
+  static double total(std::span<const double> by_chunk) {
+    return std::accumulate(by_chunk.begin(), by_chunk.end(), 0.);
+  }
+
+  // Calls body(chunk, begin, end) for each chunk of the row, in parallel if there is a pool.
+  void for_each_chunk(auto body) const {
+    auto run_chunks = [&](int first, int last) {
+      for (int chunk = first; chunk < last; ++chunk)
+        body(chunk, chunk * kSumChunk, std::min((chunk + 1) * kSumChunk, size_));
+    };
+    if (pool_) for_each_row_range(*pool_, int(masses_.size()), kSumChunk, run_chunks);
+    else run_chunks(0, int(masses_.size()));
+  }
+
+  // Replaces each vector of weights by weight_of(its logits, its address), and updates the masses.
+  void set_weights(auto weight_of) {
+    for_each_chunk([&](int chunk, int begin, int end) {
+      masses_[chunk] = sum_terms(begin, end, [&, logits = logits_, weights = weights_](int i) {
+        VecF32 weight = weight_of(load_logits(logits, i), weights + i);
+        store(weights + i, weight);
+        return weight;
+      });
+    });
   }
 
   // Sets the weights outside the top-p nucleus to zero. A token is kept if the mass ranked above it
   // is less than p. Bisection narrows the range of logits that holds the cut-off until few are in
   // it, and only those are sorted.
   void apply_top_p(const SamplingMetadata& sampling, float maximum) {
-    double target = sampling.top_p * mass(0, size_), mass_above = 0;
+    double target = sampling.top_p * total(masses_), mass_above = 0;
     // The tokens below `low` together have a probability of less than 1 - p.
     float low = maximum - sampling.temperature * float(std::log(size_ / (1 - sampling.top_p)) + 1);
     float high = maximum;
     int num_above_low = size_, num_above_high = 0;
+    std::vector<double> masses_above(masses_.size()), counts_above(masses_.size());
     for (int round = 0;
          round < kMaxBisections && num_above_low - num_above_high > kMaxCandidatesToSort; ++round) {
       float middle = low / 2 + high / 2;
-      VecI32 counts{};
-      double mass_above_middle = sum_terms(0, size_, [&](int i) {
-        VecI32 above = load_logits(logits_, i) > middle;
-        counts -= above;
-        return above ? load(weights_ + i) : VecF32{};
+      for_each_chunk([&](int chunk, int begin, int end) {
+        VecI32 counts{};
+        masses_above[chunk] = sum_terms(begin, end, [&](int i) {
+          VecI32 above = load_logits(logits_, i) > middle;
+          counts -= above;
+          return above ? load(weights_ + i) : VecF32{};
+        });
+        counts_above[chunk] = reduce_sum(to_floats(counts));
       });
-      int count = int(reduce_sum(to_floats(counts)));
+      double mass_above_middle = total(masses_above);
+      int count = int(total(counts_above));
       if (count > 0 && mass_above_middle >= target) low = middle, num_above_low = count;
       else high = middle, num_above_high = count, mass_above = mass_above_middle;
     }
@@ -204,34 +237,45 @@ class FilteredDistribution {
       if (mass_above > 0 && mass_above >= target) weights_[candidate.index] = 0;
       mass_above += weights_[candidate.index];
     }
-    map(
-        weights_, size_, [=](VecF32 x, VecF32 w) { return x >= low ? w : VecF32{}; },
-        logits_.data(), weights_);
+    set_weights(
+        [=](VecF32 logit, const float* old) { return logit >= low ? load(old) : VecF32{}; });
   }
 
   std::span<const float> logits_;
   std::vector<Candidate> top_k_candidates_;  // empty unless top-k applies
   Floats top_k_logits_;
   float* weights_;
+  ThreadPool* pool_;
   int size_;
+  std::vector<double> masses_;  // the sum of each chunk's weights
 };
 
-// Samples one token from each row of logits. It takes the argmax if the temperature is 0, or if no
-// token has any weight.
+// Samples one token from a row of logits. It takes the argmax if the temperature is 0, or if no
+// token has any weight. `pool` may be null.
+inline int sample_row(std::span<const float> logits, const SamplingMetadata& sampling,
+                      Scratch& scratch, ThreadPool* pool) {
+  size_t padded_size = round_up(logits.size(), kLanes);
+  float* weights = scratch.get<float>(2 * padded_size);
+  if (sampling.adjustments)
+    logits = adjust_logits(weights + padded_size, logits, *sampling.adjustments);
+  int token = -1;
+  if (sampling.temperature > 0)
+    token = FilteredDistribution(logits, sampling, weights, pool).sample_token(sampling.uniform);
+  return token < 0 ? argmax(logits) : token;
+}
+
+// Samples one token from each row of logits. The threads take a row each, or share a single one.
 inline std::vector<int> sample(ThreadPool& pool, const LogitsView& logits,
                                std::span<const SamplingMetadata> sampling) {
   require(sampling.size() == size_t(logits.num_rows), "one draw is needed for each row");
-  std::vector<int> tokens(logits.num_rows, -1);
+  size_t vocab_size = logits.vocab_size;
+  if (logits.num_rows == 1) {
+    FlushSubnormals flush;  // as in the pool's tasks
+    return {sample_row({logits[0], vocab_size}, sampling[0], pool.caller_scratch(), &pool)};
+  }
+  std::vector<int> tokens(logits.num_rows);
   pool.for_each(logits.num_rows, [&](int row, Scratch& scratch) {
-    std::span values(logits[row], logits.vocab_size);
-    int padded_size = round_up(logits.vocab_size, kLanes);
-    float* weights = scratch.get<float>(2 * padded_size);
-    if (const auto& adjustments = sampling[row].adjustments)
-      values = adjust_logits(weights + padded_size, values, *adjustments);
-    if (sampling[row].temperature > 0)
-      tokens[row] =
-          FilteredDistribution(values, sampling[row], weights).sample_token(sampling[row].uniform);
-    if (tokens[row] < 0) tokens[row] = argmax(values);
+    tokens[row] = sample_row({logits[row], vocab_size}, sampling[row], scratch, nullptr);
   });
   return tokens;
 }

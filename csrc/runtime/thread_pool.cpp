@@ -7,6 +7,8 @@
 #include <chrono>
 #include <utility>
 
+#include "runtime/subnormals.h"
+
 #ifdef __x86_64__
 #include <immintrin.h>
 #endif
@@ -17,29 +19,6 @@ namespace {
 // Idle threads spin for this long, so that they stay awake while Python runs between two steps.
 constexpr std::chrono::milliseconds kSpinTime{2};
 constexpr int kPausesPerYield = 128;
-
-// Makes this thread treat subnormal floats as zero while it is in scope. They are a hundred times
-// slower, and every thread must treat them alike.
-class FlushSubnormals {
-#ifdef __x86_64__
-  static constexpr uint64_t kFlushBits = 0x8040;
-  static uint64_t read() { return _mm_getcsr(); }
-  static void write(uint64_t mode) { _mm_setcsr(unsigned(mode)); }
-#else
-  static constexpr uint64_t kFlushBits = 1 << 24;
-  static uint64_t read() {
-    uint64_t mode;
-    asm volatile("mrs %0, fpcr" : "=r"(mode));
-    return mode;
-  }
-  static void write(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
-#endif
-  uint64_t saved_ = read();
-
- public:
-  FlushSubnormals() { write(saved_ | kFlushBits); }
-  ~FlushSubnormals() { write(saved_); }
-};
 
 // Polls `ready` for a few microseconds and returns true if it holds. Otherwise yields the core and
 // returns false.

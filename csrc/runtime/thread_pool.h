@@ -62,6 +62,9 @@ class ThreadPool {
   // Returns the number of threads for which a kernel should plan its tasks.
   int size() const { return trace ? trace->num_threads : int(workers_.size()); }
 
+  // Returns the scratch that the calling thread's tasks get. It may be used between loops too.
+  Scratch& caller_scratch() { return workers_[0].scratch; }
+
   // Pins thread i to the logical CPUs in cpus[i]. Entry 0 stands for the caller, whose thread the
   // pool does not own and does not pin; that core is left free for it. Returns 0, or the error
   // number with which the system refused a thread.
