@@ -1,6 +1,7 @@
 """Tests how models are found, downloaded and loaded, and the errors when they cannot be."""
 
 import hashlib
+import itertools
 import json
 import os
 import platform
@@ -20,7 +21,8 @@ from safetensors.torch import load_file
 from tiny_models import save_tiny
 
 from treadle import LLM, LoadError
-from treadle.backends.cpu import _kernels, machine
+from treadle.backends.cpu import _kernels, machine, store
+from treadle.backends.cpu.backend import CpuBackend
 
 
 def run_python(code, *prefix, env=None):
@@ -325,6 +327,26 @@ def test_a_cached_config_serves_dummy_weights_offline(hub, tiny):
     assert "model.safetensors" not in hub.requested_files
     assert hub.run_client(offline=True, load_format="dummy") == expected
     assert "downloading it from the hub failed" in hub.run_client(offline=True)
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_the_size_of_a_read_changes_no_bit(tiny, monkeypatch, quantization):
+    expected = answer(tiny, quantization=quantization)
+    monkeypatch.setattr(store, "MAX_VALUES_PER_READ", 1)
+    assert answer(tiny, quantization=quantization) == expected
+
+
+def test_a_weight_that_is_slow_to_read_does_not_hold_up_the_next(tiny, monkeypatch):
+    expected = answer(tiny)
+    load, calls, has_loaded = CpuBackend.load, itertools.count(), threading.Event()
+
+    def load_the_first_late(*arguments, **options):
+        assert next(calls) or has_loaded.wait(300)
+        load(*arguments, **options)
+        has_loaded.set()
+
+    monkeypatch.setattr(CpuBackend, "load", load_the_first_late)
+    assert answer(tiny, threads=1) == expected
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

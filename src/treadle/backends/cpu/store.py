@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,9 @@ from treadle.backends.weights import (
 )
 from treadle.errors import LoadError
 
-# One read is small enough to be still in the processor's cache when it is packed.
-MAX_VALUES_PER_READ = 1 << 20
+# One read gives work to many threads: it has 128 panels of 16 rows, if they are 4,096 wide. Each
+# thread that is loading a weight holds one or two reads.
+MAX_VALUES_PER_READ = 1 << 23
 NO_ROWS = np.empty((0, 0), np.float32)  # tells the kernels that an optional array is absent
 
 
@@ -30,6 +32,7 @@ class WeightStore:
     """Loads weights for the CPU kernels, and holds them by their declarations.
 
     `matrix_format` names the format for matrices, such as "int8". None keeps the checkpoint's.
+    Several threads may load different weights at once. They take turns at the kernels' threads.
     """
 
     def __init__(self, device: _kernels.Device, matrix_format: str | None) -> None:
@@ -111,16 +114,9 @@ RowGroups = Iterator[tuple[int, NDArray[Any], NDArray[np.float32]]]
 
 
 def _read_row_groups(parts: Sequence[TensorSlice], source: TensorSource) -> RowGroups:
-    """Read stacked parts in groups of rows that start at multiples of the kernels' panel height.
-
-    A group may span several parts. Parts of different dtypes are all read as float32.
-    """
-    group_size = (
-        max(MAX_VALUES_PER_READ // parts[0].width // _kernels.PACK_ROW_ALIGNMENT, 4)
-        * _kernels.PACK_ROW_ALIGNMENT
-    )
+    """Read stacked parts in groups of rows. Parts of different dtypes are all read as float32."""
     dtypes = {source.dtype(part) for part in parts}
-    for first_output in range(0, sum(part.num_rows for part in parts), group_size):
+    for first_output, group_size in _plan_row_groups(parts):
         pieces = []
         offset = first_output  # the group's first row, counted from the start of the current part
         for part in parts:
@@ -137,6 +133,19 @@ def _read_row_groups(parts: Sequence[TensorSlice], source: TensorSource) -> RowG
         else:
             scales = _concatenate(list(map(source.scales, pieces))) if FLOAT8 in dtypes else NO_ROWS
             yield first_output, _concatenate(list(map(source.read, pieces))), scales
+
+
+def _plan_row_groups(parts: Sequence[TensorSlice]) -> Iterator[tuple[int, int]]:
+    """Yield each group's first row, a multiple of the kernels' panel height, and its row count.
+
+    A group spans two parts, which costs a copy, only if they meet in the middle of a panel.
+    """
+    alignment = _kernels.PACK_ROW_ALIGNMENT
+    max_rows = max(MAX_VALUES_PER_READ // parts[0].width // alignment, 1) * alignment
+    *starts, num_rows = accumulate((part.num_rows for part in parts), initial=0)
+    for start, end in pairwise([*(row for row in starts if row % alignment == 0), num_rows]):
+        for first_row in range(start, end, max_rows):
+            yield first_row, min(max_rows, end - first_row)
 
 
 def _read_transposed(parts: Sequence[TensorSlice], source: TensorSource) -> RowGroups:

@@ -2,15 +2,16 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 
 from treadle.backends.base import Backend, BatchLimits
 from treadle.backends.weights import Matrix, TensorSource, Weight
 from treadle.engine.engine import Engine
-from treadle.engine.loading.backend import choose_backend
+from treadle.engine.loading.backend import choose_backend, max_concurrent_loads
 from treadle.engine.loading.checkpoint import Checkpoint
 from treadle.engine.loading.draft_model import choose_draft_model, is_speculation_enabled
 from treadle.engine.loading.memory import format_bytes, plan_kv_cache
@@ -90,14 +91,28 @@ def load_engine(
 
 def load_weights(backend: Backend, weights: list[Weight], source: TensorSource) -> None:
     """Load the weights onto the backend, and log the matrices' estimated size by format."""
+    with closing(_load_each(backend, weights, source)) as loads:
+        for _ in track(weights, "Loading weights"):
+            next(loads)
     bytes_by_format = Counter[str]()
-    for weight in track(weights, "Loading weights"):
-        backend.load(weight, source)
+    for weight in weights:
         if isinstance(weight, Matrix):
             format = backend.weight_format(weight, source)
             bytes_by_format[format] += backend.weight_bytes(weight, source)
     parts = (f"{format_bytes(size)} in {name}" for name, size in bytes_by_format.most_common())
     log.info("Weights: %s", ", ".join(parts))
+
+
+def _load_each(
+    backend: Backend, weights: list[Weight], source: TensorSource
+) -> Generator[None, None, None]:
+    """Yield as each weight has loaded, in order. An error, or closing it, cancels those to come."""
+    load = partial(backend.load, source=source)
+    if (num_threads := max_concurrent_loads(backend)) == 1:
+        yield from map(load, weights)  # on this thread, since PyTorch's device is thread-local
+        return
+    with ThreadPoolExecutor(num_threads, "loader") as executor:
+        yield from executor.map(load, weights)
 
 
 def _mtp_layer_fits(
