@@ -64,6 +64,12 @@ def answer(model, **options):
     return LLM(model, **options).generate("Hello", params)[0].outputs
 
 
+def add_token(result, sequence, token):
+    """Do for a fake runner what ModelRunner does with a token that it has sampled."""
+    sequence.sampling_state.accept_token(token)
+    result.add_token(sequence, token)
+
+
 def always_draft(speculator):
     """Make a speculator draft whatever it can, as if drafts took no time, and return it."""
     speculator._cost_model = SimpleNamespace(

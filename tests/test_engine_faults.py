@@ -41,6 +41,7 @@ def run_three(engine):
     ("method", "error"),
     [
         ("accept_token", TreadleError("no token")),
+        ("finish_reason", TreadleError("no token")),
         ("next_metadata", TreadleError("no token")),
         ("next_metadata", MemoryError("no token")),
     ],

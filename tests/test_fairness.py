@@ -6,6 +6,7 @@ import sys
 from collections import Counter, defaultdict
 
 import pytest
+from helpers import add_token
 from test_scheduler import BLOCK_SIZE, drain, make_engine, next_token
 
 from treadle.engine import scheduler as scheduler_module
@@ -30,7 +31,7 @@ class Simulation:
         results = [RunnerOutput() for _ in scheduled]
         for (sequence, _, end, _), result in zip(scheduled, results, strict=True):
             if end == len(sequence.tokens):
-                result.add_token(sequence, 0)
+                add_token(result, sequence, 0)
         return results
 
     def call(self, name, *prompts, n=1, max_tokens=1, priority=0):
@@ -124,7 +125,7 @@ def test_a_call_does_not_wait_for_anothers_choices(options):
     def diverging(sequence, end):
         result = RunnerOutput()
         if end == len(sequence.tokens):
-            result.add_token(sequence, sequence.request.id)
+            add_token(result, sequence, sequence.request.id)
         return result
 
     sim.call("many", 10, n=128, max_tokens=500)

@@ -57,6 +57,12 @@ def accepts(matcher, text):
     return matcher.allowed_tokens()[1]
 
 
+def completes(matcher, byte):
+    """Add a byte to an answer, and return whether the answer is then complete."""
+    matcher.accept_token(byte)
+    return matcher.is_complete()
+
+
 def live_processes():
     """Return the id, parent and group of each process that has not exited."""
     lines = subprocess.check_output(["ps", "-A", "-o", "pid=,ppid=,pgid=,stat="], text=True)
@@ -116,15 +122,17 @@ def test_a_regex_that_explodes_in_mid_answer_fails_only_its_request(compiler, lo
     for choice in choices:
         with pytest.raises(RequestError, match=r"cannot be kept: .*too complex"):
             for byte in b"x" * 199 + b"za":
-                choice.accept_token(byte)
-    assert [other.accept_token(byte) for byte in b"yx"] == [False, True]
+                completes(choice, byte)
+                choice.allowed_tokens()
+    assert [completes(other, byte) for byte in b"yx"] == [False, True]
 
 
 def test_an_answer_that_meets_a_limit_of_llguidance_fails_instead_of_ending(compiler):
     matcher = compile(compiler, regex="[xy]{200}z" + "a?" * 2000 + "b")
     with pytest.raises(RequestError, match="cannot be kept: a regex in it is too complex"):
         for byte in b"x" * 200 + b"z":
-            matcher.accept_token(byte)
+            completes(matcher, byte)
+            matcher.allowed_tokens()
 
 
 def test_a_compile_is_timed_unless_it_is_trusted(compiler, monkeypatch):
@@ -163,13 +171,50 @@ def test_cancelling_kills_a_compile_that_would_never_end(compiler, fork_server, 
     wait_until(lambda: group_members(fork_server) == {fork_server})
 
 
+def test_a_token_is_accepted_without_waiting_for_the_next_mask(compiler, monkeypatch):
+    """A forced text's mask needs the tokenizer, which only a caller that waits for it runs."""
+    tokenize, texts = compiler._tokenize, []
+    monkeypatch.setattr(compiler, "_tokenize", lambda text: texts.append(text) or tokenize(text))
+    matcher = compile(compiler, regex="aforced|bother")
+    first, second = matcher.copy(), matcher.copy()
+    assert not completes(first, ord("a"))
+    assert texts == []
+    second.accept_token(ord("b"))
+    assert [np.flatnonzero(m.allowed_tokens()[0]).tolist() for m in (second, first)] == [
+        [ord("o")],
+        [ord("f")],
+    ]
+    assert len(texts) == 2
+
+
+def test_a_token_is_sent_without_waiting_for_the_worker(compiler, fork_server):
+    matcher = compile(compiler, regex="a|bc")
+    first, second = matcher.copy(), matcher.copy()
+    [worker] = group_members(fork_server) - {fork_server}
+    os.kill(worker, signal.SIGSTOP)
+    first.accept_token(ord("a"))
+    os.kill(worker, signal.SIGCONT)
+    second.accept_token(ord("b"))
+    assert (first.is_complete(), second.is_complete()) == (True, False)
+
+
+def test_a_token_that_the_grammar_refuses_fails_only_its_answer(compiler):
+    matcher = compile(compiler, regex="ab")
+    wrong, right = matcher.copy(), matcher.copy()
+    wrong.accept_token(ord("x"))
+    assert [completes(right, byte) for byte in b"ab"] == [False, True]
+    for ask in (wrong.is_complete, wrong.allowed_tokens):
+        with pytest.raises(RequestError, match="cannot be kept"):
+            ask()
+
+
 def test_a_stopped_worker_fails_its_request(compiler, fork_server, monkeypatch):
     matcher = compile(compiler, regex="a+")
     [worker] = group_members(fork_server) - {fork_server}
     os.kill(worker, signal.SIGSTOP)
     monkeypatch.setattr(grammar_process, "MAX_WAIT_SECONDS", 0)
     with pytest.raises(RequestError, match="has not answered"):
-        matcher.accept_token(ord("a"))
+        completes(matcher, ord("a"))
     wait_until(lambda: group_members(fork_server) == {fork_server})
 
 

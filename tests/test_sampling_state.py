@@ -37,6 +37,9 @@ class FixedGrammar:
         return np.isin(np.arange(VOCAB_SIZE), self._tokens), True
 
     def accept_token(self, token):
+        pass
+
+    def is_complete(self):
         return False
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from types import SimpleNamespace
 
-from helpers import always_draft
+from helpers import add_token, always_draft
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -44,7 +44,7 @@ class CheckingRunner:
                 if p + 1 < len(sequence.request.prompt):
                     result.prompt_logprobs.append(TokenLogprobs(0, p, []))
                 elif tokens[: p + 1] == sequence.tokens + result.tokens:
-                    result.add_token(sequence, next_token(tokens[: p + 1]))
+                    add_token(result, sequence, next_token(tokens[: p + 1]))
             results.append(result)
         self.max_rows = max(self.max_rows, sum(w.end - w.start + len(w.draft) for w in scheduled))
         return results
@@ -159,7 +159,7 @@ def test_chunks_are_sized_by_time_only_while_others_wait_for_tokens(monkeypatch)
             results = [RunnerOutput() for _ in scheduled]
             for (sequence, _, end, _), result in zip(scheduled, results, strict=True):
                 if end == len(sequence.tokens):
-                    result.add_token(sequence, 0)
+                    add_token(result, sequence, 0)
             return results
 
     monkeypatch.setattr("time.perf_counter", lambda: sum(steps))

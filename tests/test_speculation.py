@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import PADDED, PASSAGE, always_draft, edit_json
+from helpers import PADDED, PASSAGE, add_token, always_draft, edit_json
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -264,7 +264,7 @@ class Simulation:
         results = [RunnerOutput() for _ in scheduled]
         for (sequence, _, _, draft), result in zip(scheduled, results, strict=True):
             for guess in [*draft, None]:
-                result.add_token(sequence, self.text[len(sequence.tokens) + len(result.tokens)])
+                add_token(result, sequence, self.text[len(sequence.tokens) + len(result.tokens)])
                 if guess != result.tokens[-1]:
                     break
         return results

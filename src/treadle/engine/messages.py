@@ -17,7 +17,10 @@ FinishReason = Literal["stop", "length"]
 
 
 class GrammarMatcher(Protocol):
-    """Follows an answer through a grammar, and says which tokens may come next."""
+    """Follows an answer through a grammar, and says which tokens may come next.
+
+    Any method but `copy` raises RequestError if the grammar cannot go on.
+    """
 
     grammar: str  # its source, from which another process can compile it again
     is_json: bool
@@ -28,11 +31,11 @@ class GrammarMatcher(Protocol):
     def allowed_tokens(self) -> tuple[NDArray[np.bool_], bool]:
         """Return a mask of the tokens that may come next, and whether the answer may end here."""
 
-    def accept_token(self, token: int) -> bool:
-        """Advance past a token, and return whether the answer is complete.
+    def accept_token(self, token: int) -> None:
+        """Advance past a token. The work may go on in the background, until its result is asked."""
 
-        Raises RequestError if the grammar cannot go on.
-        """
+    def is_complete(self) -> bool:
+        """Return whether the latest token has completed the answer."""
 
 
 class KVExport:

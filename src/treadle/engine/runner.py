@@ -43,9 +43,9 @@ class RunnerOutput:
     error: TreadleError | None = None  # it ends this request, after `tokens`
 
     def add_token(self, sequence: Sequence, token: int) -> None:
-        """Advance the sequence's sampling state past a sampled token, and record it if it may."""
+        """Record a token that the sequence's sampling state has accepted, unless that fails."""
         try:
-            self.finish_reason = sequence.sampling_state.accept_token(token)
+            self.finish_reason = sequence.sampling_state.finish_reason()
         except Exception as error:
             self.fail(error)
         else:
@@ -191,8 +191,7 @@ class ModelRunner(CompiledModel):
         while metadata := _sampling_metadata(rows, ready):
             selected = _select_rows(logits, list(metadata))
             tokens = self.backend.sample(selected, list(metadata.values()), self._vocab_size)
-            for index, token in zip(metadata, tokens, strict=True):
-                rows[index].result.add_token(rows[index].sequence, token)
+            _add_tokens([rows[index] for index in metadata], tokens)
             sampled += (index for index in metadata if not rows[index].result.error)
             ready = [i + 1 for i in ready if i + 1 < len(rows) and rows[i + 1].is_ready_to_sample]
         return sampled
@@ -219,6 +218,21 @@ def _sampling_metadata(rows: list[_LogitsRow], indices: list[int]) -> dict[int, 
         except Exception as error:
             rows[index].result.fail(error)
     return metadata
+
+
+def _add_tokens(rows: list[_LogitsRow], tokens: list[int]) -> None:
+    """Advance each row's sampling state past its token, and add that to its result unless it fails.
+
+    Every grammar gets its token before any is waited for, so they all work at the same time.
+    """
+    for (sequence, _, _, result), token in zip(rows, tokens, strict=True):
+        try:
+            sequence.sampling_state.accept_token(token)
+        except Exception as error:
+            result.fail(error)
+    for (sequence, _, _, result), token in zip(rows, tokens, strict=True):
+        if not result.error:
+            result.add_token(sequence, token)
 
 
 def _logprob_queries(

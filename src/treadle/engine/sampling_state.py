@@ -44,7 +44,7 @@ class SamplingState:
     def next_metadata(self) -> SamplingMetadata:
         """Return the settings for sampling the next token, with the grammar's mask.
 
-        They are valid until `accept_token`.
+        They are valid until `accept_token`. Raises RequestError if the grammar cannot go on.
         """
         if not self._request.grammar_matcher:
             return self.unconstrained_metadata()
@@ -62,8 +62,8 @@ class SamplingState:
         """
         return self._metadata(self._shared.allowed_mask, self._is_too_short, lookahead)
 
-    def accept_token(self, token: int) -> FinishReason | None:
-        """Advance past what the sampler gave, and return why it ends the answer, if it does.
+    def accept_token(self, token: int) -> None:
+        """Advance past what the sampler gave.
 
         Raises RequestError if the request allows no token or its grammar cannot go on, and
         TreadleError if the logits were NaN.
@@ -82,7 +82,16 @@ class SamplingState:
             self._seen[token] = 0
         if params.presence_penalty or params.frequency_penalty:
             self._biases[token] = self._penalised_bias(token)
-        if token in request.stop_ids or (self._matcher and self._matcher.accept_token(token)):
+        if self._matcher and token not in request.stop_ids:
+            self._matcher.accept_token(token)
+
+    def finish_reason(self) -> FinishReason | None:
+        """Return why the latest token ends the answer, if it does.
+
+        It waits for any grammar, and raises RequestError if that cannot go on.
+        """
+        request, matcher = self._request, self._matcher
+        if self._generated[-1] in request.stop_ids or (matcher and matcher.is_complete()):
             return "stop"
         return "length" if len(self._generated) >= request.max_tokens else None
 

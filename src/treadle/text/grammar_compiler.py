@@ -6,7 +6,8 @@ Each compiled grammar lives in a process of its own, so that it can fail only it
 import itertools
 import threading
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 import msgspec
 import numpy as np
@@ -124,7 +125,10 @@ class _CompiledGrammar:
 
 
 class LLGuidanceMatcher:
-    """Implements the engine's GrammarMatcher. Only `accept_token` waits for the worker."""
+    """Implements the engine's GrammarMatcher.
+
+    The worker computes each mask between `accept_token` and `allowed_tokens`, while the model runs.
+    """
 
     def __init__(self, compiled: _CompiledGrammar, is_json: bool) -> None:
         self.grammar = compiled.source
@@ -132,7 +136,6 @@ class LLGuidanceMatcher:
         self._compiled = compiled
         self._answer_id = next(compiled.answer_ids)
         self._process: GrammarProcess | None = None  # from the first token on
-        self._mask = compiled.first_mask
         self._num_trailing_digits = 0
 
     def copy(self) -> "LLGuidanceMatcher":
@@ -141,7 +144,11 @@ class LLGuidanceMatcher:
 
     def allowed_tokens(self) -> tuple[NDArray[np.bool_], bool]:
         compiler = self._compiled.compiler
-        bits = np.frombuffer(self._mask.bits, np.uint8)
+        mask = self._compiled.first_mask
+        if self._process:
+            with _in_mid_answer():
+                mask = self._process.next_mask(self._answer_id)
+        bits = np.frombuffer(mask.bits, np.uint8)
         allowed = np.unpackbits(bits, count=len(compiler.tokens), bitorder="little").view(np.bool_)
         if self.is_json and self._num_trailing_digits >= MAX_DIGITS:
             # If a quote may come next, the digits are inside a string.
@@ -150,14 +157,25 @@ class LLGuidanceMatcher:
                 allowed = non_digits
         return allowed[:-1], bool(allowed[-1])
 
-    def accept_token(self, token: int) -> bool:
-        try:
+    def accept_token(self, token: int) -> None:
+        with _in_mid_answer():
             if not self._process:
                 self._process = self._compiled.take_process()
                 self._process.add_answer(self, self._answer_id)
-            self._mask = self._process.advance(self._answer_id, token)
-        except TreadleError as error:
-            raise RequestError(f"The answer's structure cannot be kept: {error}") from None
+            self._process.advance(self._answer_id, token)
         raw = self._compiled.compiler.tokens[token]
         self._num_trailing_digits = self._num_trailing_digits + len(raw) if raw.isdigit() else 0
-        return self._mask.is_stopped
+
+    def is_complete(self) -> bool:
+        assert self._process, "an answer has at least one token"
+        with _in_mid_answer():
+            return self._process.is_complete(self._answer_id)
+
+
+@contextmanager
+def _in_mid_answer() -> Iterator[None]:
+    """Turn a worker's error into the RequestError that ends an answer."""
+    try:
+        yield
+    except TreadleError as error:
+        raise RequestError(f"The answer's structure cannot be kept: {error}") from None

@@ -1,7 +1,7 @@
 """Starts the processes of grammar_worker.py, and talks to them."""
 
-import itertools
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -9,14 +9,16 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
+from typing import TypeVar
 
 from treadle.errors import RequestError, TreadleError
 from treadle.text.grammar_worker import (
+    Accepted,
     Advance,
     Compile,
     Limits,
@@ -37,6 +39,8 @@ import importlib.util, sys
 sys.modules["treadle"] = importlib.util.module_from_spec(importlib.util.find_spec("treadle"))
 from treadle.text.grammar_worker import run_fork_server
 run_fork_server()"""
+
+Reply = TypeVar("Reply", Accepted, Mask)
 
 
 class ForkServer:
@@ -102,58 +106,112 @@ class GrammarProcess:
         self._connection, self._pid = server.fork()
         self._tokenize = tokenize
         self._limits = Limits()
+        self._time_limit = ""  # on what the worker is doing, in words
+        # The two replies to each answer's latest token, by the answer's id.
+        self._verdicts: dict[int, Accepted | Refusal] = {}
+        self._masks: dict[int, Mask | Refusal] = {}
+        self._pending_id: int | None = None  # of the answer whose mask has yet to be read
         self._finished_ids: deque[int] = deque()
         self._failure = ""  # why the worker is gone
 
     def compile(self, grammar: str, limits: Limits, cancelled: threading.Event | None) -> Mask:
         """Compile a grammar, and return its first mask. Setting `cancelled` kills the worker."""
         self._limits = limits
-        return self._call(Compile(grammar, limits), f"{limits.compile_seconds:g} s", cancelled)
+        self._time_limit = f"{limits.compile_seconds:g} s"
+        self._send(Compile(grammar, limits))
+        mask = _unless_refused(self._receive(Mask, cancelled))
+        self._time_limit = f"{limits.token_seconds * 1000:g} ms a token"
+        return mask
 
     def add_answer(self, owner: object, answer_id: int) -> None:
         """Have the worker forget an answer once `owner` is dropped."""
         weakref.finalize(owner, self._finished_ids.append, answer_id)
 
-    def advance(self, answer_id: int, token: int) -> Mask:
-        """Add a token to an answer, and return the mask for the next one."""
-        finished_ids = [self._finished_ids.popleft() for _ in range(len(self._finished_ids))]
-        time_limit = f"{self._limits.token_seconds * 1000:g} ms a token"
-        return self._call(Advance(answer_id, token, finished_ids), time_limit)
+    def advance(self, answer_id: int, token: int) -> None:
+        """Send the worker an answer's next token, and leave it to work while the caller goes on.
 
-    def _call(
-        self, message: object, time_limit: str, cancelled: threading.Event | None = None
-    ) -> Mask:
-        """Send a message, tokenize whatever the worker asks for, and return its reply."""
+        The worker takes one token at a time, so this waits for what it owes for the one before.
+        """
+        self._read_mask()
+        finished_ids = [self._finished_ids.popleft() for _ in range(len(self._finished_ids))]
+        for id in (answer_id, *finished_ids):
+            self._verdicts.pop(id, None)
+            self._masks.pop(id, None)
+        self._send(Advance(answer_id, token, finished_ids))
+        self._pending_id = answer_id
+
+    def is_complete(self, answer_id: int) -> bool:
+        """Return whether an answer's latest token has completed it. That needs no mask."""
+        if answer_id not in self._verdicts:
+            self._verdicts[answer_id] = self._receive(Accepted)
+        return _unless_refused(self._verdicts[answer_id]).is_stopped
+
+    def next_mask(self, answer_id: int) -> Mask:
+        """Return the mask that follows an answer's latest token, waiting for it if need be."""
+        if answer_id not in self._masks:
+            self._read_mask()
+        return _unless_refused(self._masks.get(answer_id) or Refusal(self._failure))
+
+    def _read_mask(self) -> None:
+        """Wait for whatever the worker still owes for the latest token, and keep it."""
+        if (id := self._pending_id) is not None:
+            verdict = self._verdicts[id] = self._verdicts.get(id) or self._receive(Accepted)
+            self._masks[id] = verdict if isinstance(verdict, Refusal) else self._receive(Mask)
+            self._pending_id = None
+
+    def _send(self, message: object) -> None:
+        with self._explaining_failure():
+            send(self._connection, message)
+
+    def _receive(
+        self, reply_type: type[Reply], cancelled: threading.Event | None = None
+    ) -> Reply | Refusal:
+        """Tokenize whatever the worker asks for, and return its next reply."""
+        num_texts = 0
+        with self._explaining_failure():
+            while True:
+                _wait_for_message(self._connection, cancelled)
+                reply: Reply | Refusal | Tokenize = receive(
+                    self._connection, reply_type | Refusal | Tokenize
+                )
+                if not isinstance(reply, Tokenize):
+                    return reply
+                text = reply.text if num_texts < 2 else reply.text[:LATER_TEXT_LENGTH]
+                send(self._connection, self._tokenize(text))
+                num_texts += 1
+
+    @contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        """Turn the loss of the worker, in this block or before it, into a RequestError."""
         if self._failure:
             raise RequestError(self._failure)
         try:
-            for num_texts in itertools.count():
-                send(self._connection, message)
-                _wait_for_message(self._connection, cancelled)
-                match receive(self._connection, Mask | Refusal | Tokenize):
-                    case Tokenize(text):
-                        message = self._tokenize(
-                            text if num_texts < 2 else text[:LATER_TEXT_LENGTH]
-                        )
-                    case Refusal(reason):
-                        raise RequestError(reason)
-                    case Mask() as mask:
-                        return mask
+            yield
+            return
         except (InterruptedError, TimeoutError) as error:
             with suppress(ProcessLookupError):  # its end is still open, so the id is still its own
                 os.kill(self._pid, signal.SIGKILL)
             self._failure = str(error)
         except (EOFError, OSError):
-            memory_limit = f"{self._limits.memory_bytes >> 20} MiB"
-            self._failure = f"it is too complex: it needs more than {time_limit} or {memory_limit}"
+            limits = f"{self._time_limit} or {self._limits.memory_bytes >> 20} MiB"
+            self._failure = f"it is too complex: it needs more than {limits}"
         self._connection.close()
         raise RequestError(self._failure)
+
+
+def _unless_refused(reply: Reply | Refusal) -> Reply:
+    """Return a worker's reply, or raise RequestError if it is a Refusal."""
+    if isinstance(reply, Refusal):
+        raise RequestError(reply.reason)
+    return reply
 
 
 def _wait_for_message(connection: Connection, cancelled: threading.Event | None = None) -> None:
     """Wait until there is something to read, or raise InterruptedError or TimeoutError."""
     deadline = time.monotonic() + MAX_WAIT_SECONDS
-    while not connection.poll(POLL_SECONDS):
+    poller = select.poll()  # `Connection.poll` builds a selector, which takes several times as long
+    poller.register(connection, select.POLLIN)
+    while not poller.poll(POLL_SECONDS * 1000):
         if cancelled and cancelled.is_set():
             raise InterruptedError("the request was cancelled")
         if time.monotonic() > deadline:

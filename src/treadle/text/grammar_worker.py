@@ -13,6 +13,7 @@ import signal
 import threading
 import time
 from contextlib import suppress
+from functools import cache
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
@@ -38,6 +39,8 @@ PLAIN_CAUSES = {
     "recursion limit exceeded": "it is nested too deeply",
 }
 
+_decoder_for = cache(msgspec.msgpack.Decoder)
+
 
 class Limits(msgspec.Struct, frozen=True):
     """Says what one grammar may cost. Times are processor time, which does not grow with load."""
@@ -57,18 +60,27 @@ class Compile(msgspec.Struct, tag=True):
 
 
 class Advance(msgspec.Struct, tag=True):
-    """Asks for the Mask that follows a token. An unknown `answer_id` starts a new answer."""
+    """Adds a token to an answer. An unknown `answer_id` starts a new answer.
+
+    The worker replies with Accepted at once, and then with the Mask for the next token. A Refusal
+    in place of either is the last reply.
+    """
 
     answer_id: int
     token: int
     finished_ids: list[int]  # of answers to forget
 
 
+class Accepted(msgspec.Struct, tag=True):
+    """Says that a token fits the grammar, and whether it completes the answer."""
+
+    is_stopped: bool
+
+
 class Mask(msgspec.Struct, tag=True):
     """Says which tokens may come next."""
 
     bits: bytes
-    is_stopped: bool
     seconds: float  # that it took
 
 
@@ -91,7 +103,7 @@ def send(connection: Connection, message: object) -> None:
 
 def receive(connection: Connection, message_type: Any) -> Any:
     """Wait for a message of this type. Raises EOFError or OSError if the other end is gone."""
-    return msgspec.msgpack.decode(connection.recv_bytes(), type=message_type)
+    return _decoder_for(message_type).decode(connection.recv_bytes())
 
 
 class _RemoteTokenizer:
@@ -177,8 +189,11 @@ def _serve_grammar(connection: Connection, ll_tokenizer: llguidance.LLTokenizer)
         start = _limit_work(seconds_left, limits.memory_bytes + len(matchers) * limits.answer_bytes)
         if step.answer_id not in matchers:
             matchers[step.answer_id] = initial.deep_copy()
-        matchers[step.answer_id].consume_token(step.token)
-        send(connection, _next_mask(matchers[step.answer_id], start))
+        matcher = matchers[step.answer_id]
+        matcher.consume_token(step.token)
+        if not matcher.is_error():
+            send(connection, Accepted(matcher.is_stopped()))
+        send(connection, _next_mask(matcher, start))
         seconds_left -= time.thread_time() - start
         if seconds_left < 0:  # the timer is too coarse to catch many small overruns
             return
@@ -202,11 +217,10 @@ def _compile(grammar: str, ll_tokenizer: llguidance.LLTokenizer) -> llguidance.L
 
 def _next_mask(matcher: llguidance.LLMatcher, start: float) -> Mask | Refusal:
     """Return a matcher's mask, or its error. A failed matcher would just allow the end of text."""
-    is_stopped = matcher.is_stopped()
     bits = matcher.compute_bitmask()
     if matcher.is_error():
         return Refusal(_cause(matcher.get_error()))
-    return Mask(bits, is_stopped, time.thread_time() - start)
+    return Mask(bits, time.thread_time() - start)
 
 
 def _cause(error: str) -> str:
