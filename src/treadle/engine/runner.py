@@ -193,6 +193,8 @@ class ModelRunner(CompiledModel):
             tokens = self.backend.sample(selected, list(metadata.values()), self._vocab_size)
             _add_tokens([rows[index] for index in metadata], tokens)
             sampled += (index for index in metadata if not rows[index].result.error)
+            if len(ready) == len(rows):
+                break  # there are no drafts
             ready = [i + 1 for i in ready if i + 1 < len(rows) and rows[i + 1].is_ready_to_sample]
         return sampled
 

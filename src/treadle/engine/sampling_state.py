@@ -24,6 +24,7 @@ from treadle.errors import RequestError, TreadleError
 
 MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
 MAX_REPETITION_PENALTY = 1e30  # so that it cannot take a logit to minus infinity
+NO_ADJUSTMENTS = LogitAdjustments()
 
 
 class SamplingState:
@@ -37,9 +38,17 @@ class SamplingState:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._generated = list(request.resumed_tokens)
-        self._generated_counts = Counter(request.resumed_tokens)
+        self._generated_counts = Counter(request.resumed_tokens)  # kept up only for penalties
         self._shared = SharedTables.of(request.params)
         self._matcher: GrammarMatcher | None = None  # copied from the request at its first use
+        params = request.params
+        self._adjusts_tokens = bool(
+            params.repetition_penalty != 1
+            or params.presence_penalty
+            or params.frequency_penalty
+            or params.logit_bias
+            or params.bad_words_token_ids
+        )
 
     def next_metadata(self) -> SamplingMetadata:
         """Return the settings for sampling the next token, with the grammar's mask.
@@ -77,10 +86,10 @@ class SamplingState:
             )
         request, params = self._request, self._request.params
         self._generated.append(token)
-        self._generated_counts[token] += 1
         if params.repetition_penalty != 1:
             self._seen[token] = 0
         if params.presence_penalty or params.frequency_penalty:
+            self._generated_counts[token] += 1
             self._biases[token] = self._penalised_bias(token)
         if self._matcher and token not in request.stop_ids:
             self._matcher.accept_token(token)
@@ -100,17 +109,7 @@ class SamplingState:
     ) -> SamplingMetadata:
         """Return the settings for the token `lookahead` positions after the next, with a mask."""
         request, params = self._request, self._request.params
-        banned = self._shared.bad_word_endings(self._generated)
-        if bans_stop_ids:
-            banned.append(self._stop_ids)
-        adjustments = LogitAdjustments(
-            min(params.repetition_penalty, MAX_REPETITION_PENALTY),
-            self._seen.tokens,
-            self._biases.tokens,
-            self._biases.values,
-            np.concatenate(banned) if banned else NO_TOKENS,
-            allowed_mask,
-        )
+        adjustments = self._adjustments(allowed_mask, bans_stop_ids)
         if params.temperature < MIN_TEMPERATURE:
             return SamplingMetadata(adjustments, temperature=0)
         position = len(request.prompt) + len(self._generated) + lookahead
@@ -121,6 +120,24 @@ class SamplingState:
             top_p=params.top_p,
             min_p=params.min_p,
             uniform=_seeded_uniform(request.seed, request.choice_index, position),
+        )
+
+    def _adjustments(
+        self, allowed_mask: NDArray[np.bool_], bans_stop_ids: bool
+    ) -> LogitAdjustments:
+        """Return how to change the next token's logits. Most requests leave them as they are."""
+        if not (self._adjusts_tokens or bans_stop_ids or len(allowed_mask)):
+            return NO_ADJUSTMENTS
+        banned = self._shared.bad_word_endings(self._generated)
+        if bans_stop_ids:
+            banned.append(self._stop_ids)
+        return LogitAdjustments(
+            min(self._request.params.repetition_penalty, MAX_REPETITION_PENALTY),
+            self._seen.tokens,
+            self._biases.tokens,
+            self._biases.values,
+            np.concatenate(banned) if banned else NO_TOKENS,
+            allowed_mask,
         )
 
     @property

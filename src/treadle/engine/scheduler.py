@@ -106,6 +106,8 @@ class Scheduler:
         sequence.num_computed, size = end, self.block_size
         while self._num_missing_blocks(sequence) < 0:
             self.pool.release([sequence.blocks.pop()])
+        if start // size == end // size:
+            return  # as after most decoded tokens, no block has filled
         for index, block_hash in enumerate(self._block_hashes(sequence, start, end), start // size):
             sequence.blocks[index] = self.pool.cache_block(sequence.blocks[index], block_hash)
             # The prompt's first token has no logprob, so entry i is that of token i + 1.
@@ -131,7 +133,7 @@ class Scheduler:
     def _allocate_for_running(self) -> None:
         """Give running sequences the blocks for their new tokens, preempting some if need be."""
         for sequence in list(self.running.values()):
-            while sequence.is_running and self._num_missing_blocks(sequence):
+            while self._num_missing_blocks(sequence) and sequence.is_running:
                 if self.pool.num_free:
                     sequence.blocks.append(self.pool.allocate())
                 else:

@@ -37,7 +37,8 @@ class NgramProposer:
 
         That needs all those before it to be right too. The list stops short of `min_prob`.
         """
-        probs, prob, first = list[float](), 1.0, self._match_length
+        probs: list[float] = []
+        prob, first = 1.0, self._match_length
         for length in range(first, first + max_tokens if first else 0):
             prob *= self._rates[min(length, MAX_MATCH_LENGTH).bit_length()].value
             if prob < min_prob:

@@ -80,7 +80,7 @@ class Speculator:
         ]
         plan = self._plan_ngram_drafts(candidates, token_budget)
         drafts = [
-            state.ngram.propose(len(probs))
+            state.ngram.propose(len(probs)) if probs else []
             for state, probs in zip(states, plan.acceptance_probs, strict=True)
         ]
         if (proposer := self.draft_proposer) and (
