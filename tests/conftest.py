@@ -1,6 +1,7 @@
 """Defines the fixtures that many tests share. Those that need PyTorch import it when they run."""
 
 import math
+import os
 import shutil
 
 import hypothesis
@@ -19,6 +20,8 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+# Otherwise a launched server's processes would depend on the machine's number of cores.
+os.environ.setdefault("TREADLE_ENGINE_PROCESS", "0")
 
 
 @pytest.fixture(params=_kernels.instruction_sets())

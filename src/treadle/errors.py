@@ -1,5 +1,7 @@
 """Defines the errors whose message is all that a user needs to see."""
 
+OUT_OF_MEMORY_MESSAGE = "The system refused to provide more memory."
+
 
 class TreadleError(Exception):
     """The base class of the errors that Treadle raises on purpose."""

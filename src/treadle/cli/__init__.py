@@ -19,7 +19,7 @@ from treadle.cli.launch_line import LaunchCommand
 from treadle.cli.ranktable import ranktable
 from treadle.cli.selftest import selftest
 from treadle.cli.serve import serve
-from treadle.errors import TreadleError
+from treadle.errors import OUT_OF_MEMORY_MESSAGE, TreadleError
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def main() -> None:
     except TreadleError as error:
         _exit_with_error(str(error))
     except MemoryError:
-        _exit_with_error("The system refused to provide more memory.")
+        _exit_with_error(OUT_OF_MEMORY_MESSAGE)
 
 
 def _exit_with_error(message: str) -> NoReturn:

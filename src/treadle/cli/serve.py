@@ -10,6 +10,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from enum import StrEnum
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,16 +19,21 @@ from typer import Option
 
 from treadle.cli.flags import ModelFlags, with_model_flags
 from treadle.engine.core import EngineCore
+from treadle.engine.options import EngineOptions
+from treadle.engine.resources import WorkerResources
 from treadle.errors import TreadleError
 from treadle.frontend import Frontend
 from treadle.kv_transfer.options import KVTransferOptions
 from treadle.launch import load_engine_core
 from treadle.logs import LogFormat
 from treadle.server.options import ServerOptions
+from treadle.server.sockets import listen, raise_open_file_limit
 
 log = logging.getLogger(__name__)
 
 DEFAULTS = ServerOptions()
+# With fewer, HTTP takes its time from the kernels' cores anyway, and a process only adds messages.
+MIN_THREADS_FOR_ENGINE_PROCESS = 8
 StringList = list[str] | None
 
 
@@ -108,6 +115,14 @@ def serve(
     step_timeout: Annotated[
         float, Option(min=1, help="Count the engine as stuck after this many seconds in one step.")
     ] = DEFAULTS.step_timeout,
+    engine_process: Annotated[
+        bool | None,
+        Option(
+            envvar="TREADLE_ENGINE_PROCESS",
+            help="Run a single engine in a process of its own, as replicas always do. "
+            f"Default: from {MIN_THREADS_FOR_ENGINE_PROCESS} threads of the CPU kernels up.",
+        ),
+    ] = None,
     shutdown_timeout: Annotated[
         int, Option(min=0, help="Give requests this many seconds to finish after SIGTERM.")
     ] = 25,
@@ -171,9 +186,6 @@ def serve(
 
     Launch lines for vLLM and FastDeploy work too, as does --config FILE.yaml.
     """
-    from treadle.server.app import create_app
-    from treadle.server.listener import Server, listen, raise_open_file_limit
-
     if log_request_text and not log_requests:
         raise TreadleError("Give --log-request-text or --no-log-requests, not both.")
     _check_certificate(ssl_certfile, ssl_keyfile)
@@ -211,7 +223,12 @@ def serve(
         sockets = [stack.enter_context(listen(host, number)) for number in ports]
         bound_port = sockets[0].getsockname()[1]
         bound_metrics_port = sockets[1].getsockname()[1] if len(sockets) > 1 else None
-        frontend, core = _load_core(model, kv_options, data_parallel_size, step_timeout)
+        frontend, core = _load_core(
+            model, kv_options, data_parallel_size, engine_process, step_timeout
+        )
+        from treadle.server.app import create_app
+        from treadle.server.listener import Server
+
         names = served_model_name or [model.name]
         server = Server(
             create_app(frontend, core, names, options),
@@ -231,16 +248,37 @@ def serve(
 
 
 def _load_core(
-    model: ModelFlags, kv_options: KVTransferOptions, num_replicas: int, step_timeout: float
+    model: ModelFlags,
+    kv_options: KVTransferOptions,
+    num_replicas: int,
+    engine_process: bool | None,
+    step_timeout: float,
 ) -> tuple[Frontend, EngineCore]:
-    """Load the model as one engine or as a pool of replicas, and return it with its frontend."""
-    if num_replicas == 1:
-        return load_engine_core(model.name, model.options, model.chat_template, kv_options)
+    """Load the model in this process or as a pool of replicas, and return it with its frontend.
+
+    An engine in a process of its own is a pool of one.
+    """
+    settings = model.name, model.options, model.chat_template, kv_options
+    if engine_process is None:
+        engine_process = _gains_from_engine_process(model.options)
+    if num_replicas == 1 and not engine_process:
+        return load_engine_core(*settings)
     from treadle.replicas.pool import load_replicas
 
-    return load_replicas(
-        model.name, model.options, model.chat_template, kv_options, num_replicas, step_timeout
+    slow_imports = [
+        partial(import_module, f"treadle.server.{name}") for name in ("app", "listener")
+    ]
+    return load_replicas(*settings, num_replicas, step_timeout, *slow_imports)
+
+
+def _gains_from_engine_process(options: EngineOptions) -> bool:
+    """Return whether many of this machine's cores would wait whenever HTTP holds the GIL."""
+    uses_kernels = options.backend == "cpu" or (
+        options.backend == "auto" and options.device in (None, "cpu")
     )
+    is_local = options.distributed_executor_backend != "ray"
+    num_threads = options.threads or WorkerResources.of_machine().num_threads
+    return uses_kernels and is_local and num_threads >= MIN_THREADS_FOR_ENGINE_PROCESS
 
 
 def _check_certificate(certfile: Path | None, keyfile: Path | None) -> None:

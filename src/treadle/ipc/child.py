@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from treadle import logs, progress
-from treadle.errors import TreadleError
+from treadle.errors import OUT_OF_MEMORY_MESSAGE, TreadleError
 from treadle.ipc.channel import Channel
 from treadle.ipc.messages import Failure
 
@@ -104,8 +104,12 @@ def run_and_report_failure(main: Callable[[Channel], None], channel: Channel) ->
     try:
         main(channel)
     except Exception as error:
-        is_expected = isinstance(error, TreadleError | ConnectionError)
-        if not is_expected:  # first, since the parent may kill this process once it hears
+        if isinstance(error, TreadleError | ConnectionError):
+            reason = str(error)
+        elif isinstance(error, MemoryError):
+            reason = OUT_OF_MEMORY_MESSAGE
+        else:  # logged first, since the parent may kill this process once it hears
             log.exception("It failed unexpectedly")
+            reason = repr(error)
         with suppress(OSError):
-            channel.send(Failure(str(error) if is_expected else repr(error)))
+            channel.send(Failure(reason))

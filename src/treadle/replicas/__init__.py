@@ -1,1 +1,1 @@
-"""Runs several engines behind one port (data parallelism)."""
+"""Runs one or more engines behind one port, each in a process of its own."""

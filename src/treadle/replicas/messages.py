@@ -29,6 +29,7 @@ class InitReplica(Message):
     kv_options: KVTransferOptions
     index: int
     resources: WorkerResources
+    is_alone: bool = False  # there is no other replica, so this one shows its progress
 
 
 class ReplicaReady(Message):

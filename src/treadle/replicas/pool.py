@@ -1,12 +1,14 @@
-"""Routes a server's requests to several engines, each in a process of its own."""
+"""Routes a server's requests to one or more engines, each in a process of its own."""
 
 import logging
 import select
 import threading
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from itertools import groupby
 from operator import methodcaller
 
@@ -40,19 +42,24 @@ ZERO_STATS = EngineStats(0, 0, 0, 0, 0, 0, {})
 
 
 class ReplicaPool:
-    """Implements EngineCore with several replica processes. Creating it waits for all to load.
+    """Implements EngineCore with replica processes.
 
-    A replica that dies, or is silent for `step_timeout` seconds, is restarted, and its requests go
-    on in the others.
+    Creating it starts them, calls each of `while_loading`, and waits for all to load. A replica
+    that dies, or is silent for `step_timeout` seconds, is restarted, and its requests go on in any
+    others.
     """
 
-    def __init__(self, inits: list[InitReplica], step_timeout: float) -> None:
+    def __init__(
+        self, inits: list[InitReplica], step_timeout: float, *while_loading: Callable[[], object]
+    ) -> None:
         self._step_timeout = step_timeout
         self._lock = threading.RLock()
         self._stopping = threading.Event()
         self._replicas = [ReplicaHandle(init) for init in inits]  # by index, also while they load
         self._running: list[ReplicaHandle] = []
         try:
+            for task in while_loading:
+                task()
             for replica in self._replicas:
                 replica.wait_until_ready()
         except BaseException:
@@ -231,18 +238,25 @@ def load_replicas(
     kv_options: KVTransferOptions,
     num_replicas: int,
     step_timeout: float,
+    *while_loading: Callable[[], object],
 ) -> tuple[Frontend, ReplicaPool]:
     """Load a model's frontend in this process, and an engine in each of `num_replicas` new ones.
 
-    The replicas divide the machine evenly. It returns once all of them are ready.
+    The replicas divide the machine evenly. Once they have started, it calls each of
+    `while_loading`, and it returns when all of them are ready.
     """
     checkpoint = Checkpoint.read(model, options)
-    frontend = load_frontend(checkpoint, options, chat_template)
-    checkpoint.model_shard(0, options)  # a split that cannot work is refused before the download
-    checkpoint.tensor_source(options)  # downloads the weights once, for all the replicas
+    get_frontend = cache(partial(load_frontend, checkpoint, options, chat_template))
+    is_alone = num_replicas == 1
+    if not is_alone:  # the weights are downloaded once for all, after the checks that need none
+        get_frontend()
+        checkpoint.model_shard(0, options)
+        checkpoint.tensor_source(options)
     machine, inits = WorkerResources.of_machine(), []
     for index in range(num_replicas):
         resources = machine.partition(index, num_replicas, options.tensor_parallel_size)
-        inits.append(InitReplica(model, options, chat_template, kv_options, index, resources))
-    pool = ReplicaPool(inits, step_timeout)
-    return replace(frontend, max_model_len=pool.max_model_len), pool
+        inits.append(
+            InitReplica(model, options, chat_template, kv_options, index, resources, is_alone)
+        )
+    pool = ReplicaPool(inits, step_timeout, get_frontend, *while_loading)
+    return replace(get_frontend(), max_model_len=pool.max_model_len), pool

@@ -1,8 +1,10 @@
 """Runs inside a replica's process: loads one engine, and serves the pool's requests with it."""
 
+import gc
 import threading
 import time
 
+from treadle import progress
 from treadle.engine.messages import AddRequests, EngineOutput
 from treadle.ipc.channel import Channel
 from treadle.ipc.messages import Failure
@@ -25,6 +27,7 @@ def run_replica(channel: Channel) -> None:
     """
     init: InitReplica = channel.receive(InitReplica)
     init.resources.pin_thread()
+    progress.quiet = not init.is_alone
     frontend, core = load_engine_core(
         init.model, init.options, init.chat_template, init.kv_options, init.index, init.resources
     )
@@ -54,6 +57,7 @@ def run_replica(channel: Channel) -> None:
 
     # The compiler is built now, before there are streams for that to hold up.
     grammar_queue = GrammarQueue(frontend.grammar_compiler(), core.send, send_outputs)
+    gc.freeze()  # or a full collection would walk everything loaded so far, in mid-step
     channel.send(ReplicaReady(frontend.max_model_len, core.stats()))
     core.start(send_outputs)
     threading.Thread(target=monitor_engine, daemon=True).start()

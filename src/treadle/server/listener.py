@@ -1,19 +1,14 @@
-"""Opens the listening sockets, and runs the HTTP server until it has drained."""
+"""Runs the HTTP server on its listening sockets, until it has drained."""
 
 import asyncio
 import logging
-import os
-import resource
 import socket
-from contextlib import suppress
 from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from treadle.errors import TreadleError
-from treadle.network import address_family
 from treadle.server.background_log import write_log_in_background
 from treadle.server.connection import Connection
 from treadle.server.errors import HTTPStatusError, error_response
@@ -22,31 +17,6 @@ log = logging.getLogger(__name__)
 
 SHUTDOWN_GRACE_SECONDS = 2  # for requests that were cut short to send their error
 KEEP_ALIVE_SECONDS = 75  # above the 60 s for which proxies and clients keep an idle connection
-
-
-def listen(host: str, port: int) -> socket.socket:
-    """Return a socket that listens on this address, or raise TreadleError with the reason."""
-    try:
-        return socket.create_server((host, port), family=address_family(host), backlog=2048)
-    except (OSError, TypeError) as error:
-        # A failed look-up is raised again with its own kind of number, which on macOS is positive.
-        lookup_failed = isinstance(error.__context__, socket.gaierror)
-        errno = 0 if lookup_failed else getattr(error, "errno", None) or 0
-        reason = os.strerror(errno) if errno > 0 else "there is no such host"
-        raise TreadleError(f"Cannot listen on {host}, port {port}: {reason}.") from None
-
-
-def raise_open_file_limit() -> None:
-    """Raise this process's limit on open files, as far as the system allows, up to 65,536.
-
-    Each connection is an open file, and the usual limit is far below the request queue's.
-    """
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for target in (1 << 16, 10_240):  # macOS refuses more than the second
-        max_files = target if hard == resource.RLIM_INFINITY else min(target, hard)
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, max_files), hard))
-            return
 
 
 class Server(uvicorn.Server):
