@@ -14,7 +14,7 @@ import torch
 import transformers
 from helpers import PADDED, held_calls, wait_until
 from PIL import Image, ImageOps
-from serving import serve
+from serving import launch, serve
 from test_scheduler import drain
 from tiny_models import TINY, randomise_weights, save_tokenizer
 
@@ -162,6 +162,13 @@ def test_every_exif_orientation_is_applied(server, orientation):
     upright = saved(ImageOps.exif_transpose(Image.open(BytesIO(file))))
     first, second = (server.chat(ask(data_url(data)), logprobs=True) for data in (file, upright))
     assert first.choices == second.choices
+
+
+def test_an_image_reaches_an_engine_in_another_process(folder, server):
+    chat = ask(data_url(saved(picture(84, 56))))
+    line = ["serve", folder, "--port", 0, "--served-model-name", "test", "--engine-process"]
+    with launch(*line) as (_, other, _):
+        assert other.chat(chat, logprobs=True).choices == server.chat(chat, logprobs=True).choices
 
 
 def test_16_bit_grey_is_not_clipped(server):
