@@ -52,16 +52,16 @@ LogitAdjustments as_adjustments(const AdjustmentFields& fields) {
 }
 
 auto as_tuple(const WorkCounters& counters) {
-  return std::tuple(counters.bytes, counters.float_ops, counters.integer_ops);
+  return std::tuple_cat(std::tuple(counters.bytes), counters.ops);
 }
 
 // Checks a matrix's dimensions, and returns a PackedMatrix that has no memory yet.
 PackedMatrix make_matrix(Format format, int num_experts, int out_features, int in_features,
-                         bool gated) {
+                         bool gated, Arithmetic arithmetic) {
   require(num_experts > 0 && out_features > 0 && in_features > 0, "an empty matrix");
   require(std::max(out_features, in_features) < 1 << 24 && num_experts < 1 << 12,
           "too large a matrix");
-  return {format, num_experts, out_features, in_features, gated, nullptr};
+  return {format, num_experts, out_features, in_features, gated, nullptr, arithmetic};
 }
 
 void start_trace(Device& device, int num_threads) {
@@ -94,7 +94,12 @@ void bind_storage(nb::module_& module) {
       .value("int16", Format::kInt16)
       .value("int8", Format::kInt8)
       .value("int6", Format::kInt6)
-      .value("int4", Format::kInt4);
+      .value("int4", Format::kInt4)
+      .value("precise_int8", Format::kPreciseInt8);
+  nb::enum_<Arithmetic>(module, "Arithmetic")
+      .value("float32", Arithmetic::kFloat32)
+      .value("bfloat16", Arithmetic::kBfloat16)
+      .value("int16", Arithmetic::kInt16);
   nb::class_<PackedMatrix>(module, "PackedMatrix")
       .def("set_shard_offset",
            [](PackedMatrix& matrix, int offset) { matrix.shard_offset = offset; })
@@ -132,7 +137,8 @@ void bind_storage(nb::module_& module) {
       .value("int16", KvDtype::kInt16)
       .value("int8", KvDtype::kInt8);
   nb::class_<KvCache>(module, "KvCache")
-      .def(nb::init<int, int, int, int, KvDtype, int, int>())
+      .def(nb::init<int, int, int, int, KvDtype, int, int, Arithmetic>())
+      .def_ro("arithmetic", &KvCache::arithmetic)
       .def(
           "view",
           [](const KvCache& cache) {
@@ -163,15 +169,15 @@ void bind_device(nb::module_& module) {
       .def("take_trace", take_trace, WithoutGil())
       .def("matrix_bytes",
            [](Device& device, Format format, int num_experts, int out_features, int in_features,
-              bool gated) {
+              bool gated, Arithmetic arithmetic) {
              return device.kernels.matrix_bytes(
-                 make_matrix(format, num_experts, out_features, in_features, gated));
+                 make_matrix(format, num_experts, out_features, in_features, gated, arithmetic));
            })
       .def("allocate_matrix",
            [](Device& device, Format format, int num_experts, int out_features, int in_features,
-              bool gated) {
+              bool gated, Arithmetic arithmetic) {
              return device.allocate_matrix(
-                 make_matrix(format, num_experts, out_features, in_features, gated));
+                 make_matrix(format, num_experts, out_features, in_features, gated, arithmetic));
            })
       .def(
           "measure_roofline",
@@ -249,7 +255,8 @@ void bind_program(nb::module_& module) {
       .def("set_label", &Program::set_label)
       .def("take_costs",
            [](Program& program) {
-             std::vector<std::tuple<std::string, double, double, double, double>> costs;
+             std::vector<std::tuple<std::string, double, double, double, double, double, double>>
+                 costs;
              for (auto [label, seconds, counters] : program.take_costs())
                costs.push_back(std::tuple_cat(std::tuple(label, seconds), as_tuple(counters)));
              return costs;

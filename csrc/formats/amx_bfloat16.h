@@ -9,6 +9,7 @@
 namespace treadle::TREADLE_ISA {
 
 struct AmxBfloat16Format : FloatFormat<Bfloat16Pair, 32> {
+  static constexpr Arithmetic kArithmetic = Arithmetic::kBfloat16;
   static constexpr int kMaxRows = 2 * kAmxRows;
 
   struct ActivationBlock {
@@ -17,13 +18,12 @@ struct AmxBfloat16Format : FloatFormat<Bfloat16Pair, 32> {
 
   static TREADLE_INLINE void pack_activations(ActivationBlock& activations, const float* values,
                                               int count) {
-    using HalfWidthU16 = uint16_t __attribute__((vector_size(2 * kLanes)));
     for (int k = 0; k < kBlockK; k += kLanes) {
       VecF32 x = load_partial(values + k, count - k);
       VecU32 high = Bfloat16Pair::round_to_bf16(x),
              low = Bfloat16Pair::round_to_bf16(x - VecF32(high << 16));
-      store(activations.high + k, __builtin_convertvector(high, HalfWidthU16));
-      store(activations.low + k, __builtin_convertvector(low, HalfWidthU16));
+      store_u16(activations.high + k, high);
+      store_u16(activations.low + k, low);
     }
   }
 

@@ -39,6 +39,9 @@ class Prefetcher {
         plane_bytes_(blocks.blocks_per_plane * block_bytes_),
         block_index_(blocks.first) {}
 
+  // Makes a prefetcher that does nothing.
+  Prefetcher() = default;
+
   // Moves to the next block. Call it before each block's prefetches, including the first's.
   TREADLE_INLINE void next_block() {
     next_address_ = start_ + block_index_ % kNumPlanes * plane_bytes_ +
@@ -49,6 +52,7 @@ class Prefetcher {
   // Issues the current block's next NumLines prefetches.
   template <int NumLines>
   TREADLE_INLINE void prefetch() {
+    if (!stride_) return;
     TREADLE_UNROLL for (int line = 0; line < NumLines; ++line) {
       __builtin_prefetch(reinterpret_cast<const void*>(next_address_), 0, 2);
       next_address_ += stride_;
@@ -56,7 +60,8 @@ class Prefetcher {
   }
 
  private:
-  uintptr_t stride_, start_, block_bytes_, plane_bytes_, block_index_, next_address_ = 0;
+  uintptr_t stride_ = 0, start_ = 0, block_bytes_ = 0, plane_bytes_ = 0, block_index_ = 0,
+            next_address_ = 0;
 };
 
 }  // namespace treadle::TREADLE_ISA

@@ -15,14 +15,14 @@ namespace treadle::TREADLE_ISA {
 //   kMaxRows         The most rows for which decoding in registers is worthwhile.
 //   kColumnsPerStep  The number of columns that are decoded at a time.
 //   Decoder          A class that is constructed from a block. Its for_each_column(step, body)
-//   calls
-//                    body(i, weights) for each column i of that step, in order, where
+//                    calls body(i, weights) for each column i of that step, in order, where
 //                    weights(panel) returns the column as a VecF32.
 template <class Codec, class ColumnPair>
 struct CompressedFormat : Codec {
   using WeightBlock = typename Codec::WeightBlock;
   using ExpandedFormat = FloatFormat<ColumnPair, kScaleGroupSize>;
   using ActivationBlock = typename ExpandedFormat::ActivationBlock;
+  static constexpr Arithmetic kArithmetic = Arithmetic::kFloat32;
   static constexpr int kBlockK = kScaleGroupSize, kMaxRows = std::min(kTileRows, Codec::kMaxRows);
   static constexpr int kColumnsPerStep = Codec::kColumnsPerStep,
                        kNumSteps = kBlockK / kColumnsPerStep;

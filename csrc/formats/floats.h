@@ -10,6 +10,7 @@ namespace treadle::TREADLE_ISA {
 // neighbouring columns of a panel: set(even, odd) writes both, and get(odd) reads one as float32.
 template <class ColumnPair, int BlockK = 16>
 struct FloatFormat {
+  static constexpr Arithmetic kArithmetic = Arithmetic::kFloat32;
   static constexpr int kBlockK = BlockK, kMaxRows = kTileRows;
   static constexpr int kPrefetchesPerPair = Prefetcher::num_lines(kTilePanels * sizeof(ColumnPair));
   static constexpr int kPrefetchesPerBlock = kBlockK / 2 * kPrefetchesPerPair;

@@ -16,6 +16,7 @@
 // 1. Write the struct in a new header in this folder. FloatFormat in floats.h is the simplest
 //    example, and Int16Format in int16.h the simplest that quantises. It must have these members:
 //
+//    kArithmetic          The type of the numbers that it multiplies.
 //    kBlockK              The number of columns in a block, a multiple of 16.
 //    kMaxRows             The most rows that one call of `multiply` takes.
 //    kPrefetchesPerBlock  The number of cache lines that `multiply` prefetches for each block.
@@ -28,10 +29,8 @@
 //    void decode(const WeightBlock& block, int panel, VecF32* columns)
 //        Reads one panel's columns back, for embedding lookup.
 //    void pack_activations(ActivationBlock& activations, const float* values, int count)
-//        Fills `activations` from `values`, with zeros past `count`. Every thread does this for
-//        itself. If that is too costly, leave it out, make kBlockK equal to kGroupSize, and define
-//        ActivationBlock::quantise(ActivationBlock* out, int count, VecF32* group) instead. That
-//        runs once for all threads, and makes `count` blocks, one from each lane of `group`.
+//        Fills `activations` from `values`, with zeros past `count`. A format of int8 arithmetic
+//        has ActivationBlock::quantise instead, which fills kLanes blocks at a time.
 //    template <int Rows>
 //    void multiply(StripAcc* acc, const ActivationBlock* activations,
 //                  BlockStream<WeightBlock> blocks, int num_blocks, Prefetcher prefetcher)
@@ -43,9 +42,14 @@
 //    bit-identical results, and expand(ExpandedFormat::WeightBlock&, const WeightBlock&). More than
 //    kMaxRows rows then share blocks that are expanded once.
 //
-//    Two kinds of format need only a small codec in place of all this. For rotated integers of up
-//    to 8 bits, write one in integer_codecs.h and pass it to IntegerFormat or SubByteFormat
-//    (integers.h). For weights that decode to floats, pass one to CompressedFormat (compressed.h).
+//    Most formats need only a small codec in place of all this:
+//
+//    - Rotated integers of up to 8 bits: one in integer_codecs.h, for IntegerFormat or
+//      SubByteFormat (integers.h).
+//    - Integers in a checkpoint's own groups of 16, 32 or 64, with or without offsets: one for
+//      Int8Product (int8_product.h), to which the format adds `encode` and `decode`.
+//    - Weights that decode to int16: one in int16_codecs.h, for Int16Format (int16.h).
+//    - Weights that decode to floats: one for CompressedFormat (compressed.h).
 //
 // 2. Add an enumerator at the end of `Format` in runtime/matrix.h.
 // 3. Include the header below, and add a case to `dispatch_format`.
@@ -70,30 +74,37 @@
 
 namespace treadle::TREADLE_ISA {
 
-#ifdef TREADLE_AMX
-using Bfloat16Format = AmxBfloat16Format;
-#else
-using Bfloat16Format = FloatFormat<Bfloat16Pair>;
+#ifndef TREADLE_AMX
 struct AmxTileScope {};  // without AMX there is nothing to configure
 #endif
 
-// Packed bfloat16 is bfloat16 compressed without loss. It falls back to plain bfloat16 except on
-// AVX-512 without AMX, since unpacking pays only with AVX-512's registers, and AMX's tiles read
-// straight from memory.
+// Packed bfloat16 is bfloat16 compressed without loss, for float32 arithmetic. Unpacking pays only
+// with AVX-512's registers, so elsewhere it falls back to plain bfloat16.
 using PackedBfloat16Format =
-    std::conditional_t<kLanes == 16 && std::is_same_v<Bfloat16Format, FloatFormat<Bfloat16Pair>>,
-                       CompressedFormat<PackedBfloat16Codec, Bfloat16Pair>, Bfloat16Format>;
+    std::conditional_t<kLanes == 16, CompressedFormat<PackedBfloat16Codec, Bfloat16Pair>,
+                       FloatFormat<Bfloat16Pair>>;
 
-// Calls body(F{}), where F is the type that implements `format`, and returns its result.
-inline auto dispatch_format(Format format, auto body) {
-  switch (format) {
-    case Format::kFloat32: return body(FloatFormat<Float32Pair>{});
-    case Format::kFloat16: return body(FloatFormat<Float16Pair>{});
-    case Format::kBfloat16: return body(Bfloat16Format{});
-    case Format::kFloat8: return body(Float8Format{});
+// Calls body(F{}), where F is the type that implements the matrix's format and arithmetic, and
+// returns its result. AMX takes only bfloat16, and leaves float16 and FP8 to int16.
+inline auto dispatch_format(const PackedMatrix& matrix, auto body) {
+  bool is_float32 = matrix.arithmetic == Arithmetic::kFloat32;
+  switch (matrix.format) {
+    case Format::kFloat32:
+      return is_float32 ? body(FloatFormat<Float32Pair>{}) : body(Int16Format<Int16Codec>{});
+    case Format::kFloat16:
+      return is_float32 ? body(FloatFormat<Float16Pair>{}) : body(Int16Format<Int16Codec>{});
+    case Format::kBfloat16:
+#ifdef TREADLE_AMX
+      if (matrix.arithmetic == Arithmetic::kBfloat16) return body(AmxBfloat16Format{});
+#endif
+      return is_float32 ? body(FloatFormat<Bfloat16Pair>{})
+                        : body(Int16Format<Bfloat16ToInt16Codec>{});
+    case Format::kFloat8:
+      return is_float32 ? body(Float8Format{}) : body(Int16Format<Float8ToInt16Codec>{});
     case Format::kPackedBfloat16: return body(PackedBfloat16Format{});
-    case Format::kInt16: return body(Int16Format{});
+    case Format::kInt16: return body(Int16Format<Int16Codec>{});
     case Format::kInt8: return body(IntegerFormat<Int8Codec>{});
+    case Format::kPreciseInt8: return body(IntegerFormat<PreciseInt8Codec>{});
     case Format::kInt6: return body(SubByteFormat<Int6Codec>{});
     case Format::kInt4: return body(SubByteFormat<Int4Codec>{});
   }

@@ -1,57 +1,84 @@
-// The int16 weight format. Weights and activations are 16-bit integers with a scale for each group
-// of 64, which x86 multiplies at up to twice the rate of float32. That is precise enough to need no
-// Hadamard rotation. A weight's scale is a power of two, so a bfloat16 weight stays exact unless it
-// is tiny compared with the rest of its group.
+// The formats that multiply in int16, which x86 does at up to twice the rate of float32. Weights
+// and activations have a scale for each group of 64, and are precise enough to need no rotation. A
+// group's norm stays below 2^16 for weights and 2^15 for activations, so by Cauchy-Schwarz its dot
+// product fits in 32 bits for any input.
 #pragma once
 
-#include "formats/integers.h"
+#include "formats/int16_codecs.h"
+#include "simd/hadamard.h"
 
 namespace treadle::TREADLE_ISA {
 
+// These leave room for rounding, which adds up to 4 to a norm, or 32 with FP8's coarser steps.
+inline constexpr float kMaxInt16WeightNorm = 65000, kMaxInt16ActivationNorm = 32760;
+
+// Holds 64 activations of one row.
+struct Int16ActivationBlock {
+  int16_t values[kGroupSize];
+  float scale;
+};
+
+// A format that multiplies the weights that `Codec` stores by int16 activations. Up to kMaxRows
+// rows decode them in registers. More rows share a copy that is decoded once.
+template <class Codec>
 struct Int16Format {
-  static constexpr int kBlockK = kGroupSize, kNumPairs = kGroupSize / 2, kMaxRows = kTileRows;
-  static constexpr int kPairsPerStep = 4, kNumSteps = kNumPairs / kPairsPerStep;
-  static constexpr int kPrefetchesPerStep =
-      Prefetcher::num_lines(kPairsPerStep * kTilePanels * sizeof(VecU32));
-  static constexpr int kPrefetchesPerBlock = kNumSteps * kPrefetchesPerStep + 1;
+  using ActivationBlock = Int16ActivationBlock;
+  using ExpandedFormat = Int16Format<Int16Codec>;
+  static constexpr Arithmetic kArithmetic = Arithmetic::kInt16;
+  static constexpr int kBlockK = kGroupSize, kNumSteps = kBlockK / 8,
+                       kMaxRows = std::min(kTileRows, Codec::kMaxRows);
+  static constexpr int kPrefetchesPerStep = Prefetcher::num_lines(sizeof(Codec)),
+                       kPrefetchesPerBlock = kNumSteps * kPrefetchesPerStep + 1;
 
   struct WeightBlock {
-    VecU32 pairs[kNumPairs][kTilePanels];  // two neighbouring columns in each lane
-    BlockScales scales;
+    Codec steps[kNumSteps];
+    typename Codec::Scales scales;
   };
 
-  struct ActivationBlock {
-    uint32_t pairs[kNumPairs];
-    float scale;
-
-    // Quantises the first `count` lanes of the 64 vectors in `group`, each into its own block.
-    static void quantise(ActivationBlock* activations, int count, VecF32* group) {
-      VecF32 scale = min_scale(group), inverse_scale = safe_reciprocal(scale), pairs[kNumPairs];
-      for (int i = 0; i < kNumPairs; ++i)
-        pairs[i] = VecF32(quantise_pair(group + 2 * i, inverse_scale));
-      store_transposed(pairs, kNumPairs, count, [&](int lane, int i, VecF32 values) {
-        store(activations[lane].pairs + i, values);
-      });
-      for (int lane = 0; lane < count; ++lane) activations[lane].scale = scale[lane];
+  // Stores `columns` times `checkpoint_scale`, which only FP8 has.
+  static void encode(WeightBlock& block, int panel, VecF32* columns,
+                     VecF32 checkpoint_scale = broadcast(1)) {
+    VecF32 absmaxes[4] = {}, squares[4] = {};
+    TREADLE_UNROLL for (int k = 0; k < kBlockK; ++k) {
+      squares[k % 4] += columns[k] * columns[k];
+      absmaxes[k % 4] = max(absmaxes[k % 4], abs(columns[k]));
     }
-  };
-
-  static void encode(WeightBlock& block, int panel, VecF32* columns) {
-    VecF32 lower_bound = min_scale(columns);
-    // Round up to a power of two, unless it is NaN.
-    VecF32 scale = lower_bound == lower_bound
-                       ? VecF32((VecU32(lower_bound) + 0x7fffff) & 0x7f800000)
-                       : lower_bound;
-    for (int i = 0; i < kNumPairs; ++i)
-      block.pairs[i][panel] = quantise_pair(columns + 2 * i, safe_reciprocal(scale));
-    block.scales.set(panel, scale);
+    VecF32 absmax = max(max(absmaxes[0], absmaxes[1]), max(absmaxes[2], absmaxes[3]));
+    VecF32 norm = sqrt((squares[0] + squares[1]) + (squares[2] + squares[3]));
+    VecF32 min_scale = max(absmax / float(Codec::kMaxCode), norm / kMaxInt16WeightNorm);
+    VecF32 scale = VecF32((VecU32(min_scale) + 0x7fffff) & 0x7f800000);  // the next power of two
+    VecF32 inverse_scale = safe_reciprocal(scale);
+    for (int k = 0; k < kBlockK; ++k) columns[k] *= inverse_scale;
+    for (int step = 0; step < kNumSteps; ++step) block.steps[step].set(panel, columns + 8 * step);
+    block.scales.set(panel, scale * checkpoint_scale);
   }
 
   static void decode(const WeightBlock& block, int panel, VecF32* columns) {
     for (int k = 0; k < kBlockK; ++k) {
-      VecI32 level = VecI32(block.pairs[k / 2][panel] << (k % 2 ? 0 : 16)) >> 16;
-      columns[k] = to_floats(level) * block.scales.get(panel);
+      VecU32 pair = block.steps[k / 8].get(k / 2 % 4, panel);
+      columns[k] = unpack_i16(pair, k % 2) * block.scales.get(panel);
     }
+  }
+
+  static TREADLE_INLINE void expand(auto& expanded, const WeightBlock& block) {
+    for (int step = 0; step < kNumSteps; ++step)
+      decode_step(expanded.steps[step].pairs, block.steps[step]);
+    for (int p = 0; p < kTilePanels; ++p) expanded.scales.set(p, block.scales.get(p));
+  }
+
+  static TREADLE_INLINE void pack_activations(ActivationBlock& activations, const float* values,
+                                              int count) {
+    VecF32 x[kBlockK / kLanes], squares[2] = {};
+    TREADLE_UNROLL for (int i = 0; i < kBlockK / kLanes; ++i) {
+      x[i] = load_partial(values + i * kLanes, count - i * kLanes);
+      squares[i % 2] = fma(x[i], x[i], squares[i % 2]);
+    }
+    float scale = std::sqrt(reduce_sum(squares[0] + squares[1])) * (1 / kMaxInt16ActivationNorm);
+    VecF32 inverse_scale = safe_reciprocal(broadcast(scale));
+    TREADLE_UNROLL for (int i = 0; i < kBlockK / kLanes; i += 2) {
+      store_rounded_i16(activations.values + i * kLanes, x[i], x[i + 1], inverse_scale);
+    }
+    activations.scale = scale;
   }
 
   template <int Rows>
@@ -64,43 +91,16 @@ struct Int16Format {
       prefetcher.prefetch<1>();
       VecI32 sums[Rows][kTilePanels] = {};
 #pragma GCC unroll 1
-      for (int first = 0; first < kNumPairs; first += kPairsPerStep) {
+      for (int step = 0; step < kNumSteps; ++step) {
         prefetcher.prefetch<kPrefetchesPerStep>();
-        TREADLE_UNROLL for (int i = 0; i < kPairsPerStep; ++i) {
-          VecU32 weights[kTilePanels];
-          TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) {
-            weights[p] = keep_in_register(block->pairs[first + i][p]);
-          }
-          for_each_in_tile<Rows>([&](int r, int p) {
-            sums[r][p] = keep_in_register(
-                dot_i16(sums[r][p], weights[p], VecU32{} + activations[r].pairs[first + i]));
-          });
+        TREADLE_UNROLL for (int i = 0; i < 4; ++i) {
+          dot_add<16>(
+              sums, [&](int r) { return load<uint32_t>(activations[r].values + 8 * step + 2 * i); },
+              [&](int p) { return block->steps[step].get(i, p); });
         }
       }
-      block->scales.accumulate<Rows>(acc, sums, activations);
+      add_scaled<Rows>(acc, sums, block->scales, activations);
     }
-  }
-
- private:
-  // Returns the smallest scale that keeps a group's values within 16 bits and their norm below
-  // 2^15.5, so that no sum of products passes 2^31.
-  static TREADLE_INLINE VecF32 min_scale(const VecF32* group) {
-    VecF32 absmaxes[4] = {}, squares[4] = {};
-    for (const VecF32* quad = group; quad < group + kGroupSize; quad += 4) {
-      TREADLE_UNROLL for (int i = 0; i < 4; ++i) {
-        squares[i] += quad[i] * quad[i], absmaxes[i] = max(absmaxes[i], abs(quad[i]));
-      }
-    }
-    VecF32 absmax = max(max(absmaxes[0], absmaxes[1]), max(absmaxes[2], absmaxes[3]));
-    VecF32 norm = sqrt((squares[0] + squares[1]) + (squares[2] + squares[3]));
-    return max(absmax * (1.f / 32760), norm * (1.f / 46300));
-  }
-
-  // Rounds values[0] and values[1] to int16, and packs them into the low and high half of each
-  // lane.
-  static TREADLE_INLINE VecU32 quantise_pair(const VecF32* values, VecF32 inverse_scale) {
-    return (VecU32(values[0] * inverse_scale + kRoundingMagic) & 0xffff) |
-           VecU32(values[1] * inverse_scale + kRoundingMagic) << 16;
   }
 };
 

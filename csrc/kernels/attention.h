@@ -6,8 +6,6 @@
 
 namespace treadle::TREADLE_ISA {
 
-// This many queries go through the context together, so that a span is fetched once for them all.
-inline constexpr int kQueryBlockSize = 48;
 // The most scratch that partial results take at once, unless a single query block needs more.
 inline constexpr size_t kMaxPartialBytes = 32 << 20;
 
@@ -21,23 +19,27 @@ struct QueryBlock {
   size_t num_partials() const { return queries.size() * (end_span - first_span); }
 };
 
-// Computes one layer's attention over a cache that stores elements of type KvT. An object serves
-// one call of `run`, and the batch's keys and values must already be in the cache.
-template <class KvT>
+// Computes one layer's attention over a cache that stores elements of type KvT, multiplying them as
+// Operands: float or int16_t. An object serves one call of `run`, and the batch's keys and values
+// must already be in the cache.
+template <class KvT, class Operand>
 class PagedAttention {
  public:
-  PagedAttention(const OpContext& ctx, int layer, float scale, bool causal)
+  // `queries` is [tokens][heads * head_dim], and `out` is [tokens][heads * value_dim].
+  PagedAttention(const OpContext& ctx, const Tensor& out, const Tensor& queries, int layer,
+                 float scale)
       : pool_(ctx.pool),
         batch_(ctx.batch),
         cache_(*ctx.cache),
+        out_(out),
+        in_(queries),
         layer_(layer),
-        scale_(scale),
-        causal_(causal) {}
+        heads_per_kv_head_(queries.width() / cache_.head_dim / cache_.num_kv_heads),
+        scale_(scale) {}
 
-  // Writes the attention of `queries`, [tokens][heads * head_dim], to `out`, [tokens][heads *
-  // value_dim]. A `window` of 0 means no sliding window. `partials` is scratch.
-  void run(const Tensor& out, const Tensor& queries, int window, const Tensor& partials) {
-    plan(out, queries, window);
+  // Writes the attention to `out`. A `window` of 0 means no sliding window. `partials` is scratch.
+  void run(int window, bool causal, const Tensor& partials) {
+    plan(window, causal);
     // With too few query blocks to keep the threads busy, their spans become the tasks.
     bool long_context = std::ranges::any_of(query_blocks_, [](const QueryBlock& block) {
       return block.end_span - block.first_span > 1;
@@ -47,6 +49,14 @@ class PagedAttention {
   }
 
  private:
+  // Holds what one task works with.
+  struct Workspace {
+    PackedQueries<Operand> parts[2];
+    int num_parts;
+    KvT* latent_values;
+    float* results;
+  };
+
   // Returns whether two chunks can read a span from the same pages: either they are one chunk, or
   // the whole span lies in a cached prefix that they share.
   bool shares_span(const SequenceChunk& a, const SequenceChunk& b, int span) const {
@@ -58,115 +68,160 @@ class PagedAttention {
                       b.block_table.begin() + first_block);
   }
 
-  // Makes a Query for each head of each token, and groups them into blocks. Neighbouring sequences
-  // that share their first span may share a block.
-  void plan(const Tensor& out, const Tensor& queries, int window) {
-    int head_dim = cache_.head_dim,
-        queries_per_kv_head = queries.width() / head_dim / cache_.num_kv_heads;
+  // Makes the queries of one KV head, groups them into blocks, and repeats those for the other KV
+  // heads. Neighbouring sequences that share their first span may share a block.
+  void plan(int window, bool causal) {
     // Blocks point into `queries_`, so it must not reallocate.
-    queries_.reserve(size_t(queries.rows()) * cache_.num_kv_heads * queries_per_kv_head);
-    for (int kv_head = 0; kv_head < cache_.num_kv_heads; ++kv_head) {
-      size_t first_unassigned = queries_.size();
-      for (int row = 0; const SequenceChunk& chunk : batch_.chunks) {
-        for (int end = chunk.start_pos + 1; end <= chunk.start_pos + chunk.num_tokens;
-             ++end, ++row) {
-          int begin = window > 0 ? std::max(end - window, 0) : 0;
-          for (int query_head = kv_head * queries_per_kv_head;
-               query_head < (kv_head + 1) * queries_per_kv_head; ++query_head) {
-            queries_.push_back({queries[row] + query_head * head_dim,
-                                out[row] + query_head * cache_.value_dim, &chunk, begin,
-                                causal_ ? end : chunk.start_pos + chunk.num_tokens});
-          }
-        }
-        if (&chunk != &batch_.chunks.back() && shares_span(chunk, (&chunk)[1], 0)) continue;
-        add_query_blocks(
-            kv_head, std::span(queries_).subspan(std::exchange(first_unassigned, queries_.size())));
+    queries_.reserve(size_t(in_.rows()) * heads_per_kv_head_);
+    size_t first_unassigned = 0;
+    for (int row = 0; const SequenceChunk& chunk : batch_.chunks) {
+      int chunk_end = chunk.start_pos + chunk.num_tokens;
+      for (int end = chunk.start_pos + 1; end <= chunk_end; ++end, ++row) {
+        int begin = window > 0 ? std::max(end - window, 0) : 0;
+        for (int head = 0; head < heads_per_kv_head_; ++head)
+          queries_.push_back({&chunk, row, head, begin, causal ? end : chunk_end});
       }
+      if (&chunk != &batch_.chunks.back() && shares_span(chunk, (&chunk)[1], 0)) continue;
+      add_query_blocks(
+          std::span(queries_).subspan(std::exchange(first_unassigned, queries_.size())),
+          kQueryBlockSize);
+    }
+    split_for_idle_threads();
+    size_t blocks_per_head = query_blocks_.size();
+    query_blocks_.resize(blocks_per_head * cache_.num_kv_heads);
+    for (size_t i = blocks_per_head; i < query_blocks_.size(); ++i) {
+      query_blocks_[i] = query_blocks_[i - blocks_per_head];
+      ++query_blocks_[i].kv_head;
     }
   }
 
-  // Splits queries of one KV head into blocks of up to kQueryBlockSize, and appends those.
-  void add_query_blocks(int kv_head, std::span<const Query> queries) {
-    for (size_t first = 0; first < queries.size(); first += kQueryBlockSize) {
-      auto block_queries =
-          queries.subspan(first, std::min<size_t>(kQueryBlockSize, queries.size() - first));
+  // Splits the blocks of one KV head further, if all heads' spans are too few to occupy the
+  // threads.
+  void split_for_idle_threads() {
+    size_t num_tasks = 0;
+    for (const QueryBlock& block : query_blocks_) num_tasks += block.end_span - block.first_span;
+    size_t num_parts = pool_.size() / std::max<size_t>(num_tasks * cache_.num_kv_heads, 1);
+    if (num_parts < 2) return;
+    for (const QueryBlock& block : std::exchange(query_blocks_, {}))
+      add_query_blocks(block.queries, ceil_div(block.queries.size(), num_parts));
+  }
+
+  // Splits queries into blocks of up to `max_size`, and appends those.
+  void add_query_blocks(std::span<const Query> queries, size_t max_size) {
+    for (size_t first = 0; first < queries.size(); first += max_size) {
+      auto block_queries = queries.subspan(first, std::min(max_size, queries.size() - first));
       int begin = std::ranges::min(block_queries, {}, &Query::begin).begin;
       int end = std::ranges::max(block_queries, {}, &Query::end).end;
-      query_blocks_.push_back(
-          {kv_head, block_queries, begin / kSpanSlots, ceil_div(end, kSpanSlots)});
+      query_blocks_.push_back({0, block_queries, begin / kSpanSlots, ceil_div(end, kSpanSlots)});
     }
   }
 
-  // The scratch of `attend_span` holds a tile's queries, then a latent span's values. These return
-  // the size of the first part and of the whole, in floats.
-  int query_scratch_floats() const { return kTileRows * KvCache::value_stride(cache_.head_dim); }
-  int scratch_floats() const {
-    return query_scratch_floats() + kSpanSlots * KvCache::value_stride(cache_.latent_dim) / 2;
+  // Returns where one of a block's queries lies in `tensor`, whose heads are `head_width` wide.
+  float* locate(const Tensor& tensor, int head_width, const QueryBlock& block, int index) const {
+    const Query& query = block.queries[index];
+    return tensor[query.row] + (block.kv_head * heads_per_kv_head_ + query.head) * head_width;
   }
 
-  // Looks up a span's pages in the chunk's block table. For a latent cache, it also transposes the
-  // span's values into `latent_values`.
-  SpanPages<KvT> find_pages(int kv_head, const SequenceChunk& chunk, int span,
-                            float* latent_values) const {
-    SpanPages<KvT> result{cache_, span * kSpanSlots, {}, {}};
+  // Lays out a task's scratch, with room for `num_results` partial results, and packs its queries.
+  Workspace prepare(const QueryBlock& block, Scratch& scratch, size_t num_results) const {
+    int head_dim = cache_.head_dim, latent_dim = cache_.latent_dim;
+    size_t query_bytes = PackedQueries<Operand>::num_bytes(head_dim),
+           value_bytes = kSpanSlots * KvCache::value_stride(latent_dim) * sizeof(KvT),
+           result_bytes = num_results * PartialResults::stride(cache_.value_dim) * sizeof(float);
+    std::byte* memory = scratch.get<std::byte>(2 * query_bytes + value_bytes + result_bytes);
+    Workspace workspace;
+    workspace.latent_values = reinterpret_cast<KvT*>(memory + 2 * query_bytes);
+    workspace.results = reinterpret_cast<float*>(memory + 2 * query_bytes + value_bytes);
+    workspace.num_parts = 0;
+    int split = kIsQuantisedKv<KvT> ? latent_dim : 0;
+    for (KeyPart part : {KeyPart{0, split, true}, KeyPart{split, head_dim, false}}) {
+      if (part.begin == part.end) continue;
+      PackedQueries<Operand>& packed = workspace.parts[workspace.num_parts];
+      packed.part = part;
+      packed.data = reinterpret_cast<Operand*>(memory + workspace.num_parts++ * query_bytes);
+      for (int i = 0; i < int(block.queries.size()); ++i)
+        packed.set(i, locate(in_, head_dim, block, i), scale_);
+    }
+    return workspace;
+  }
+
+  // Looks up a span's pages in the chunk's block table, and reads their scales. For a latent cache,
+  // it also transposes the span's values into `latent_values`.
+  void find_pages(SpanPages<KvT>& out, int kv_head, const SequenceChunk& chunk, int span,
+                  KvT* latent_values) const {
+    out.start = span * kSpanSlots, out.value_dim = cache_.value_dim;
     int last_position = chunk.start_pos + chunk.num_tokens - 1,
-        stride = KvCache::value_stride(cache_.latent_dim);
-    for (int i = 0; i < int(std::size(result.pages)); ++i) {
-      int position = result.start + i * kPageSlots;
-      if (position > last_position && i > 0) {
-        result.pages[i] = result.pages[i - 1];
-        continue;
-      }
-      result.pages[i] = reinterpret_cast<const KvT*>(
-          cache_.page(layer_, kv_head, chunk, std::min(position, last_position)));
-      if (i >= int(std::size(result.values))) continue;
-      result.values[i] = result.pages[i] + cache_.values_offset();
-      if constexpr (!kIsQuantisedKv<KvT>) {
-        if (!cache_.latent_dim) continue;
-        KvT* values = reinterpret_cast<KvT*>(latent_values) + i * kPageSlots * stride;
-        transpose_latent_values(values, result.pages[i], stride);
-        result.values[i] = values;
+        num_pages = std::clamp((last_position - out.start) / kPageSlots + 1, 1, 2 * kSpanPages),
+        scales_offset = cache_.scales_offset();
+    for (int i = 0; i < num_pages; ++i) {
+      int position = std::min(out.start + i * kPageSlots, last_position);
+      out.pages[i] = reinterpret_cast<const KvT*>(cache_.page(layer_, kv_head, chunk, position));
+      if constexpr (kIsQuantisedKv<KvT>) __builtin_prefetch(out.pages[i] + scales_offset, 0, 2);
+    }
+    std::fill(out.pages + num_pages, std::end(out.pages), out.pages[num_pages - 1]);
+    num_pages = std::min(num_pages, kSpanPages);
+    for (int i = 0; i < num_pages; ++i) out.values[i] = find_values(out.pages[i], i, latent_values);
+    std::fill(out.values + num_pages, std::end(out.values), out.values[num_pages - 1]);
+    if constexpr (kIsQuantisedKv<KvT>) {
+      for (size_t slot = 0; slot < kSpanSlots; slot += kLanes) {
+        auto* pairs =
+            reinterpret_cast<const uint32_t*>(out.pages[slot / kPageSlots] + scales_offset);
+        VecI32 is_written = lane_indices() + int(slot) <= last_position - out.start;
+        Bfloat16Pair scales{load<VecU32>(pairs + slot % kPageSlots) & VecU32(is_written)};
+        store(out.scales[0] + slot, scales.get(0)), store(out.scales[1] + slot, scales.get(1));
       }
     }
-    return result;
+  }
+
+  // Returns the values of the span's page number `index`.
+  const KvT* find_values(const KvT* page, int index, KvT* latent_values) const {
+    if constexpr (sizeof(KvT) == 2) {
+      if (int stride = KvCache::value_stride(cache_.latent_dim)) {
+        KvT* values = latent_values + index * kPageSlots * stride;
+        transpose_latent_values(values, page, stride);
+        return values;
+      }
+    }
+    return page + cache_.values_offset();
   }
 
   // Writes the partial results of a block's queries over one span to `out`. Queries that share the
   // span's pages are computed together, a tile at a time.
   void attend_span(const PartialResults& out, const QueryBlock& block, int span,
-                   float* scratch) const {
-    VecF32* packed_queries = reinterpret_cast<VecF32*>(scratch);
+                   const Workspace& workspace) const {
     auto queries = block.queries;
     for (int first = 0, stop; first < int(queries.size()); first = stop) {
       const SequenceChunk& chunk = *queries[first].chunk;
       for (stop = first + 1; stop < int(queries.size()); ++stop)
         if (!shares_span(*queries[stop - 1].chunk, *queries[stop].chunk, span)) break;
-      SpanPages<KvT> pages =
-          find_pages(block.kv_head, chunk, span, scratch + query_scratch_floats());
+      SpanPages<KvT> pages;
+      find_pages(pages, block.kv_head, chunk, span, workspace.latent_values);
       split_evenly(stop - first, kTileRows, [&](int row, int num_rows) {
-        dispatch_constant<kTileRows>(num_rows, [&](auto rows) {
-          attend_tile<rows()>(out.offset_by(first + row), &queries[first + row], pages, scale_,
-                              packed_queries);
-        });
+        attend_tile(out.offset_by(first + row), queries.subspan(first + row, num_rows),
+                    std::span(workspace.parts, workspace.num_parts), first + row, pages);
       });
     }
+  }
+
+  void write_output(const PartialResults& results, const QueryBlock& block) const {
+    for (int i = 0; i < int(block.queries.size()); ++i)
+      results.write_output(i, locate(out_, cache_.value_dim, block, i));
   }
 
   // Runs one task for each query block, which goes through its spans and merges them in order.
   void run_by_query_block() const {
     pool_.for_each(int(query_blocks_.size()), [&](int task, Scratch& scratch) {
       const QueryBlock& block = query_blocks_[task];
-      int num_rows = int(block.queries.size()), value_dim = cache_.value_dim;
-      PartialResults merged(
-          scratch.get<float>(2 * num_rows * PartialResults::stride(value_dim) + scratch_floats()),
-          value_dim);
-      PartialResults current = merged.offset_by(num_rows);
-      attend_span(merged, block, block.first_span, current.values(num_rows));
+      int num_rows = int(block.queries.size());
+      Workspace workspace = prepare(block, scratch, 2 * num_rows);
+      PartialResults merged(workspace.results, cache_.value_dim),
+          current = merged.offset_by(num_rows);
+      attend_span(merged, block, block.first_span, workspace);
       for (int span = block.first_span + 1; span < block.end_span; ++span) {
-        attend_span(current, block, span, current.values(num_rows));
+        attend_span(current, block, span, workspace);
         merged.merge(current, num_rows);
       }
-      merged.write_output(block.queries);
+      write_output(merged, block);
     });
   }
 
@@ -203,7 +258,7 @@ class PagedAttention {
     PartialResults partials(storage[0], cache_.value_dim);
     pool_.for_each(int(span_tasks.size()), [&](int task, Scratch& scratch) {
       auto [block, span, row] = span_tasks[task];
-      attend_span(partials.offset_by(row), *block, span, scratch.get<float>(scratch_floats()));
+      attend_span(partials.offset_by(row), *block, span, prepare(*block, scratch, 0));
     });
     pool_.for_each(int(blocks.size()), [&](int task, Scratch&) {
       const QueryBlock& block = blocks[task];
@@ -211,16 +266,16 @@ class PagedAttention {
       PartialResults merged = partials.offset_by(first_rows[task]);
       for (int i = 1; i < block.end_span - block.first_span; ++i)
         merged.merge(merged.offset_by(i * num_queries), num_queries);
-      merged.write_output(block.queries);
+      write_output(merged, block);
     });
   }
 
   ThreadPool& pool_;
   const Batch& batch_;
   const KvCache& cache_;
-  int layer_;
+  const Tensor &out_, &in_;
+  int layer_, heads_per_kv_head_;
   float scale_;
-  bool causal_;
   std::vector<Query> queries_;
   std::vector<QueryBlock> query_blocks_;
 };
@@ -234,9 +289,9 @@ inline void count_attention_work(const OpContext& ctx, int window, int num_query
   for (const SequenceChunk& chunk : ctx.batch.chunks) {
     ctx.counters.bytes +=
         num_visible(chunk.start_pos + chunk.num_tokens) * cache.num_kv_heads * cache.slot_bytes();
-    ctx.counters.float_ops += 2 * num_visible(chunk.start_pos + (chunk.num_tokens + 1) / 2.) *
-                              chunk.num_tokens * num_query_heads *
-                              (cache.head_dim + cache.value_dim);
+    ctx.counters.ops_in(cache.arithmetic) +=
+        2 * num_visible(chunk.start_pos + (chunk.num_tokens + 1) / 2.) * chunk.num_tokens *
+        num_query_heads * (cache.head_dim + cache.value_dim);
   }
 }
 
@@ -258,19 +313,27 @@ inline void cache_and_attend(const OpContext& ctx, const Tensor& out, const Tens
           "attention: the rows differ");
   out.resize(num_tokens);
   Tensor partials(PartialResults::stride(cache.value_dim), ctx.temporaries[0]);
+  auto attend = [&]<class KvT>(KvT, const Tensor& in) {
+    if constexpr (kIsQuantisedKv<KvT>) {
+      if (cache.arithmetic == Arithmetic::kInt16)
+        return PagedAttention<KvT, int16_t>(ctx, out, in, layer, scale)
+            .run(window, causal, partials);
+    }
+    PagedAttention<KvT, float>(ctx, out, in, layer, scale).run(window, causal, partials);
+  };
   if (cache.dtype == KvDtype::kInt8) {
     Tensor rotated_keys(kv_width, ctx.temporaries[1]),
         rotated_queries(out.width(), ctx.temporaries[1]);
     rotate_heads(ctx, rotated_keys, keys, head_dim);
     write_cache<int8_t>(ctx, layer, rotated_keys, values);
     rotate_heads(ctx, rotated_queries, queries, head_dim);
-    PagedAttention<int8_t>(ctx, layer, scale, causal).run(out, rotated_queries, window, partials);
+    attend(int8_t{}, rotated_queries);
   } else if (cache.dtype == KvDtype::kInt16) {
     write_cache<int16_t>(ctx, layer, keys, values);
-    PagedAttention<int16_t>(ctx, layer, scale, causal).run(out, queries, window, partials);
+    attend(int16_t{}, queries);
   } else {
     write_cache<uint16_t>(ctx, layer, keys, values);
-    PagedAttention<uint16_t>(ctx, layer, scale, causal).run(out, queries, window, partials);
+    attend(uint16_t{}, queries);
   }
   count_attention_work(ctx, window, queries.width() / head_dim);
 }

@@ -6,70 +6,67 @@
 // on which thread computed a span.
 #pragma once
 
-#include <cmath>
-
 #include "kernels/kv_cache_ops.h"
+#include "kernels/softmax.h"
 
 namespace treadle::TREADLE_ISA {
 
-inline constexpr int kSpanSlots = 256, kTileWidth = kTilePanels * kLanes;
+inline constexpr int kSpanSlots = 256, kSpanPages = kSpanSlots / kPageSlots;
+inline constexpr int kTileWidth = kTilePanels * kLanes, kTileLines = kTileWidth / kPageSlots;
+// This many queries go through the context together, so that a span is fetched once for them all.
+inline constexpr int kQueryBlockSize = 48;
 
-// The query of one head of one token. It attends to the positions in [begin, end).
+// One of the queries that share a KV head. It attends to the positions in [begin, end).
 struct Query {
-  const float* values;  // [head_dim]
-  float* out;           // [value_dim]
   const SequenceChunk* chunk;
+  int row, head;  // the token's row in the batch, and its head among those that share a KV head
   int begin, end;
 };
 
-// A view of attention results that are not yet normalised. Each query has a row that holds its
-// weighted sum of values, and ends with its largest score and its sum of weights. A sum of zero
-// means that the query has attended to nothing.
-class PartialResults {
- public:
-  // Returns the number of floats in a row.
-  static int stride(int value_dim) { return KvCache::value_stride(value_dim) + 16; }
+// A range of a key's dimensions that share a scale: the key's own or, in a latent, the value's.
+struct KeyPart {
+  int begin, end;
+  bool has_value_scale;
+};
 
-  PartialResults(float* data, int value_dim) : data_(data), value_dim_(value_dim) {}
+// Holds a block's queries for one KeyPart, in the type Operand that they are multiplied as: float
+// or int16_t. They lie as [dimension / kChunk][query][kChunk], with zeros outside the part.
+template <class Operand>
+struct PackedQueries {
+  static constexpr int kChunk = 32;
 
-  PartialResults offset_by(size_t row) const { return {values(row), value_dim_}; }
-  float* values(size_t row) const { return data_ + row * stride(value_dim_); }
-  float& max_score(int row) const { return values(row + 1)[-2]; }
-  float& sum_exp(int row) const { return values(row + 1)[-1]; }
-
-  // Marks the first `num_rows` queries as having attended to nothing.
-  void clear(int num_rows) const {
-    for (int row = 0; row < num_rows; ++row) sum_exp(row) = 0;
+  static size_t num_bytes(int head_dim) {
+    return kQueryBlockSize * round_up(head_dim, kChunk) * sizeof(Operand);
   }
 
-  // Merges the results of a later span into these, rescaling both to the larger maximum score.
-  void merge(const PartialResults& later, int num_rows) const {
-    for (int row = 0; row < num_rows; ++row) {
-      if (later.sum_exp(row) == 0) continue;
-      if (sum_exp(row) == 0) {
-        std::copy_n(later.values(row), stride(value_dim_), values(row));
-        continue;
-      }
-      float gap = later.max_score(row) - max_score(row), decay = std::exp(-std::abs(gap));
-      float old_factor = gap > 0 ? decay : 1, new_factor = gap > 0 ? 1 : decay;
-      auto blend = [=](VecF32 a, VecF32 b) { return a * old_factor + b * new_factor; };
-      map(values(row), value_dim_, blend, values(row), later.values(row));
-      sum_exp(row) = sum_exp(row) * old_factor + later.sum_exp(row) * new_factor;
-      max_score(row) = std::max(max_score(row), later.max_score(row));
+  // Returns where a dimension of the first query lies.
+  static size_t offset(size_t d) { return d / kChunk * kQueryBlockSize * kChunk + d % kChunk; }
+
+  // Stores the query `values` times `factor`.
+  void set(int query, const float* values, float factor) {
+    VecF32 inverse_scale = broadcast(factor);
+    scales[query] = 1;
+    if constexpr (std::is_integral_v<Operand>) {
+      VecF32 scale = min_scale(values + part.begin, part.end - part.begin, 32767, kMaxKeyNorm,
+                               [](VecF32 x) { return x; });
+      scales[query] = scale[0] * factor, inverse_scale = safe_reciprocal(scale);
+    }
+    auto read = [&](int d) {
+      return lane_indices() + d < part.begin ? VecF32{} : load_partial(values + d, part.end - d);
+    };
+    for (int d = part.begin / kChunk * kChunk; d < round_up(part.end, kChunk); d += 2 * kLanes) {
+      Operand* target = data + query * kChunk + offset(d);
+      if constexpr (std::is_integral_v<Operand>)
+        store_rounded_i16(target, read(d), read(d + kLanes), inverse_scale);
+      else
+        store(target, read(d) * inverse_scale),
+            store(target + kLanes, read(d + kLanes) * inverse_scale);
     }
   }
 
-  // Divides each row by its sum of weights, and writes it to its query's output.
-  void write_output(std::span<const Query> queries) const {
-    for (int row = 0; const Query& query : queries) {
-      float inverse = 1 / sum_exp(row);
-      map(query.out, value_dim_, [=](VecF32 x) { return x * inverse; }, values(row++));
-    }
-  }
-
- private:
-  float* data_;
-  int value_dim_;
+  KeyPart part;
+  Operand* data;
+  float scales[kQueryBlockSize];
 };
 
 // Points to one head's pages for the span that begins at `start`, and for the next span. Entries
@@ -78,141 +75,203 @@ class PartialResults {
 // `accumulate_values` the next span's keys.
 template <class KvT>
 struct SpanPages {
-  const KvCache& cache;
-  int start;
-  const KvT* pages[2 * kSpanSlots / kPageSlots];
-  const KvT* values[kSpanSlots / kPageSlots];
-
-  // Multiplies a row of scores by the keys' scales or, if `of_values`, a row of weights by the
-  // values' scales. It does nothing for a float16 cache.
-  void apply_scales(float* row, int begin, int end, bool of_values) const {
-    if constexpr (kIsQuantisedKv<KvT>) {
-      for (int slot = begin / kLanes * kLanes; slot < end; slot += kLanes) {
-        auto* scales =
-            reinterpret_cast<const uint16_t*>(pages[slot / kPageSlots] + cache.scales_offset());
-        VecF32 scale = load_f16(scales + of_values * kPageSlots + slot % kPageSlots);
-        store(row + slot, load(row + slot) * (scale * (1 / kCodeAtScale<KvT>)));
-      }
-    }
-  }
+  int start, value_dim;
+  const KvT* pages[2 * kSpanPages];
+  const KvT* values[kSpanPages + 1];
+  alignas(kCacheLineBytes) float scales[2][kSpanSlots];  // an integer cache's: keys', then values'
 };
 
 using SpanScores = float[kSpanSlots];
 
-// Writes the dot products of Rows queries with the span's keys in slots [begin, end), widened to
-// whole tiles, to scores[Rows][slot]. `packed_queries` is laid out as [head_dim / kLanes][Rows]
-// vectors, padded with zeros.
-template <int Rows, class KvT>
-void compute_scores(SpanScores* scores, const VecF32* packed_queries, const SpanPages<KvT>& span,
-                    int begin, int end) {
-  for (int slot = begin / kTileWidth * kTileWidth; slot < end; slot += kTileWidth) {
-    const KvT *keys[kTileWidth / kPageSlots], *next_keys[kTileWidth / kPageSlots];
-    for (int page = 0; page < kTileWidth / kPageSlots; ++page) {
-      keys[page] = span.pages[slot / kPageSlots + page];
-      next_keys[page] = span.pages[(slot + kTileWidth) / kPageSlots + page];
+// The sums of a tile whose rows are of type Operand.
+template <class Operand>
+using Sum = std::conditional_t<std::is_integral_v<Operand>, VecI32, VecF32>;
+
+// Adds the product of a pair of operands of each row, at pair(r), and the kTileLines lines at
+// line(i), to a tile's sums.
+template <int Rows, class Sum>
+TREADLE_INLINE void multiply_lines(Sum (&sums)[Rows][kTilePanels], auto pair, auto line) {
+  auto line_of = [&](int p) { return line(p * kLanes / kPageSlots); };
+  if constexpr (std::is_same_v<Sum, VecI32>) {
+    dot_add<16>(
+        sums, [&](int r) { return load<uint32_t>(pair(r)); },
+        [&](int p) { return load_kv_pairs(line_of(p), p * kLanes % kPageSlots); });
+  } else {
+    TREADLE_UNROLL for (int i = 0; i < 2; ++i) {
+      multiply_add(
+          sums, [&](int r) { return pair(r)[i]; },
+          [&](int p) { return load_kv(line_of(p), p * kLanes % kPageSlots, i); });
     }
-    VecF32 sums[Rows][kTilePanels] = {};
-    for (int d = 0, head_dim = span.cache.head_dim; d < head_dim; d += 4) {
-      const float* queries =
-          reinterpret_cast<const float*>(packed_queries + d / kLanes * Rows) + d % kLanes;
-      TREADLE_UNROLL for (int i = 0; i < 4; ++i) {
-        for (int page = 0; page < kTileWidth / kPageSlots; ++page) {
-          if (i % 2) __builtin_prefetch(keys[page] + (head_dim + d + i) * kPageSlots, 0, 2);
-          else __builtin_prefetch(next_keys[page] + (d + i) * kPageSlots);
+  }
+}
+
+// Writes a tile's sums as floats. Integers are multiplied by their rows' scales.
+template <int Rows, class Sum>
+TREADLE_INLINE void write_sums(Sum (&sums)[Rows][kTilePanels], const float* row_scales,
+                               auto write) {
+  TREADLE_UNROLL for (int r = 0; r < Rows; ++r) {
+    VecF32 scale = broadcast(row_scales[r]);
+    TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) {
+      if constexpr (std::is_same_v<Sum, VecI32>) write(r, p, to_floats(sums[r][p]) * scale);
+      else write(r, p, sums[r][p]);
+    }
+  }
+}
+
+// Writes the dot products of Rows queries, from `first` on, with one part of the span's keys in
+// slots [begin, end), widened to whole tiles, to scores[Rows][slot]. A later part adds to them.
+template <int Rows, class Operand, class KvT>
+__attribute__((noinline, flatten)) void compute_scores(SpanScores* scores,
+                                                       const PackedQueries<Operand>& queries,
+                                                       int first, const SpanPages<KvT>& span,
+                                                       int begin, int end) {
+  // A step may read integers past the part's end, times zero. Floats there might be NaN.
+  constexpr int kStep = kIsQuantisedKv<KvT> ? 16 / sizeof(Operand) : 2;  // dimensions
+  const KeyPart part = queries.part;
+  const Operand* first_query = queries.data + first * queries.kChunk;
+  for (size_t slot = begin / kTileWidth * kTileWidth; slot < size_t(end); slot += kTileWidth) {
+    const KvT *keys[kTileLines], *next_keys[kTileLines], *values[kTileLines];
+    TREADLE_UNROLL for (int line = 0; line < kTileLines; ++line) {
+      size_t page = slot / kPageSlots + line;
+      keys[line] = span.pages[page], next_keys[line] = span.pages[page + kTileLines];
+      values[line] = span.values[page];
+    }
+    Sum<Operand> sums[Rows][kTilePanels];
+    for_each_in_tile<Rows>([&](int r, int p) { sums[r][p] = Sum<Operand>{}; });
+    size_t d = part.begin / kStep * kStep;
+    do {
+      const Operand* query = first_query + queries.offset(d);
+      TREADLE_UNROLL for (int i = 0; i < kStep; i += 2) {
+        size_t offset = (d + i) * kPageSlots;
+        TREADLE_UNROLL for (int line = 0; line < kTileLines; ++line) {
+          __builtin_prefetch(next_keys[line] + offset);
+          __builtin_prefetch(values[line] + offset, 0, 2);
         }
+        multiply_lines(
+            sums, [&](int r) { return query + r * queries.kChunk + i; },
+            [&](int line) { return keys[line] + offset; });
+      }
+    } while ((d += kStep) < size_t(part.end));
+    write_sums(sums, queries.scales + first, [&](int r, int p, VecF32 x) {
+      float* target = scores[r] + slot + p * kLanes;
+      if constexpr (kIsQuantisedKv<KvT>) {
+        x *= load(span.scales[part.has_value_scale] + slot + p * kLanes);
+        if (part.begin) [[unlikely]]
+          x += load(target);
+      }
+      store(target, x);
+    });
+  }
+}
+
+// Turns a query's scores in slots [begin, end) into attention weights times their values' scales,
+// and writes those to `weights` as Operands. Returns the scale of integers. It overwrites `scores`.
+template <class Operand, class KvT>
+float compute_weights(const PartialResults& out, Operand* weights, float* scores,
+                      const Query& query, const SpanPages<KvT>& span, int begin, int end) {
+  constexpr bool kIsInteger = std::is_integral_v<Operand>;
+  VecF32 maxima{}, sums{};
+  auto emit = [&](int slot, VecF32(&x)[kSoftmaxChains]) {
+    TREADLE_UNROLL for (int i = 0; i < kSoftmaxChains; ++i) {
+      if constexpr (kIsQuantisedKv<KvT>) x[i] *= load(span.scales[1] + slot + i * kLanes);
+      store(scores + slot + i * kLanes, x[i]);
+    }
+    maxima = max(max(max(x[0], x[1]), max(x[2], x[3])), maxima);
+    sums += (x[0] + x[1]) + (x[2] + x[3]);
+  };
+  softmax<kIsInteger>(out, scores, begin, end, query.begin - span.start, query.end - span.start,
+                      emit);
+  if constexpr (!kIsInteger) return 1;
+  else {
+    float scale =
+        reduce_max(max(maxima * (1.f / 32760), broadcast(reduce_sum(sums) * (1 / kMaxWeightSum))));
+    VecF32 inverse_scale = safe_reciprocal(broadcast(scale));
+    for (int slot = begin; slot < end; slot += 2 * kLanes)
+      store_rounded_i16(weights + slot, load(scores + slot), load(scores + slot + kLanes),
+                        inverse_scale);
+    return scale;
+  }
+}
+
+// Writes each of Rows queries' weighted sum of the values in slots [begin, end) to `out`. `begin`
+// must be a multiple of kPageSlots.
+template <int Rows, class Operand, class KvT>
+__attribute__((noinline, flatten)) void accumulate_values(const PartialResults& out,
+                                                          const Operand (*weights)[kSpanSlots],
+                                                          const float* weight_scales,
+                                                          const SpanPages<KvT>& span, size_t begin,
+                                                          size_t end) {
+  constexpr int kStep = 16 / sizeof(Operand);  // slots
+  float* results = out.values(0);
+  size_t value_dim = span.value_dim, stride = out.values(1) - results;
+  for (size_t d = 0; d < value_dim; d += kTileWidth) {
+    Sum<Operand> sums[Rows][kTilePanels];
+    for_each_in_tile<Rows>([&](int r, int p) { sums[r][p] = Sum<Operand>{}; });
+    size_t slot = begin;
+    // Integers past `end` are harmless, since their weights are zero. Floats might be NaN.
+    for (; slot + (kIsQuantisedKv<KvT> ? 1 : kStep) <= end; slot += kStep) {
+      size_t page = slot / kPageSlots, first_line = (d + slot % kPageSlots) * kPageSlots;
+      const KvT *values = span.values[page] + first_line,
+                *next_values = span.values[page + 1] + first_line,
+                *next_keys = span.pages[kSpanPages + page] + first_line;
+      TREADLE_UNROLL for (int i = 0; i < kStep; i += 2) {
+        auto offset = [&](int line) { return (line * kPageSlots + i) * kPageSlots; };
+        TREADLE_UNROLL for (int line = 0; line < kTileLines; ++line) {
+          __builtin_prefetch(next_values + offset(line));
+          __builtin_prefetch(next_keys + offset(line), 0, 2);
+        }
+        multiply_lines(
+            sums, [&](int r) { return weights[r] + slot + i; },
+            [&](int line) { return values + offset(line); });
+      }
+    }
+    if constexpr (!kIsQuantisedKv<KvT>) {
+      for (; slot < end; ++slot) {
+        const KvT* page = span.values[slot / kPageSlots];
         multiply_add(
-            sums, [&](int r) { return queries[r * kLanes + i]; },
+            sums, [&](int r) { return weights[r][slot]; },
             [&](int p) {
-              return load_kv(keys[p * kLanes / kPageSlots] + (d + i) * kPageSlots +
-                             p * kLanes % kPageSlots);
+              return load_f16(page + value_index<KvT>(slot % kPageSlots, d + p * kLanes));
             });
       }
     }
-    for_each_in_tile<Rows>([&](int r, int p) { store(scores[r] + slot + p * kLanes, sums[r][p]); });
+    write_sums(sums, weight_scales,
+               [&](int r, int p, VecF32 x) { store(results + r * stride + d + p * kLanes, x); });
   }
 }
 
-// Replaces the scores in slots [begin, end) with the softmax's numerators, exp(score - max_score),
-// and returns their sum in `sum_exp` without dividing by it. Slots outside [visible_begin,
-// visible_end) are masked, and get zero.
-inline void softmax(float* scores, int begin, int end, int visible_begin, int visible_end,
-                    float& max_score, float& sum_exp) {
-  constexpr int kChains = 4, kStep = kChains * kLanes;  // independent chains hide the latency
-  begin = begin / kStep * kStep;
-  end = round_up(end, kStep);
-  for (int slot = begin; slot < std::min(visible_begin, end); ++slot) scores[slot] = -kInfinity;
-  for (int slot = std::max(visible_end, begin); slot < end; ++slot) scores[slot] = -kInfinity;
-  VecF32 maxima = broadcast(-kInfinity), sums{};
-  for (float* cursor = scores + begin; cursor < scores + end; cursor += kStep) {
-    VecF32 low = max(load(cursor), load(cursor + kLanes)),
-           high = max(load(cursor + 2 * kLanes), load(cursor + 3 * kLanes));
-    maxima = max(max(low, high), maxima);
+// Writes the partial results of a tile of queries over one span to `out`. They are packed in
+// `parts` from `first` on.
+template <class Operand, class KvT>
+void attend_tile(const PartialResults& out, std::span<const Query> queries,
+                 std::span<const PackedQueries<Operand>> parts, int first,
+                 const SpanPages<KvT>& span) {
+  int num_rows = int(queries.size()), begin = kSpanSlots, end = 0;
+  for (const Query& query : queries) {
+    begin = std::min(begin, std::max(query.begin - span.start, 0));
+    end = std::max(end, std::min(query.end - span.start, kSpanSlots));
   }
-  float maximum = reduce_max(maxima);
-  for (float* cursor = scores + begin; cursor < scores + end; cursor += kStep) {
-    VecF32 weights[kChains];
-    TREADLE_UNROLL for (int i = 0; i < kChains; ++i) weights[i] =
-        load(cursor + i * kLanes) - maximum;
-    exp_nonpositive(weights);
-    TREADLE_UNROLL for (int i = 0; i < kChains; ++i) {
-      store(cursor + i * kLanes, weights[i]);
-      sums += weights[i];
-    }
-  }
-  max_score = maximum;
-  sum_exp = reduce_sum(sums);
-}
+  if (begin >= end) return out.clear(num_rows);
+  begin = begin / kTileWidth * kTileWidth;
 
-// Writes each of Rows queries' weighted sum of the values in slots [begin, end) to `out`.
-template <int Rows, class KvT>
-void accumulate_values(const PartialResults& out, const SpanScores* weights,
-                       const SpanPages<KvT>& span, int begin, int end) {
-  int stride = KvCache::value_stride(span.cache.value_dim);
-  for (int d = 0; d < span.cache.value_dim; d += kTileWidth) {
-    VecF32 sums[Rows][kTilePanels] = {};
-    for (int slot = begin; slot < end;) {
-      const KvT* values = span.values[slot / kPageSlots] + slot % kPageSlots * stride + d;
-      const KvT* next_keys = span.pages[(slot + kSpanSlots) / kPageSlots] + d * kPageSlots;
-      for (int stop = std::min(end, round_up(slot + 1, kPageSlots)); slot < stop; ++slot) {
-        __builtin_prefetch(next_keys, 0, 2);
-        next_keys += kTileWidth;
-        multiply_add(
-            sums, [&](int r) { return weights[r][slot]; },
-            [&](int p) { return load_kv(values + p * kLanes); });
-        values += stride;
-      }
-    }
-    for_each_in_tile<Rows>(
-        [&](int r, int p) { store(out.values(r) + d + p * kLanes, sums[r][p]); });
+  alignas(kCacheLineBytes) SpanScores scores[kTileRows];
+  alignas(kCacheLineBytes) int16_t integer_weights[kTileRows][kSpanSlots];
+  float weight_scales[kTileRows];
+  auto* weights = [&] {
+    if constexpr (std::is_integral_v<Operand>) return +integer_weights;
+    else return +scores;
+  }();
+  for (const PackedQueries<Operand>& part : parts) {
+    dispatch_constant<kTileRows>(num_rows, [&](auto rows) {
+      compute_scores<rows()>(scores, part, first, span, begin, end);
+    });
   }
-}
-
-// Writes the partial results of Rows queries over one span to `out`. `packed_queries` is scratch
-// for the scaled queries.
-template <int Rows, class KvT>
-__attribute__((noinline)) void attend_tile(const PartialResults& out, const Query* queries,
-                                           const SpanPages<KvT>& span, float scale,
-                                           VecF32* packed_queries) {
-  int begin = kSpanSlots, end = 0;
-  for (int r = 0; r < Rows; ++r) {
-    begin = std::min(begin, std::max(queries[r].begin - span.start, 0));
-    end = std::max(end, std::min(queries[r].end - span.start, kSpanSlots));
-  }
-  if (begin >= end) return out.clear(Rows);
-  for (int d = 0, head_dim = span.cache.head_dim; d < head_dim; d += kLanes)
-    for (int r = 0; r < Rows; ++r)
-      packed_queries[d / kLanes * Rows + r] =
-          load_partial(queries[r].values + d, head_dim - d) * scale;
-
-  alignas(kCacheLineBytes) SpanScores scores[Rows];
-  compute_scores<Rows>(scores, packed_queries, span, begin, end);
-  for (int r = 0; r < Rows; ++r) {
-    span.apply_scales(scores[r], begin, end, false);
-    softmax(scores[r], begin, end, queries[r].begin - span.start, queries[r].end - span.start,
-            out.max_score(r), out.sum_exp(r));
-    span.apply_scales(scores[r], begin, end, true);
-  }
-  accumulate_values<Rows>(out, scores, span, begin, end);
+  for (int r = 0; r < num_rows; ++r)
+    weight_scales[r] =
+        compute_weights(out.offset_by(r), weights[r], scores[r], queries[r], span, begin, end);
+  dispatch_constant<kTileRows>(num_rows, [&](auto rows) {
+    accumulate_values<rows()>(out, weights, weight_scales, span, begin, end);
+  });
 }
 
 }  // namespace treadle::TREADLE_ISA

@@ -22,17 +22,21 @@ inline void experts(const OpContext& ctx, const Tensor& out, const Tensor& in, c
     return kOnOtherRank;
   };
 
-  std::vector<Segment> groups(down.num_experts);
+  std::vector<int> next_rows(down.num_experts);  // first counts each expert's pairs
   for (int pair = 0; pair < num_pairs; ++pair)
-    if (int expert = expert_of(pair); expert != kOnOtherRank) ++groups[expert].num_rows;
+    if (int expert = expert_of(pair); expert != kOnOtherRank) ++next_rows[expert];
+  std::vector<Segment> groups;
+  groups.reserve(std::min(num_pairs, down.num_experts));
   int num_local_pairs = 0;
-  for (int expert = 0; expert < down.num_experts; ++expert)
-    num_local_pairs += std::exchange(groups[expert], {expert, num_local_pairs, 0}).num_rows;
+  for (int expert = 0; expert < down.num_experts; ++expert) {
+    if (!next_rows[expert]) continue;
+    groups.push_back({expert, num_local_pairs, next_rows[expert]});
+    num_local_pairs += std::exchange(next_rows[expert], num_local_pairs);
+  }
   std::vector<int> input_rows(num_local_pairs), sorted_rows(num_pairs, kOnOtherRank);
   for (int pair = 0; pair < num_pairs; ++pair) {
     if (expert_of(pair) == kOnOtherRank) continue;
-    Segment& group = groups[expert_of(pair)];
-    sorted_rows[pair] = group.first_row + group.num_rows++;
+    sorted_rows[pair] = next_rows[expert_of(pair)]++;
     input_rows[sorted_rows[pair]] = pair / k;
   }
 
@@ -42,14 +46,20 @@ inline void experts(const OpContext& ctx, const Tensor& out, const Tensor& in, c
   grouped_matmul(ctx, {hidden, in, gate_up, nullptr, input_rows.data()}, groups);
   grouped_matmul(ctx, {results, hidden, down}, groups);
 
-  parallel_rows(ctx, out, in.rows(), [&](int row) {
-    std::fill_n(out[row], out.width(), 0.f);
+  constexpr int kColumnsPerTask = 512;
+  int tasks_per_row = ceil_div(out.width(), kColumnsPerTask);
+  out.resize(in.rows());
+  ctx.pool.for_each(in.rows() * tasks_per_row, [&](int task, Scratch&) {
+    int row = task / tasks_per_row, column = task % tasks_per_row * kColumnsPerTask,
+        width = std::min(kColumnsPerTask, out.width() - column);
+    float* sums = out[row] + column;
+    std::fill_n(sums, width, 0.f);
     for (int choice = 0; choice < k; ++choice) {
       if (sorted_rows[row * k + choice] == kOnOtherRank) continue;
       auto add_weighted = [weight = broadcast(routes[row][choice])](VecF32 sum, VecF32 x) {
         return fma(x, weight, sum);
       };
-      map(out[row], out.width(), add_weighted, out[row], results[sorted_rows[row * k + choice]]);
+      map(sums, width, add_weighted, sums, results[sorted_rows[row * k + choice]] + column);
     }
   });
 }

@@ -3,27 +3,55 @@
 // value has a scale that depends only on its own token and head.
 #pragma once
 
-#include <concepts>
 #include <limits>
 
-#include "formats/integer_codecs.h"
+#include "formats/scales.h"
 #include "kernels/rowwise.h"
 
 namespace treadle::TREADLE_ISA {
 
-inline constexpr int kPageSlots = KvCache::kPageSlots;
+inline constexpr int kPageSlots = KvCache::kPageSlots, kLineElements = KvCache::kLineElements;
 
 template <class KvT>
 inline constexpr bool kIsQuantisedKv = std::is_signed_v<KvT>;
-// The code that stands for a value equal to the scale. For int16 it leaves room for the rounding of
-// the scale itself.
-template <class KvT>
-inline constexpr float kCodeAtScale = sizeof(KvT) == 1 ? 127 : 32700;
 
-// These load kLanes cache elements as floats, without applying any scale.
-TREADLE_INLINE VecF32 load_kv(const uint16_t* elements) { return load_f16(elements); }
-TREADLE_INLINE VecF32 load_kv(const int16_t* elements) { return load_i16(elements); }
-TREADLE_INLINE VecF32 load_kv(const int8_t* elements) { return load_i8(elements); }
+// In int16 arithmetic, these limits keep every sum within 32 bits. The norms of a query and a key
+// stay below 2^15.5, even after rounding. Values stay below 2^13, and the sum of a span's attention
+// weights below 2^18.
+inline constexpr float kMaxKeyNorm = 46300, kMaxValueCode = 8191, kMaxWeightSum = (1 << 18) - 256;
+
+// Returns where the first or the second element of a lane's pair lies in its line. Integers are
+// interleaved, as `dot_i16` takes them.
+template <class KvT>
+constexpr int line_index(int lane, int second) {
+  return kIsQuantisedKv<KvT> ? 2 * lane + second : second * kPageSlots + lane;
+}
+
+// These return where an element lies among a page's keys, and among its values.
+template <class KvT>
+constexpr int key_index(unsigned slot, unsigned d) {
+  return d / 2 * kLineElements + line_index<KvT>(slot, d % 2);
+}
+template <class KvT>
+constexpr int value_index(unsigned slot, unsigned d) {
+  return (d / kPageSlots * kPageSlots + slot) / 2 * kLineElements +
+         line_index<KvT>(d % kPageSlots, slot % 2);
+}
+
+// These load the pairs of kLanes lanes of a line, from `lane` on, as 16-bit integers.
+TREADLE_INLINE VecU32 load_kv_pairs(const int16_t* line, int lane) {
+  return load<VecU32>(line + 2 * lane);
+}
+TREADLE_INLINE VecU32 load_kv_pairs(const int8_t* line, int lane) {
+  return load_i8_pairs(line + 2 * lane);
+}
+
+// Loads the first or the second elements of those pairs as floats, without applying any scale.
+template <class KvT>
+TREADLE_INLINE VecF32 load_kv(const KvT* line, int lane, int second) {
+  if constexpr (kIsQuantisedKv<KvT>) return unpack_i16(load_kv_pairs(line, lane), second);
+  else return load_f16(line + line_index<KvT>(lane, second));
+}
 
 // Clamps to float16's finite range. The cache must stay finite, so that a masked slot times a zero
 // weight is zero.
@@ -31,37 +59,57 @@ TREADLE_INLINE VecF32 clamp_to_f16(VecF32 x) {
   return max(min(x, broadcast(65504)), broadcast(-65504));
 }
 
-// Stores one head's key or value as float16, in every `stride`th element. If `stride` is 1, it
-// writes whole vectors, so the destination must be padded.
-inline void store_kv(uint16_t* elements, int stride, const float* values, int head_dim, uint16_t*) {
-  for (int d = 0; d < head_dim; d += kLanes) {
-    uint16_t halves[kLanes];
-    store_f16(halves, clamp_to_f16(load_partial(values + d, head_dim - d)));
-    if (stride == 1) std::copy_n(halves, kLanes, elements + d);
-    else
-      for (int i = 0; i < std::min(kLanes, head_dim - d); ++i)
-        elements[(d + i) * stride] = halves[i];
+// Returns the smallest scale that keeps `count` values within `max_code`, and their norm within
+// `max_norm`, in every lane. It first passes them through `clamp`.
+TREADLE_INLINE VecF32 min_scale(const float* values, int count, float max_code, float max_norm,
+                                auto clamp) {
+  VecF32 absmaxes{}, squares{};
+  for (int d = 0; d < count; d += kLanes) {
+    VecF32 x = clamp(load_partial(values + d, count - d));
+    absmaxes = max(absmaxes, abs(x)), squares = fma(x, x, squares);
   }
+  return max(broadcast(reduce_max(absmaxes) / max_code),
+             broadcast(std::sqrt(reduce_sum(squares)) / max_norm));
 }
 
-// Quantises one head's key or value into every `stride`th element, and stores its largest magnitude
-// in `scale` as float16.
-template <std::signed_integral KvT>
-void store_kv(KvT* elements, int stride, const float* values, int head_dim, uint16_t* scale) {
-  VecF32 absmaxes{};
-  for (int d = 0; d < head_dim; d += kLanes)
-    absmaxes = max(absmaxes, abs(clamp_to_f16(load_partial(values + d, head_dim - d))));
-  uint16_t scales[kLanes];
-  store_f16(scales, broadcast(reduce_max(absmaxes)));
-  *scale = scales[0];
-  VecF32 inverse_scale = safe_reciprocal(load_f16(scales)) * kCodeAtScale<KvT>;
-  VecF32 max_code = broadcast(std::numeric_limits<KvT>::max());
-  for (int d = 0; d < head_dim; d += kLanes) {
-    VecF32 x = clamp_to_f16(load_partial(values + d, head_dim - d)) * inverse_scale;
-    VecI32 codes = round_to_ints(max(min(x, max_code), -max_code));
-    for (int i = 0; i < std::min(kLanes, head_dim - d); ++i)
-      elements[(d + i) * stride] = KvT(codes[i]);
+// Stores `count` values, each at elements[index(d)]. Integers are kept within `max_code` and
+// `max_norm`, and their scale is returned as bfloat16.
+template <class KvT>
+uint16_t store_kv(KvT* elements, auto index, const float* values, int count, float max_code,
+                  float max_norm) {
+  VecF32 scale{};
+  if constexpr (kIsQuantisedKv<KvT>) {
+    max_code = std::min<float>(max_code, std::numeric_limits<KvT>::max());
+    scale = round_scale_to_bf16(min_scale(values, count, max_code, max_norm, clamp_to_f16));
   }
+  VecF32 inverse_scale = safe_reciprocal(scale);
+  for (int d = 0; d < count; d += kLanes) {
+    VecF32 x = clamp_to_f16(load_partial(values + d, count - d));
+    uint16_t codes[kLanes];
+    if constexpr (kIsQuantisedKv<KvT>) store_u16(codes, VecU32(x * inverse_scale + kRoundingMagic));
+    else store_f16(codes, x);
+    for (int i = 0; i < std::min(kLanes, count - d); ++i) elements[index(d + i)] = KvT(codes[i]);
+  }
+  return uint16_t(VecU32(scale)[0] >> 16);
+}
+
+// Stores one head's key and value in a slot of a page.
+template <class KvT>
+void write_slot(const KvCache& cache, KvT* page, int slot, const float* key, const float* value) {
+  bool is_int16 = cache.arithmetic == Arithmetic::kInt16;
+  float max_norm = is_int16 ? kMaxKeyNorm : kInfinity,
+        max_value = is_int16 ? kMaxValueCode : kInfinity;
+  int latent_dim = cache.latent_dim;
+  auto in_keys = [=](int first) { return [=](int d) { return key_index<KvT>(slot, first + d); }; };
+  auto in_values = [=](int d) { return value_index<KvT>(slot, d); };
+  uint16_t scales[] = {store_kv(page, in_keys(latent_dim), key + latent_dim,
+                                cache.head_dim - latent_dim, kInfinity, max_norm),
+                       latent_dim ? store_kv(page, in_keys(0), key, latent_dim, max_value, max_norm)
+                                  : store_kv(page + cache.values_offset(), in_values, value,
+                                             cache.head_dim, max_value, kInfinity)};
+  if constexpr (kIsQuantisedKv<KvT>)
+    std::memcpy(reinterpret_cast<char*>(page + cache.scales_offset()) + slot * sizeof scales,
+                scales, sizeof scales);
 }
 
 // Stores the batch's keys and values, each [tokens][kv_heads * head_dim], in their slots of one
@@ -73,33 +121,36 @@ void write_cache(const OpContext& ctx, int layer, const Tensor& keys, const Tens
   for (const SequenceChunk& chunk : ctx.batch.chunks)
     for (int i = 0; i < chunk.num_tokens; ++i)
       row_positions.emplace_back(&chunk, chunk.start_pos + i);
-  int tasks_per_head = ceil_div(keys.rows(), kPageSlots), head_dim = cache.head_dim;
-  ctx.pool.for_each(cache.num_kv_heads * tasks_per_head, [&](int task, Scratch&) {
-    int head = task / tasks_per_head, first_row = task % tasks_per_head * kPageSlots;
-    for (int row = first_row; row < std::min(first_row + kPageSlots, keys.rows()); ++row) {
+  int head_dim = cache.head_dim, num_rows = keys.rows(), num_slots = cache.num_kv_heads * num_rows;
+  ctx.pool.for_each(ceil_div(num_slots, kPageSlots), [&](int task, Scratch&) {
+    for (int i = task * kPageSlots; i < std::min((task + 1) * kPageSlots, num_slots); ++i) {
+      int head = i / num_rows, row = i % num_rows;
       auto [chunk, position] = row_positions[row];
-      int slot = position % kPageSlots;
-      auto* page = reinterpret_cast<KvT*>(cache.page(layer, head, *chunk, position));
-      auto* scales = reinterpret_cast<uint16_t*>(page + cache.scales_offset()) + slot;
-      store_kv(page + slot, kPageSlots, keys[row] + head * head_dim, head_dim, scales);
-      if (cache.latent_dim) continue;
-      store_kv(page + cache.values_offset() + slot * KvCache::value_stride(head_dim), 1,
-               values[row] + head * head_dim, head_dim, scales + kPageSlots);
+      write_slot(cache, reinterpret_cast<KvT*>(cache.page(layer, head, *chunk, position)),
+                 position % kPageSlots, keys[row] + head * head_dim, values[row] + head * head_dim);
     }
   });
 }
 
-// Transposes the first `stride` dimensions of a latent page's keys, [dimension][16], into the
-// layout of values, [16][stride].
-inline void transpose_latent_values(uint16_t* values, const uint16_t* keys, int stride) {
+// Copies the first `num_dims` dimensions of a latent page's keys into the layout of values.
+template <class KvT>
+void transpose_latent_values(KvT* values, const KvT* keys, int num_dims) {
   for (int slot = 0; slot < kPageSlots; slot += kLanes) {
-    for (int d = 0; d < stride; d += kLanes) {
+    for (int d = 0; d < num_dims; d += kLanes) {
       VecF32 square[kLanes];
-      TREADLE_UNROLL for (int i = 0; i < kLanes; ++i) square[i] =
-          load_f16(keys + (d + i) * kPageSlots + slot);
+      TREADLE_UNROLL for (int i = 0; i < kLanes; ++i) {
+        const KvT* line = keys + (d + i) / 2 * kLineElements;
+        if constexpr (kIsQuantisedKv<KvT>)
+          square[i] = VecF32(load_kv_pairs(line, slot) >> i % 2 * 16);
+        else square[i] = load_kv(line, slot, i % 2);
+      }
       transpose(square);
-      TREADLE_UNROLL for (int i = 0; i < kLanes; ++i)
-          store_f16(values + (slot + i) * stride + d, square[i]);
+      TREADLE_UNROLL for (int i = 0; i < kLanes; ++i) {
+        KvT* target = values + value_index<KvT>(slot + i, d);
+        if constexpr (!kIsQuantisedKv<KvT>) store_f16(target, square[i]);
+        else if (i % 2 == 0)
+          store(target, (VecU32(square[i]) & 0xffff) | VecU32(square[i + 1]) << 16);
+      }
     }
   }
 }

@@ -19,6 +19,8 @@ inline constexpr int kSliceBytes = 16 << 10;
 // This is how far ahead to prefetch when a single tile reads the weights. The larger value was
 // measured on Zen 4, and the smaller on Zen 3.
 inline constexpr int kPrefetchDistanceBytes = kLanes == 16 ? 16 << 10 : 4 << 10;
+// Of the tiles that read a slice, at most this many, the last ones, prefetch the next slice.
+inline constexpr int kMaxPrefetchingTiles = 8;
 
 // A range of consecutive output rows that use the same expert.
 struct Segment {
@@ -44,61 +46,100 @@ auto select_large_batch_format() {
 template <class F>
 using LargeBatchFormat = decltype(select_large_batch_format<F>());
 
+// Holds a matmul's input as the ActivationBlocks that format F multiplies. It is packed once, in
+// parallel, for all threads. A segment lies as [tile][block][row], so that a tile reads its rows
+// sequentially.
 template <class F>
-inline constexpr bool kQuantisesActivations = requires { &F::ActivationBlock::quantise; };
-
-// Converts a matmul's input rows to the ActivationBlocks that format F multiplies.
-template <class F>
-class ActivationPacker {
+class PackedActivations {
  public:
   using ActivationBlock = typename F::ActivationBlock;
+  static constexpr int kMaxRows = LargeBatchFormat<F>::kMaxRows;
 
-  // Quantises the input, if F needs that, once for all threads and experts. Any other conversion
-  // costs no more than a copy, and is left to `pack_segment`.
-  ActivationPacker(const OpContext& ctx, const MatmulArgs& args, int num_blocks)
-      : args_(args), num_blocks_(num_blocks) {
-    if constexpr (kQuantisesActivations<F>) quantise(ctx);
+  PackedActivations(const OpContext& ctx, const MatmulArgs& args, std::span<const Segment> segments,
+                    int num_blocks)
+      : input_rows_(args.input_rows),
+        num_blocks_(num_blocks),
+        blocks_(allocate(ctx.scratch, args.in.rows())),
+        rows_(args.in.rows()) {
+    // Rows that several experts share lie one after another, and `segment` gathers them.
+    if (input_rows_) place_rows(0, args.in.rows(), 1);
+    else
+      for (Segment segment : segments) place_rows(segment.first_row, segment.num_rows, kMaxRows);
+    pack(ctx, args.in);
   }
 
-  // Writes a segment's activations as [tile][block][row], so that a tile reads them sequentially.
-  void pack_segment(ActivationBlock* activations, Segment segment) const {
-    split_evenly(segment.num_rows, LargeBatchFormat<F>::kMaxRows, [&](int first, int tile_rows) {
-      for (int r = 0; r < tile_rows; ++r) {
-        int row = segment.first_row + first + r;
-        if (args_.input_rows) row = args_.input_rows[row];
-        for (int k = 0, column = 0; k < num_blocks_; ++k, column += F::kBlockK) {
-          ActivationBlock& packed = activations[first * num_blocks_ + k * tile_rows + r];
-          if constexpr (kQuantisesActivations<F>)
-            packed = quantised_[size_t(row) * num_blocks_ + k];
-          else F::pack_activations(packed, args_.in[row] + column, args_.in.width() - column);
+  // Returns a segment's activations, which may be a copy in the calling thread's `scratch`.
+  const ActivationBlock* segment(Segment segment, Scratch& scratch) const {
+    if (!input_rows_) return rows_[segment.first_row].first;
+    const int* input_rows = input_rows_ + segment.first_row;
+    if (segment.num_rows == 1) return rows_[*input_rows].first;
+    ActivationBlock* copy = allocate(scratch, segment.num_rows);
+    split_evenly(segment.num_rows, kMaxRows, [&](int first, int tile_rows) {
+      for (int r = 0; r < tile_rows; ++r)
+        for (int k = 0; k < num_blocks_; ++k)
+          copy[first * num_blocks_ + k * tile_rows + r] = rows_[input_rows[first + r]][k];
+    });
+    return copy;
+  }
+
+ private:
+  // Locates the blocks of one row.
+  struct Row {
+    ActivationBlock* first;
+    int stride;
+
+    ActivationBlock& operator[](int block) const { return first[block * stride]; }
+  };
+
+  // AMX reads a whole tile's rows, however few are wanted, so this leaves room for them at the end.
+  ActivationBlock* allocate(Scratch& scratch, int num_rows) const {
+    return scratch.get<ActivationBlock>(size_t(num_rows) * num_blocks_ + kMaxRows);
+  }
+
+  void place_rows(int first_row, int num_rows, int max_tile_rows) {
+    split_evenly(num_rows, max_tile_rows, [&](int first, int tile_rows) {
+      ActivationBlock* tile = blocks_ + size_t(first_row + first) * num_blocks_;
+      for (int r = 0; r < tile_rows; ++r) rows_[first_row + first + r] = {tile + r, tile_rows};
+    });
+  }
+
+  void pack(const OpContext& ctx, const Tensor& in) const {
+    constexpr int kBlocksPerGroup = kGroupSize / F::kBlockK;
+    int groups_per_row = ceil_div(num_blocks_, kBlocksPerGroup);
+    parallel_groups(ctx, in.rows(), groups_per_row, [&](size_t first, int count) {
+      int row = int(first / groups_per_row), group = int(first % groups_per_row);
+      auto advance = [&] {
+        if (++group == groups_per_row) group = 0, ++row;
+      };
+      if constexpr (F::kArithmetic == Arithmetic::kInt8) {
+        const float* values[kLanes];
+        int sizes[kLanes];
+        ActivationBlock* blocks[kLanes];
+        for (int lane = 0; lane < kLanes; ++lane) {
+          values[lane] = in[row] + group * kGroupSize, blocks[lane] = &rows_[row][group];
+          sizes[lane] = in.width() - group * kGroupSize;
+          if (lane + 1 < count) advance();
+        }
+        VecF32 columns[kGroupSize];
+        load_transposed(columns, kGroupSize, [&](int lane, int i) {
+          return load_partial(values[lane] + i, sizes[lane] - i);
+        });
+        ActivationBlock::quantise(blocks, count, columns);
+      } else {
+        for (int i = 0; i < count; ++i, advance()) {
+          int end = std::min((group + 1) * kBlocksPerGroup, num_blocks_);
+          for (int k = group * kBlocksPerGroup; k < end; ++k)
+            F::pack_activations(rows_[row][k], in[row] + k * F::kBlockK,
+                                in.width() - k * F::kBlockK);
         }
       }
     });
   }
 
- private:
-  // Quantises the whole input, in parallel, into the context's scratch as [row][block].
-  void quantise(const OpContext& ctx) {
-    const Tensor& in = args_.in;
-    quantised_ = ctx.scratch.get<ActivationBlock>(size_t(in.rows()) * num_blocks_);
-    parallel_groups(ctx, in.rows(), num_blocks_, [&](size_t first, int count) {
-      const float* values[kLanes];
-      int sizes[kLanes], row = int(first / num_blocks_), k = int(first % num_blocks_);
-      for (int lane = 0; lane < kLanes; ++lane) {
-        values[lane] = in[row] + k * kGroupSize, sizes[lane] = in.width() - k * kGroupSize;
-        if (lane + 1 < count && ++k == num_blocks_) k = 0, ++row;
-      }
-      VecF32 group[kGroupSize];
-      load_transposed(group, kGroupSize, [&](int lane, int i) {
-        return load_partial(values[lane] + i, sizes[lane] - i);
-      });
-      ActivationBlock::quantise(quantised_ + first, count, group);
-    });
-  }
-
-  const MatmulArgs& args_;
+  const int* input_rows_;
   int num_blocks_;
-  ActivationBlock* quantised_ = nullptr;
+  ActivationBlock* blocks_;
+  std::vector<Row> rows_;
 };
 
 // Calls F::multiply for one tile. It is flattened, since otherwise accumulators that a lambda
@@ -135,10 +176,13 @@ void multiply_strip(StripAcc* acc, const typename F::ActivationBlock* activation
     if constexpr (std::is_same_v<SliceFormat, F>) slice = strip.offset_by(k);
     else
       for (int i = 0; i < slice_blocks; ++i) F::expand(slice[i], strip[k + i]);
-    int tile = 0, num_tiles = ceil_div(num_rows, SliceFormat::kMaxRows);
+    int tiles_left = ceil_div(num_rows, SliceFormat::kMaxRows),
+        num_parts = std::min(tiles_left, kMaxPrefetchingTiles);
     split_evenly(num_rows, SliceFormat::kMaxRows, [&](int first, int count) {
-      Prefetcher prefetcher(strip.offset_by(k + slice_blocks), SliceFormat::kPrefetchesPerBlock,
-                            tile++, num_tiles);
+      Prefetcher prefetcher;
+      if (int part = num_parts - tiles_left--; part >= 0)
+        prefetcher = {strip.offset_by(k + slice_blocks), SliceFormat::kPrefetchesPerBlock, part,
+                      num_parts};
       dispatch_constant<SliceFormat::kMaxRows>(count, [&](auto tile_rows) {
         multiply_tile<SliceFormat, tile_rows()>(acc + first,
                                                 activations + first * num_blocks + k * count, slice,
@@ -178,46 +222,54 @@ inline void record_input_absmax(const MatmulArgs& args, std::span<const Segment>
   }
 }
 
+// Splits groups of rows into segments that fit in L2, or into smaller ones, down to a single tile,
+// if there would otherwise be fewer tasks than threads.
+template <class F>
+std::vector<Segment> make_segments(std::span<const Segment> groups, const PackedLayout<F>& layout,
+                                   int num_rows, int num_threads) {
+  constexpr int kMaxRows = LargeBatchFormat<F>::kMaxRows;
+  int rows_in_l2 =
+      kSegmentBytes / int(layout.blocks_per_strip * sizeof(typename F::ActivationBlock));
+  int max_rows = std::clamp(rows_in_l2, kMinSegmentRows, kMaxSegmentRows) / kMaxRows * kMaxRows;
+  int min_segments = std::max(num_threads / layout.num_strips, 1);
+  max_rows = std::clamp(ceil_div(num_rows, min_segments), kMaxRows, max_rows);
+  std::vector<Segment> segments;
+  for (Segment group : groups) {
+    split_evenly(group.num_rows, max_rows, [&](int first, int count) {
+      segments.push_back({group.expert, group.first_row + first, count});
+    });
+  }
+  return segments;
+}
+
 // Multiplies each group of rows by its expert's matrix. The caller must have sized `args.out`.
-// Groups are split into segments, and a task is one strip of one segment. Each thread packs the
-// activations that it needs for itself: that is little work beside the multiplication, needs no
-// barrier, and leaves them in the thread's cache.
+// Groups are split into segments, and a task is one strip of one segment.
 inline void grouped_matmul(const OpContext& ctx, const MatmulArgs& args,
                            std::span<const Segment> groups) {
-  require(args.in.width() == args.matrix.in_features, "the input does not fit the matrix");
-  require(args.out.width() == args.matrix.out_features, "the output does not fit the matrix");
-  if (args.matrix.input_absmax) record_input_absmax(args, groups);
-  dispatch_format(args.matrix.format, [&]<class F>(F) {
-    using ActivationBlock = typename F::ActivationBlock;
-    PackedLayout<F> layout(args.matrix);
-    int rows_in_l2 = kSegmentBytes / int(layout.blocks_per_strip * sizeof(ActivationBlock));
-    constexpr int kMaxRows = LargeBatchFormat<F>::kMaxRows;
-    int max_segment_rows =
-        std::clamp(rows_in_l2, kMinSegmentRows, kMaxSegmentRows) / kMaxRows * kMaxRows;
-    std::vector<Segment> segments;
+  const PackedMatrix& matrix = args.matrix;
+  require(args.in.width() == matrix.in_features, "the input does not fit the matrix");
+  require(args.out.width() == matrix.out_features, "the output does not fit the matrix");
+  if (matrix.input_absmax) record_input_absmax(args, groups);
+  dispatch_format(matrix, [&]<class F>(F) {
+    PackedLayout<F> layout(matrix);
     for (Segment group : groups) {
-      split_evenly(group.num_rows, max_segment_rows, [&](int first, int count) {
-        segments.push_back({group.expert, group.first_row + first, count});
-      });
       if (group.num_rows)
         ctx.counters.bytes +=
             sizeof(typename F::WeightBlock) * layout.blocks_per_strip * layout.num_strips;
-      (kQuantisesActivations<F> ? ctx.counters.integer_ops : ctx.counters.float_ops) +=
-          2. * group.num_rows * args.matrix.in_features * args.matrix.out_features *
-          (1 + args.matrix.gated);
     }
-    ActivationPacker<F> packer(ctx, args, layout.blocks_per_strip);
+    ctx.counters.ops_in(F::kArithmetic) +=
+        2. * args.out.rows() * matrix.in_features * matrix.out_features * (1 + matrix.gated);
+    std::vector<Segment> segments = make_segments(groups, layout, args.out.rows(), ctx.pool.size());
+    PackedActivations<F> packed(ctx, args, segments, layout.blocks_per_strip);
     ctx.pool.run(int(segments.size()) * layout.num_strips, [&](ThreadPool::Worker& worker) {
       [[maybe_unused]] AmxTileScope tile_scope;
-      // AMX reads a whole tile's rows, however few are wanted, so leave room for them at the end.
-      ActivationBlock* activations = worker.scratch.get<ActivationBlock>(
-          size_t(max_segment_rows) * layout.blocks_per_strip + kMaxRows);
+      const typename F::ActivationBlock* activations = nullptr;
       StripAcc acc[kMaxSegmentRows];
-      for (int task, packed_segment = -1; worker.next(task);) {
+      for (int task, last_segment = -1; worker.next(task);) {
         int segment_index = task / layout.num_strips, strip = task % layout.num_strips;
         Segment segment = segments[segment_index];
-        if (std::exchange(packed_segment, segment_index) != segment_index)
-          packer.pack_segment(activations, segment);
+        if (std::exchange(last_segment, segment_index) != segment_index)
+          activations = packed.segment(segment, worker.scratch);
         multiply_strip<F>(acc, activations, segment.num_rows, layout.strip(segment.expert, strip),
                           layout.blocks_per_strip);
         store_strip(args, segment, acc, strip * layout.output_panels_per_strip * kLanes,

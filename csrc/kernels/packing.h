@@ -30,7 +30,7 @@ struct PackedLayout {
 
 // Returns the bytes that a matrix takes once it is packed, including padding.
 inline size_t matrix_bytes(const PackedMatrix& matrix) {
-  return dispatch_format(matrix.format, [&]<class F>(F) {
+  return dispatch_format(matrix, [&]<class F>(F) {
     return sizeof(typename F::WeightBlock) * PackedLayout<F>(matrix).blocks.blocks_per_plane *
            kNumPlanes;
   });
@@ -81,12 +81,15 @@ inline void pack(ThreadPool& pool, const PackedMatrix& matrix, const CheckpointR
   require(rows.scales || matrix.format != Format::kFloat8, "float8 is made only from float8");
   require(rows.first_row % kPackRowAlignment == 0, "rows must start on a panel");
   require(matrix.gated || !rows.is_up_proj, "only a gated matrix has a second half");
-  dispatch_format(matrix.format, [&]<class F>(F) {
+  dispatch_format(matrix, [&]<class F>(F) {
     PackedLayout<F> layout(matrix);
-    pool.for_each(ceil_div(rows.num_rows, kLanes), [&](int panel, Scratch&) {
+    constexpr int kBlocksPerTask = 1024 / F::kBlockK;
+    int tasks_per_panel = ceil_div(layout.blocks_per_strip, kBlocksPerTask);
+    pool.for_each(ceil_div(rows.num_rows, kLanes) * tasks_per_panel, [&](int task, Scratch&) {
+      int panel = task / tasks_per_panel, first = task % tasks_per_panel * kBlocksPerTask;
       int matrix_panel = rows.first_row / kLanes + panel;
       auto strip = layout.strip(rows.expert, matrix_panel / layout.output_panels_per_strip);
-      for (int k = 0; k < layout.blocks_per_strip; ++k) {
+      for (int k = first; k < std::min(first + kBlocksPerTask, layout.blocks_per_strip); ++k) {
         VecF32 columns[F::kBlockK];
         load_transposed(columns, F::kBlockK, [&](int lane, int offset) {
           int row = panel * kLanes + lane, column = k * F::kBlockK + offset;
@@ -99,7 +102,8 @@ inline void pack(ThreadPool& pool, const PackedMatrix& matrix, const CheckpointR
         int panel_in_strip = rows.is_up_proj * layout.output_panels_per_strip +
                              matrix_panel % layout.output_panels_per_strip;
         VecF32 scale = load_scales(rows, panel * kLanes, k * F::kBlockK, matrix.in_features);
-        if constexpr (std::is_same_v<F, Float8Format>) {
+        if constexpr (std::is_same_v<F, Float8Format> ||
+                      std::is_same_v<F, Int16Format<Float8ToInt16Codec>>) {
           F::encode(strip[k], panel_in_strip, columns, scale);
         } else {
           if (rows.scales)
@@ -118,7 +122,7 @@ inline void embed(const OpContext& ctx, const Tensor& out, const PackedMatrix& t
   const auto& tokens = ctx.batch.tokens;
   require(out.width() == table.in_features && !table.gated, "embed: wrong width");
   out.resize(int(tokens.size()));
-  dispatch_format(table.format, [&]<class F>(F) {
+  dispatch_format(table, [&]<class F>(F) {
     PackedLayout<F> layout(table);
     ctx.pool.for_each(out.rows(), [&](int row, Scratch&) {
       int64_t token = int64_t(tokens[row]) - table.shard_offset.value_or(0);

@@ -1,5 +1,5 @@
-// Microbenchmarks that measure the machine's roofline: its memory bandwidth, and its peak rates of
-// float and int8 arithmetic.
+// Microbenchmarks that measure the machine's roofline: its memory bandwidth, and its peak rate in
+// each arithmetic.
 #pragma once
 
 #include <chrono>
@@ -46,35 +46,61 @@ inline double memory_bandwidth(ThreadPool& pool, size_t bytes) {
   });
 }
 
-// Returns the operations per second that all threads together reach with step(acc, operand), which
-// does `ops_per_step` of them on one accumulator.
+// Returns the operations per second that all threads together reach with step(sums, operands,
+// input), which does `ops_per_vector` of them on each of one row's accumulators.
 template <class Acc>
-double peak_ops_per_second(ThreadPool& pool, int ops_per_step, auto step) {
+double peak_ops_per_second(ThreadPool& pool, int ops_per_vector, auto step) {
   constexpr int kNumSteps = 100'000, kNumRegisters = kTileRows * kTilePanels;
   return best_rate(
-      pool, 16 * pool.size(), double(kNumSteps) * kNumRegisters * ops_per_step, [&](int) {
+      pool, 16 * pool.size(), double(kNumSteps) * kNumRegisters * ops_per_vector, [&](int) {
         Acc sums[kTileRows][kTilePanels] = {};
-        VecU32 operand{};
+        VecU32 operands[kTilePanels] = {};
         for (int i = 0; i < kNumSteps; ++i) {
-          for_each_in_tile<kTileRows>([&](int r, int p) {
-            operand = keep_in_register(operand);
-            sums[r][p] = keep_in_register(step(sums[r][p], operand));
-          });
+          TREADLE_UNROLL for (int r = 0; r < kTileRows; ++r) {
+            TREADLE_UNROLL for (VecU32& operand : operands) operand = keep_in_register(operand);
+            step(sums[r], operands, operands[0]);
+          }
         }
-        for_each_in_tile<kTileRows>([&](int r, int p) { operand += VecU32(sums[r][p]); });
-        return reduce_sum(VecF32(operand));
+        VecU32 total{};
+        for_each_in_tile<kTileRows>([&](int r, int p) { total += VecU32(sums[r][p]); });
+        return reduce_sum(VecF32(total));
       });
 }
 
-// Returns the most bytes read, float operations and integer operations that fit in a second.
+#ifdef TREADLE_AMX
+// Returns the operations per second that all threads together reach on AMX's bfloat16 tiles.
+inline double peak_tile_ops_per_second(ThreadPool& pool) {
+  constexpr double kNumSteps = 10'000, kOpsPerStep = 2. * 2 * kAmxRows * kTilePanels * kLanes * 32;
+  return best_rate(pool, 16 * pool.size(), kNumSteps * kOpsPerStep, [](int) {
+    AmxTileScope tile_scope;
+    StripAcc sums[2 * kAmxRows] = {};
+    AccumulatorTiles<true>::load(sums);
+    load_weight_tiles(sums);
+    for (int i = 0; i < kNumSteps; ++i) AccumulatorTiles<true>::multiply_add(sums, kAmxStride);
+    AccumulatorTiles<true>::store(sums);
+    return sums[0][0][0];
+  });
+}
+#endif
+
+// Returns the most bytes read, and the most operations of each arithmetic, that fit in a second.
+// The int8 peak is that of vectors, even with AMX. Without AMX the bfloat16 peak is zero.
 inline WorkCounters measure_roofline(ThreadPool& pool, size_t bytes) {
-  return {
-      memory_bandwidth(pool, bytes),
-      peak_ops_per_second<VecF32>(
-          pool, 2 * kLanes, [](VecF32 sums, VecU32 x) { return fma(VecF32(x), VecF32(x), sums); }),
-      peak_ops_per_second<DotAcc>(pool, 8 * kLanes,
-                                  [](DotAcc sums, VecU32 x) { return dot_i8(sums, x, x); }),
-  };
+  WorkCounters peaks{memory_bandwidth(pool, bytes)};
+  peaks.ops_in(Arithmetic::kFloat32) =
+      peak_ops_per_second<VecF32>(pool, 2 * kLanes, [](auto& sums, auto& x, VecU32 y) {
+        TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) {
+          sums[p] = keep_in_register(fma(VecF32(x[p]), VecF32(y), sums[p]));
+        }
+      });
+  peaks.ops_in(Arithmetic::kInt16) = peak_ops_per_second<VecI32>(
+      pool, 4 * kLanes, [](auto& sums, auto& x, VecU32 y) { dot_i16_row(sums, x, y); });
+  peaks.ops_in(Arithmetic::kInt8) = peak_ops_per_second<DotAcc>(
+      pool, 8 * kLanes, [](auto& sums, auto& x, VecU32 y) { dot_i8_row(sums, x, y); });
+#ifdef TREADLE_AMX
+  peaks.ops_in(Arithmetic::kBfloat16) = peak_tile_ops_per_second(pool);
+#endif
+  return peaks;
 }
 
 }  // namespace treadle::TREADLE_ISA

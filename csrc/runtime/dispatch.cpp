@@ -21,11 +21,21 @@ namespace {
 
 struct InstructionSet {
   const char* name;
-  bool (*is_supported)();  // assumes that the sets listed before it are supported
+  bool (*is_supported)();
 };
 
 #if defined(__x86_64__)
 #define HAS __builtin_cpu_supports
+
+// No CPU has these two without F16C.
+bool has_avx2() { return HAS("avx2") && HAS("fma"); }
+bool has_avx512() { return has_avx2() && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"); }
+bool has_avx512_vnni() { return has_avx512() && HAS("avx512vnni"); }
+
+bool has_avx_vnni() {
+  unsigned a, b, c, d;
+  return has_avx2() && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
+}
 
 // Returns whether the CPU has AMX and Linux grants this process the use of its tiles.
 bool has_amx() {
@@ -33,7 +43,8 @@ bool has_amx() {
   constexpr unsigned kBf16TileInt8 = 1 << 22 | 1 << 24 | 1 << 25;
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
   unsigned a, b, c, d;
-  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kBf16TileInt8) == kBf16TileInt8 &&
+  return has_avx512_vnni() && __get_cpuid_count(7, 0, &a, &b, &c, &d) &&
+         (d & kBf16TileInt8) == kBf16TileInt8 &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #else
   return false;
@@ -41,12 +52,9 @@ bool has_amx() {
 }
 
 constexpr InstructionSet kInstructionSets[] = {
-    {"portable", [] { return true; }},
-    // No CPU has these two without F16C.
-    {"avx2", [] { return HAS("avx2") && HAS("fma"); }},
-    {"avx512", [] { return HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"); }},
-    {"avx512_vnni", [] { return bool(HAS("avx512vnni")); }},
-    {"amx", has_amx},
+    {"portable", [] { return true; }}, {"avx2", has_avx2},
+    {"avx_vnni", has_avx_vnni},        {"avx512", has_avx512},
+    {"avx512_vnni", has_avx512_vnni},  {"amx", has_amx},
 };
 #else
 #ifdef __APPLE__
@@ -66,15 +74,16 @@ constexpr InstructionSet kInstructionSets[] = {
     {"portable", [] { return true; }},
     {"neon", [] { return true; }},
     {"neon_dotprod", has_dotprod},
-    {"neon_i8mm", has_i8mm},
+    {"neon_i8mm", [] { return has_dotprod() && has_i8mm(); }},
 };
 #endif
 
 // Returns the instruction sets that this CPU and operating system can run, best last.
-std::span<const InstructionSet> supported_sets() {
-  size_t count = 0;
-  while (count < std::size(kInstructionSets) && kInstructionSets[count].is_supported()) ++count;
-  return {kInstructionSets, count};
+std::vector<const char*> supported_sets() {
+  std::vector<const char*> names;
+  for (const InstructionSet& isa : kInstructionSets)
+    if (isa.is_supported()) names.push_back(isa.name);
+  return names;
 }
 
 }  // namespace
@@ -84,7 +93,7 @@ std::span<const InstructionSet> supported_sets() {
 
 // Prints the supported instruction sets. CMake runs this to choose the kernels of a native build.
 int main() {
-  for (const auto& isa : treadle::supported_sets()) std::puts(isa.name);
+  for (const char* name : treadle::supported_sets()) std::puts(name);
 }
 
 #else
@@ -112,7 +121,7 @@ const Kernels* find_kernels(const std::string& name) {
 
 // Warns on stderr if this build lacks the CPU's best kernels, unless TREADLE_ISA chooses a set.
 void warn_if_best_is_missing() {
-  const char* best = supported_sets().back().name;
+  const char* best = supported_sets().back();
   const char* requested = std::getenv("TREADLE_ISA");
   if (find_kernels(best) || (requested && *requested)) return;
   std::fprintf(stderr,
@@ -125,8 +134,8 @@ void warn_if_best_is_missing() {
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
-  for (const InstructionSet& isa : supported_sets())
-    if (find_kernels(isa.name)) names.insert(names.begin(), isa.name);
+  for (const char* name : supported_sets())
+    if (find_kernels(name)) names.insert(names.begin(), name);
   return names;
 }
 
@@ -135,8 +144,8 @@ const Kernels& kernels_for(const std::string& instruction_set) {
   if (!kernels) throw std::invalid_argument("this build has no kernels for " + instruction_set);
   static std::atomic<bool> checked = false;
   if (!checked.exchange(true)) warn_if_best_is_missing();
-  for (const InstructionSet& isa : supported_sets())
-    if (isa.name == instruction_set) return *kernels;
+  for (const char* name : supported_sets())
+    if (name == instruction_set) return *kernels;
   throw std::invalid_argument("this CPU cannot run " + instruction_set);
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <optional>
 #include <span>
 #include <string>
@@ -21,7 +22,10 @@ using Floats = std::vector<float>;
 // Counts the work that an operation cannot avoid: the bytes of weights or KV cache that it reads,
 // and its multiplications and additions. The profiler compares these with the machine's roofline.
 struct WorkCounters {
-  double bytes = 0, float_ops = 0, integer_ops = 0;
+  double bytes = 0;
+  std::array<double, kNumArithmetics> ops{};
+
+  double& ops_in(Arithmetic arithmetic) { return ops[size_t(arithmetic)]; }
 };
 
 // Lets several row-wise operations share one parallel loop. Each is called once while the loop is

@@ -5,6 +5,7 @@
 
 #include "runtime/batch.h"
 #include "runtime/common.h"
+#include "runtime/matrix.h"
 #include "runtime/memory.h"
 
 namespace treadle {
@@ -15,40 +16,48 @@ enum class KvDtype { kFloat16, kInt16, kInt8 };
 // Holds keys and values in pages of 16 slots, where a slot is one position of one head. A block,
 // which is what the scheduler allocates, is a whole number of pages for each layer and head.
 //
-// A page holds its keys as [head_dim][16], so that a vector spans positions, then its values as
-// [16][value_stride]. A page of integers ends with a float16 scale for each key, and then for each
-// value. A latent (MLA) cache has only keys, whose first `latent_dim` elements are also the values;
-// in any other cache `latent_dim` is 0.
+// A page is made of lines. A line has 16 lanes, and in each a pair of elements that attention adds
+// up together. The keys come first, as [head_dim / 2] lines with a slot in each lane. The values
+// follow as [value_stride / 16][8] lines, with a dimension in each lane and a pair of slots in each
+// line. A page of integers ends with a pair of bfloat16 scales for each slot: its key's and its
+// value's. A latent (MLA) cache has only keys, whose first `latent_dim` elements are also the
+// values, and take the value's scale. In any other cache `latent_dim` is 0.
 //
 // Memory is ordered [slab][layer][head][page], with 32 pages to a slab. Attention therefore streams
 // through a head's neighbouring pages, yet the pool's first blocks touch only the first slab.
 class KvCache {
  public:
-  static constexpr int kPageSlots = 16, kSlabPages = 32;
+  static constexpr int kPageSlots = 16, kSlabPages = 32, kLineElements = 2 * kPageSlots;
 
-  // Returns the number of elements from one slot's values to the next, including padding.
+  // Returns the number of elements in one slot's values, including padding.
   static int value_stride(int head_dim) { return round_up(head_dim, 32); }
+  static int slot_elements(int head_dim, int latent_dim) {
+    return (latent_dim ? 0 : round_up(head_dim, 2)) + value_stride(head_dim);
+  }
   // Returns the bytes that one position of one head takes in one layer.
   static size_t slot_bytes(int head_dim, int latent_dim, KvDtype dtype) {
-    size_t num_elements = size_t(latent_dim ? 0 : head_dim) + value_stride(head_dim);
+    size_t num_elements = slot_elements(head_dim, latent_dim);
     size_t scale_bytes = dtype == KvDtype::kFloat16 ? 0 : 2 * sizeof(uint16_t);
     return num_elements * (dtype == KvDtype::kInt8 ? 1 : 2) + scale_bytes;
   }
   size_t slot_bytes() const { return slot_bytes(head_dim, latent_dim, dtype); }
 
+  // A cache of integers is multiplied in int16 unless `arithmetic` is float32.
   KvCache(int num_layers, int num_kv_heads, int head_dim, int latent_dim, KvDtype dtype,
-          int num_blocks, int block_size)
+          int num_blocks, int block_size, Arithmetic arithmetic = Arithmetic::kFloat32)
       : num_layers(num_layers),
         num_kv_heads(num_kv_heads),
         head_dim(head_dim),
         latent_dim(latent_dim),
         value_dim(latent_dim ? latent_dim : head_dim),
         dtype(dtype),
+        arithmetic(dtype == KvDtype::kFloat16 || arithmetic == Arithmetic::kFloat32
+                       ? Arithmetic::kFloat32
+                       : Arithmetic::kInt16),
         num_blocks(num_blocks),
         block_size(block_size) {
-    require(
-        latent_dim >= 0 && latent_dim <= head_dim && (!latent_dim || dtype == KvDtype::kFloat16),
-        "an impossible latent cache");
+    require(latent_dim >= 0 && latent_dim <= head_dim && (!latent_dim || dtype != KvDtype::kInt8),
+            "an impossible latent cache");
     require(num_layers > 0 && num_kv_heads > 0 && head_dim > 0 && num_blocks > 0,
             "an empty KV cache");
     require(block_size > 0 && block_size % kPageSlots == 0, "blocks must hold whole pages");
@@ -74,8 +83,8 @@ class KvCache {
   }
 
   // These return where a page's values and scales start, counted in elements of the cache's dtype.
-  int values_offset() const { return head_dim * kPageSlots; }
-  int scales_offset() const { return (head_dim + value_stride(head_dim)) * kPageSlots; }
+  int values_offset() const { return round_up(head_dim, 2) * kPageSlots; }
+  int scales_offset() const { return slot_elements(head_dim, latent_dim) * kPageSlots; }
 
   // Throws unless the chunks add up to the batch and their block tables cover their positions.
   void validate(const Batch& batch) const {
@@ -93,6 +102,7 @@ class KvCache {
 
   const int num_layers, num_kv_heads, head_dim, latent_dim, value_dim;
   const KvDtype dtype;
+  const Arithmetic arithmetic;
   const int num_blocks, block_size;
 
  private:

@@ -19,8 +19,13 @@ enum class Format {
   kInt16,
   kInt8,
   kInt6,
-  kInt4
+  kInt4,
+  kPreciseInt8
 };
+
+// The type of the numbers that a kernel multiplies. kBfloat16 stands for AMX's tiles.
+enum class Arithmetic { kFloat32, kBfloat16, kInt16, kInt8 };
+inline constexpr int kNumArithmetics = 4;
 
 // Holds `num_experts` weight matrices of [out_features][in_features], packed for one instruction
 // set (see kernels/packing.h). A dense layer has one. A gated matrix has a gate row and an up row
@@ -30,6 +35,8 @@ struct PackedMatrix {
   int num_experts, out_features, in_features;
   bool gated;
   Memory memory;
+  // Says how the first four formats are multiplied. The others have only one way.
+  Arithmetic arithmetic = Arithmetic::kFloat32;
   // Is set if this is one rank's shard, to the index of its first expert or embedding row.
   std::optional<int> shard_offset = std::nullopt;
   // If this is set, each matmul updates it with the largest input magnitude that each expert has

@@ -26,8 +26,8 @@ inline void store_f16(uint16_t* target, VecF32 value) {
   store(target, _mm512_maskz_cvtps_ph(kAllLanes, value, _MM_FROUND_TO_NEAREST_INT));
 }
 
-inline VecF32 load_i16(const int16_t* source) {
-  return to_floats(VecI32(_mm512_maskz_cvtepi16_epi32(kAllLanes, load<__m256i>(source))));
+inline VecU32 load_i8_pairs(const int8_t* source) {
+  return VecU32(_mm512_cvtepi8_epi16(load<__m256i>(source)));
 }
 inline VecF32 load_i8(const int8_t* source) {
   return to_floats(VecI32(_mm512_maskz_cvtepi8_epi32(kAllLanes, load<__m128i>(source))));
@@ -36,6 +36,14 @@ inline VecF32 load_i8(const int8_t* source) {
 inline VecU32 lookup_bytes(const uint8_t* table, VecU32 bytes) {
   __m512i entries = _mm512_maskz_broadcast_i32x4(kAllLanes, load<__m128i>(table));
   return VecU32(_mm512_shuffle_epi8(entries, __m512i(bytes)));
+}
+
+inline VecU16 multiply_i8(VecU32 a, VecU32 b) {
+  return VecU16(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
+}
+
+inline VecI32 multiply_i16(VecU32 a, VecU32 b) {
+  return VecI32(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 }
 
 inline constexpr bool kSignedWeights = false;
@@ -50,21 +58,15 @@ inline VecU32 dot_i8(VecU32 sums, VecU32 weights, VecU32 activations) {
 inline VecI32 dot_i16(VecI32 sums, VecU32 weights, VecU32 activations) {
   return VecI32(_mm512_dpwssd_epi32(__m512i(sums), __m512i(weights), __m512i(activations)));
 }
-
-inline VecI32 widen_acc(VecU32 sums) { return VecI32(sums); }
 #else
 using DotAcc = VecU16;
 
 inline VecU16 dot_i8(VecU16 sums, VecU32 weights, VecU32 activations) {
-  return sums + VecU16(_mm512_maddubs_epi16(__m512i(weights), __m512i(activations)));
+  return sums + multiply_i8(weights, activations);
 }
 
 inline VecI32 dot_i16(VecI32 sums, VecU32 weights, VecU32 activations) {
-  return sums + VecI32(_mm512_madd_epi16(__m512i(weights), __m512i(activations)));
-}
-
-inline VecI32 widen_acc(VecU16 sums) {
-  return VecI32(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1)));
+  return sums + multiply_i16(weights, activations);
 }
 #endif
 

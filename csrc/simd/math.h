@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <type_traits>
 
 #include TREADLE_SIMD_HEADER
@@ -105,6 +106,20 @@ TREADLE_INLINE VecI32 round_to_ints(VecF32 value) {
   return VecI32(VecU32(value + kRoundingMagic) - VecU32(broadcast(kRoundingMagic)));
 }
 
+// Stores `low` and then `high`, times `factor` and rounded to int16. The products must fit.
+TREADLE_INLINE void store_rounded_i16(int16_t* target, VecF32 low, VecF32 high, VecF32 factor) {
+  using DoubleWidthU32 = uint32_t __attribute__((vector_size(8 * kLanes)));
+  VecF32 rounded[] = {low * factor + kRoundingMagic, high * factor + kRoundingMagic};
+  DoubleWidthU32 both;
+  std::memcpy(&both, rounded, sizeof both);
+  store(target, __builtin_convertvector(both, VecU16));
+}
+
+// Returns the low or the high int16 of each lane, as a float.
+TREADLE_INLINE VecF32 unpack_i16(VecU32 pairs, int high) {
+  return to_floats(VecI32(high ? pairs : pairs << 16) >> 16);
+}
+
 // Replaces each x <= 0 with e^x, to 2 parts in 10^7. The result is exactly 1 at 0, and exactly 0
 // below -87 or for NaN.
 template <int Count>
@@ -129,6 +144,24 @@ TREADLE_INLINE VecF32 exp_nonpositive(VecF32 x) {
   VecF32 single[] = {x};
   exp_nonpositive(single);
   return single[0];
+}
+
+// Replaces each x <= 0 with 2^x, to 1 part in 10^4, in half the time. The result is exactly 0 below
+// -127 or for NaN.
+template <int Count>
+TREADLE_INLINE void coarse_exp2_nonpositive(VecF32 (&x)[Count]) {
+  constexpr float kBiasedMagic = kRoundingMagic + 127;  // leaves a float's exponent in the low bits
+  VecF32 rounded[Count], remainder[Count];
+  TREADLE_UNROLL for (int i = 0; i < Count; ++i) {
+    VecF32 clamped = max(x[i], keep_in_register(broadcast(-127)));
+    rounded[i] = clamped + kBiasedMagic;
+    remainder[i] = clamped - (rounded[i] - kBiasedMagic);
+    x[i] = broadcast(0.05517155f);
+  }
+  for (float term : {0.24261136f, 0.69326102f, 0.99992806f}) {
+    TREADLE_UNROLL for (int i = 0; i < Count; ++i) x[i] = fma(x[i], remainder[i], broadcast(term));
+  }
+  TREADLE_UNROLL for (int i = 0; i < Count; ++i) x[i] *= VecF32(VecU32(rounded[i]) << 23);
 }
 
 TREADLE_INLINE VecF32 abs(VecF32 x) { return VecF32(VecU32(x) & 0x7fffffff); }
@@ -170,6 +203,34 @@ TREADLE_INLINE void multiply_add(VecF32 (&sums)[Rows][Panels], auto input, auto 
     TREADLE_UNROLL for (int p = 0; p < Panels; ++p) sums[r][p] = fma(x, loaded[p], sums[r][p]);
   }
   compiler_barrier();  // keeps the next step's loads from taking registers early
+}
+
+// These add one row of activations times each panel's weights to that row's sums.
+template <int Panels>
+TREADLE_INLINE void dot_i8_row(DotAcc (&sums)[Panels], const VecU32 (&weights)[Panels],
+                               VecU32 activations) {
+  TREADLE_UNROLL for (int p = 0; p < Panels; ++p) {
+    sums[p] = keep_in_register(dot_i8(sums[p], weights[p], activations));
+  }
+}
+template <int Panels>
+TREADLE_INLINE void dot_i16_row(VecI32 (&sums)[Panels], const VecU32 (&weights)[Panels],
+                                VecU32 activations) {
+  TREADLE_UNROLL for (int p = 0; p < Panels; ++p) {
+    sums[p] = keep_in_register(dot_i16(sums[p], weights[p], activations));
+  }
+}
+
+// The integer form of `multiply_add`. input(r) and each lane of weights(p) hold `Width`-bit
+// integers: four of 8 bits, or two of 16.
+template <int Width, class Sum, int Rows>
+TREADLE_INLINE void dot_add(Sum (&sums)[Rows][kTilePanels], auto input, auto weights) {
+  VecU32 loaded[kTilePanels];
+  TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) loaded[p] = keep_in_register(weights(p));
+  TREADLE_UNROLL for (int r = 0; r < Rows; ++r) {
+    if constexpr (Width == 8) dot_i8_row(sums[r], loaded, VecU32{} + input(r));
+    else dot_i16_row(sums[r], loaded, VecU32{} + input(r));
+  }
 }
 
 // Calls `body` with `value`, which must be from 1 to Max, as a std::integral_constant.

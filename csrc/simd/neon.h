@@ -6,10 +6,7 @@
 #include <arm_neon.h>
 
 #define TREADLE_LANES 4
-#include "simd/vector.h"
-#ifndef TREADLE_DOTPROD
 #include "simd/dot_fallback.h"
-#endif
 
 namespace treadle::TREADLE_ISA {
 
@@ -29,9 +26,6 @@ inline void store_f16(uint16_t* target, VecF32 value) {
   vst1_u16(target, vreinterpret_u16_f16(vcvt_f16_f32(float32x4_t(value))));
 }
 
-inline VecF32 load_i16(const int16_t* source) {
-  return to_floats(VecI32(vmovl_s16(vld1_s16(source))));
-}
 inline VecF32 load_i8(const int8_t* source) {
   int8x8_t bytes = vreinterpret_s8_u32(vdup_n_u32(load<uint32_t>(source)));
   return to_floats(VecI32(vmovl_s16(vget_low_s16(vmovl_s8(bytes)))));
@@ -41,10 +35,9 @@ inline VecU32 lookup_bytes(const uint8_t* table, VecU32 bytes) {
   return VecU32(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(bytes)));
 }
 
-inline VecI32 dot_i16(VecI32 sums, VecU32 weights, VecU32 activations) {
-  int16x8_t w = int16x8_t(weights), x = int16x8_t(activations);
-  return sums +
-         VecI32(vpaddq_s32(vmull_s16(vget_low_s16(w), vget_low_s16(x)), vmull_high_s16(w, x)));
+inline VecI32 multiply_i16(VecU32 a, VecU32 b) {
+  int16x8_t x = int16x8_t(a), y = int16x8_t(b);
+  return VecI32(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
 }
 
 #ifdef TREADLE_DOTPROD
@@ -54,8 +47,6 @@ using DotAcc = VecU32;
 inline VecU32 dot_i8(VecU32 sums, VecU32 weights, VecU32 activations) {
   return VecU32(vdotq_s32(int32x4_t(sums), int8x16_t(weights), int8x16_t(activations)));
 }
-
-inline VecI32 widen_acc(VecU32 sums) { return VecI32(sums); }
 #endif
 
 #ifdef TREADLE_I8MM

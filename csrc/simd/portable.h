@@ -34,17 +34,14 @@ inline void store_f16(uint16_t* target, VecF32 value) {
   for (int lane = 0; lane < kLanes; ++lane) target[lane] = uint16_t(half[lane]);
 }
 
-inline VecF32 load_i16(const int16_t* source) {
-  return to_floats(VecI32{source[0], source[1], source[2], source[3]});
-}
 inline VecF32 load_i8(const int8_t* source) {
   return to_floats(
       VecI32((VecU32{} + load<uint32_t>(source)) * VecU32{1 << 24, 1 << 16, 1 << 8, 1}) >> 24);
 }
 
-inline VecI32 dot_i16(VecI32 sums, VecU32 weights, VecU32 activations) {
-  VecI32 low = (VecI32(weights << 16) >> 16) * (VecI32(activations << 16) >> 16);
-  return sums + low + (VecI32(weights) >> 16) * (VecI32(activations) >> 16);
+inline VecI32 multiply_i16(VecU32 a, VecU32 b) {
+  VecI32 low = (VecI32(a << 16) >> 16) * (VecI32(b << 16) >> 16);
+  return VecI32(VecU32(low) + VecU32((VecI32(a) >> 16) * (VecI32(b) >> 16)));
 }
 
 inline VecU32 lookup_bytes(const uint8_t* table, VecU32 bytes) {

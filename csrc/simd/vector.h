@@ -6,17 +6,19 @@
 //                           accumulators fit in the registers.
 //   fma(a, b, c)            Returns a * b + c.
 //   any_lane(mask)          Returns whether a comparison was true in any lane.
-//   load_f16, load_i16,     Load kLanes values of that type and convert them to floats.
-//   load_i8
+//   load_f16, load_i8       Load kLanes values of that type and convert them to floats.
+//   load_i8_pairs           Loads 2 * kLanes signed bytes and widens them to 16 bits.
 //   store_f16               Rounds floats to float16 and stores them.
 //   lookup_bytes            Replaces each byte, from 0 to 15, with its entry in a table.
+//   multiply_i8             Multiplies unsigned bytes by signed bytes, and adds neighbouring
+//                           products. Each sum must fit in 16 bits.
+//   multiply_i16            Multiplies signed 16-bit values, and adds each lane's two products.
 //   dot_i8                  Multiplies each lane's four weight bytes by its four signed activation
 //                           bytes, and adds the products to a DotAcc. Weights are unsigned unless
 //                           kSignedWeights is true.
 //   DotAcc                  Is VecU32, or VecU16, whose elements take two of the four products
 //                           each and wrap on overflow.
-//   widen_acc               Turns a DotAcc into one 32-bit sum for each lane.
-//   dot_i16                 Adds the products of each lane's two signed 16-bit halves to a VecI32.
+//   dot_i16                 Adds the result of `multiply_i16` to a VecI32.
 #pragma once
 
 #include <cstdint>
@@ -35,9 +37,12 @@ inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 using VecF32 = float __attribute__((vector_size(4 * kLanes)));
 using VecI32 = int32_t __attribute__((vector_size(4 * kLanes)));
 using VecU32 = uint32_t __attribute__((vector_size(4 * kLanes)));
+using VecI16 = int16_t __attribute__((vector_size(4 * kLanes)));
 using VecU16 = uint16_t __attribute__((vector_size(4 * kLanes)));
+using HalfWidthU16 = uint16_t __attribute__((vector_size(2 * kLanes)));
 
-// Loads a value from an address of any alignment.
+// Loads a value from an address of any alignment. Keep to scalars and vectors in inner loops: GCC
+// copies a struct through the stack in 16-byte pieces, and reading those back as a vector stalls.
 template <class T = VecF32>
 TREADLE_INLINE T load(const void* source) {
   T value;
@@ -74,8 +79,12 @@ TREADLE_INLINE VecF32 to_floats(VecI32 value) { return __builtin_convertvector(v
 
 // Loads kLanes 16-bit values and zero-extends each to 32 bits.
 TREADLE_INLINE VecU32 load_u16(const uint16_t* source) {
-  using HalfWidthU16 = uint16_t __attribute__((vector_size(2 * kLanes)));
   return __builtin_convertvector(load<HalfWidthU16>(source), VecU32);
+}
+
+// Stores the low 16 bits of each lane.
+TREADLE_INLINE void store_u16(void* target, VecU32 value) {
+  store(target, __builtin_convertvector(value, HalfWidthU16));
 }
 
 // Returns the vector 0, 1, 2, ..., kLanes - 1.

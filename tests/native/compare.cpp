@@ -1,5 +1,7 @@
-// Runs the kernels of every instruction set, and compares the results with the portable set's. It
-// needs no Python, so it can be cross-compiled. It prints the name of each set that passes.
+// Runs the kernels of every instruction set, and compares the results with the portable set's. Sets
+// with an int8 dot product instruction quantise more finely, so their int8 products are compared
+// with each other's, and with the exact product. It needs no Python, so it can be cross-compiled.
+// It prints the name of each set that passes.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
@@ -13,6 +15,9 @@ using namespace treadle;
 
 #ifdef TREADLE_EMULATE
 namespace treadle {
+namespace avx_vnni {
+extern const Kernels kernels;
+}
 namespace avx512 {
 extern const Kernels kernels;
 }
@@ -29,22 +34,39 @@ extern const Kernels kernels;
 struct Result {
   Floats values;
   double tolerance;  // the largest norm of the error, relative to the norm of the values
+  bool is_int8;
 };
+
+// Returns the norm of the difference, relative to the norm of `expected`. It is NaN, and so a
+// failure, if nothing was computed.
+double relative_error(const Floats& actual, const Floats& expected) {
+  double squared_error = 0, squared_norm = 0;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    squared_error += std::pow(actual.at(i) - expected[i], 2);
+    squared_norm += std::pow(expected[i], 2);
+  }
+  return std::sqrt(squared_error / squared_norm);
+}
 
 // Runs one instruction set's kernels on fixed pseudo-random inputs, and holds their outputs by
 // name. The constructor throws if a row's result depends on the rest of its batch.
 class KernelResults {
  public:
-  explicit KernelResults(const Kernels& kernels) : kernels_(kernels) {
-    for (Format format :
-         {Format::kFloat32, Format::kFloat16, Format::kBfloat16, Format::kFloat8,
-          Format::kPackedBfloat16, Format::kInt16, Format::kInt8, Format::kInt6, Format::kInt4}) {
-      run_linear(format, false);
-      run_linear(format, true);
-      run_experts(format);
+  KernelResults(const Kernels& kernels, bool has_amx) : kernels_(kernels) {
+    for (Format format : {Format::kFloat32, Format::kFloat16, Format::kBfloat16, Format::kFloat8,
+                          Format::kPackedBfloat16, Format::kInt16, Format::kInt8,
+                          Format::kPreciseInt8, Format::kInt6, Format::kInt4}) {
+      bool uses_tiles = has_amx && format == Format::kBfloat16;
+      run_products(format, uses_tiles ? Arithmetic::kBfloat16 : Arithmetic::kFloat32);
     }
-    for (KvDtype dtype : {KvDtype::kFloat16, KvDtype::kInt16, KvDtype::kInt8}) run_attention(dtype);
-    run_latent_attention();
+    for (Format format : {Format::kBfloat16, Format::kFloat8})
+      run_products(format, Arithmetic::kInt16);
+    for (Arithmetic arithmetic : {Arithmetic::kFloat32, Arithmetic::kInt16}) {
+      arithmetic_ = arithmetic;
+      for (KvDtype dtype : {KvDtype::kFloat16, KvDtype::kInt16, KvDtype::kInt8})
+        run_attention(dtype);
+      for (KvDtype dtype : {KvDtype::kFloat16, KvDtype::kInt16}) run_latent_attention(dtype);
+    }
     run_rowwise();
     run_sampling();
   }
@@ -76,10 +98,11 @@ class KernelResults {
 
   static Floats flatten(const Tensor& rows) { return {rows[0], rows[rows.rows()]}; }
 
-  // Returns a packed matrix of random weights.
+  // Returns a packed matrix of random weights, and keeps the last floats in `weights_`.
   PackedMatrix random_matrix(Format format, int num_experts, int out_features, int in_features,
                              bool gated) {
-    PackedMatrix result{format, num_experts, out_features, in_features, gated, nullptr};
+    PackedMatrix result{format, num_experts, out_features, in_features,
+                        gated,  nullptr,     arithmetic_};
     result.memory = reserve_memory(kernels_.matrix_bytes(result));
     for (int expert = 0; expert < num_experts; ++expert) {
       for (int up = 0; up <= gated; ++up) {
@@ -92,10 +115,10 @@ class KernelResults {
                         {codes.data(), format, expert, 0, out_features, up > 0, scales.data()});
           continue;
         }
-        Floats values = random_normal(out_features * in_features);
-        for (float& value : values) value /= std::sqrt(float(in_features));
+        weights_ = random_normal(out_features * in_features);
+        for (float& value : weights_) value /= std::sqrt(float(in_features));
         kernels_.pack(pool_, result,
-                      {values.data(), Format::kFloat32, expert, 0, out_features, up > 0});
+                      {weights_.data(), Format::kFloat32, expert, 0, out_features, up > 0});
       }
     }
     return result;
@@ -103,12 +126,34 @@ class KernelResults {
 
   // Saves an output under `name`, numbered to make it unique.
   void record(const std::string& name, Floats values, double tolerance = kRoundingTolerance) {
-    results[name + " " + std::to_string(results.size())] = {std::move(values), tolerance};
+    results[name + " " + std::to_string(results.size())] = {std::move(values), tolerance, is_int8_};
   }
 
   // Returns `width`, or whole blocks for packed bfloat16, which cannot hold a run of padding zeros.
   static int input_width(Format format, int width) {
     return format == Format::kPackedBfloat16 ? round_up(width, kScaleGroupSize) : width;
+  }
+
+  void run_products(Format format, Arithmetic arithmetic) {
+    arithmetic_ = arithmetic, is_int8_ = format >= Format::kInt8;
+    run_linear(format, false);
+    run_linear(format, true);
+    run_experts(format);
+    is_int8_ = false;
+  }
+
+  // Throws unless `product`, of `x` and `weights_` plus `bias`, is as close as its format allows.
+  void check_int8_product(Format format, Floats product, const Floats& x,
+                          const Floats& bias) const {
+    size_t outputs = bias.size(), inputs = weights_.size() / outputs;
+    Floats exact(product.size());
+    for (size_t i = 0; i < exact.size(); ++i) {
+      auto row = x.begin() + i / outputs * inputs;
+      exact[i] = std::inner_product(row, row + inputs, &weights_[i % outputs * inputs], 0.f);
+      product[i] -= bias[i % outputs];
+    }
+    double max_error = format == Format::kInt4 ? 0.09 : format == Format::kInt6 ? 0.028 : 0.011;
+    require(relative_error(product, exact) < max_error, "an int8 product is too far off");
   }
 
   void run_linear(Format format, bool gated) {
@@ -125,6 +170,7 @@ class KernelResults {
     }
     record("linear", full_batch);
     if (gated) return;
+    if (is_int8_) check_int8_product(format, full_batch, x, bias);
     Tensor rows(inputs);
     batch_.tokens = {0, 17, kOutputs - 1};
     kernels_.embed(ctx_, rows, weights);
@@ -139,13 +185,17 @@ class KernelResults {
     PackedMatrix gate_up = random_matrix(format, 7, inner, hidden, true),
                  down = random_matrix(format, 7, hidden, inner, false);
     kernels_.experts(ctx_, out, make_tensor(40, hidden), routes, gate_up, down);
-    record("experts", flatten(out),
-           format >= Format::kInt16 ? kRequantisedTolerance : kRoundingTolerance);
+    bool is_requantised = format >= Format::kInt16 || arithmetic_ == Arithmetic::kInt16;
+    record("experts", flatten(out), is_requantised ? kRequantisedTolerance : kRoundingTolerance);
+  }
+
+  static double attention_tolerance(const KvCache& cache) {
+    return cache.arithmetic == Arithmetic::kInt16 ? kRequantisedTolerance / 10 : kRoundingTolerance;
   }
 
   void run_attention(KvDtype dtype) {
     constexpr int kLength = 300, kHeadDim = 72;
-    KvCache cache(1, 2, kHeadDim, 0, dtype, 20, 16);
+    KvCache cache(1, 2, kHeadDim, 0, dtype, 20, 16, arithmetic_);
     std::vector<int> block_table(20);
     std::iota(block_table.rbegin(), block_table.rend(), 0);
     Floats qkv = random_normal(kLength * 10 * kHeadDim);
@@ -166,17 +216,17 @@ class KernelResults {
       require(std::equal(part.begin(), part.end(), full_batch.begin() + start_pos * 6 * kHeadDim),
               "attention depends on its chunk");
     }
-    record("attention", full_batch);
+    record("attention", full_batch, attention_tolerance(cache));
   }
 
-  void run_latent_attention() {
-    KvCache cache(1, 1, 46, 36, KvDtype::kFloat16, 3, 16);
+  void run_latent_attention(KvDtype dtype) {
+    KvCache cache(1, 1, 46, 36, dtype, 3, 16, arithmetic_);
     batch_.tokens.resize(40);
     batch_.chunks = {{0, 40, {2, 0, 1}}};
     Tensor queries = make_tensor(40, 3 * 46), out(3 * 36);
     kernels_.latent_attention({pool_, batch_, &cache, temporaries_, scratch_, counters_}, out,
                               queries, make_tensor(40, 46), 0, 0.2f);
-    record("latent attention", flatten(out));
+    record("latent attention", flatten(out), attention_tolerance(cache));
   }
 
   void run_rowwise() {
@@ -205,6 +255,9 @@ class KernelResults {
   }
 
   const Kernels& kernels_;
+  Arithmetic arithmetic_ = Arithmetic::kFloat32;
+  bool is_int8_ = false;
+  Floats weights_;
   std::mt19937 random_;
   ThreadPool pool_{2};
   Batch batch_;
@@ -217,15 +270,9 @@ class KernelResults {
 
 // Returns whether `actual` is within the expected result's tolerance, and prints the error if not.
 bool within_tolerance(const std::string& name, const Result& actual, const Result& expected) {
-  double squared_error = 0, squared_norm = 0;
-  for (size_t i = 0; i < expected.values.size(); ++i) {
-    squared_error += std::pow(actual.values.at(i) - expected.values[i], 2);
-    squared_norm += std::pow(expected.values[i], 2);
-  }
-  double relative_error =
-      std::sqrt(squared_error / squared_norm);  // NaN, and so a failure, if nothing was computed
-  if (relative_error <= expected.tolerance) return true;
-  std::fprintf(stderr, "%s is off by %g\n", name.c_str(), relative_error);
+  double error = relative_error(actual.values, expected.values);
+  if (error <= expected.tolerance) return true;
+  std::fprintf(stderr, "%s is off by %g\n", name.c_str(), error);
   return false;
 }
 
@@ -233,16 +280,24 @@ int main() {
   std::map<std::string, const Kernels*> sets;
   for (const std::string& name : instruction_sets()) sets[name] = &kernels_for(name);
 #ifdef TREADLE_EMULATE
+  sets["avx_vnni"] = &avx_vnni::kernels;
   sets["avx512"] = &avx512::kernels;
   sets["avx512_vnni"] = &avx512_vnni::kernels;
   sets["amx"] = &amx::kernels;
 #endif
-  KernelResults portable(*sets.extract("portable").mapped());
+  using Results = std::map<std::string, Result>;
+  Results portable = KernelResults(*sets.extract("portable").mapped(), false).results,
+          first_with_dot;
   int num_failures = 0;
   for (auto& [set, kernels] : sets) {
+    Results results = KernelResults(*kernels, set == "amx").results;
+    bool has_dot = set != "avx2" && set != "avx512" && set != "neon";
+    if (has_dot && first_with_dot.empty()) first_with_dot = results;
     int failures_before = num_failures;
-    for (auto& [name, result] : KernelResults(*kernels).results)
-      num_failures += !within_tolerance(set + " " + name, result, portable.results.at(name));
+    for (auto& [name, result] : results) {
+      const Results& expected = result.is_int8 && has_dot ? first_with_dot : portable;
+      num_failures += !within_tolerance(set + " " + name, result, expected.at(name));
+    }
     if (num_failures == failures_before) std::puts(set.c_str());
   }
   return num_failures > 0;

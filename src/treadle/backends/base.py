@@ -93,8 +93,15 @@ class OpCost(NamedTuple):
 
     seconds: float = 0
     bytes: float = 0  # read from weights and the KV cache
-    float_operations: float = 0
-    integer_operations: float = 0
+    float32_operations: float = 0
+    bfloat16_operations: float = 0
+    int16_operations: float = 0
+    int8_operations: float = 0
+
+    @property
+    def operations(self) -> tuple[float, ...]:
+        """Return the number of operations in each arithmetic."""
+        return self[2:]
 
     def plus(self, other: "OpCost") -> "OpCost":
         """Return the sum of the two costs, field by field."""

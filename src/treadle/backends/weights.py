@@ -41,7 +41,7 @@ class Precision(Enum):
     """Says how much a matrix's rounding errors matter, when a backend chooses its format."""
 
     NORMAL = auto()  # gets the format that the user asked for
-    HIGH = auto()  # gets more bits than the others in the narrowest format
+    HIGH = auto()  # gets a more precise form of int8 and int4 than the others
     EXACT = auto()  # never rounded
 
 

@@ -30,11 +30,12 @@ def divergence(
         typer.Option(help="The model to compare with, at its exact weights. Default: MODEL."),
     ] = None,
 ) -> None:
-    """Compare a model under --quantization, --kv-cache-dtype or --dtype with its exact weights."""
+    """Compare a model as its flags run it with its exact weights in float32 arithmetic."""
     options = model.options
     if (
         not (options.quantization or reference or options.device or options.backend == "torch")
         and options.dtype == options.kv_cache_dtype == "auto"
+        and options.arithmetic == "float32"
     ):
         raise TreadleError("There is nothing to compare. Give --quantization or --reference.")
     result = measure_divergence(

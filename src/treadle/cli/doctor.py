@@ -9,7 +9,7 @@ BITS_PER_WEIGHT = {"bfloat16": 16, "int8": 8.25, "int4": 4.75}  # including the 
 
 def doctor() -> None:
     """Measure this machine, and show the settings that Treadle would choose on it."""
-    backend = CpuBackend()
+    backend = CpuBackend(arithmetic="auto")
     cores = machine.usable_cores()
     limits = backend.measure_roofline()
     num_cpus = sum(len(core.cpus) for core in cores)
@@ -18,6 +18,12 @@ def doctor() -> None:
     decode_limits = ", ".join(
         f"{limits.bytes * 8e-9 / bits:.0f} in {dtype}" for dtype, bits in BITS_PER_WEIGHT.items()
     )
+    peaks = [
+        ("Vector float32", limits.float32_operations, "GFLOP/s"),
+        ("Vector int16", limits.int16_operations, "GOP/s"),
+        ("Vector int8", limits.int8_operations, "GOP/s"),
+        ("AMX bfloat16", limits.bfloat16_operations, "GFLOP/s"),
+    ]
     facts = {
         "Processor": machine.processor_name(),
         "Cores": f"{len(cores)} physical, {num_cpus} logical, on {nodes}",
@@ -26,8 +32,7 @@ def doctor() -> None:
         "Huge pages": "on" if machine.has_huge_pages() else "off, which slows decoding on Linux",
         "Treadle would use": backend.describe(),
         "Memory bandwidth": f"{limits.bytes / 1e9:.1f} GB/s",
-        "Vector float32 peak": f"{limits.float_operations / 1e9:,.0f} GFLOP/s",
-        "Vector int8 peak": f"{limits.integer_operations / 1e9:,.0f} GOP/s",
+        **{f"{name} peak": f"{rate / 1e9:,.0f} {unit}" for name, rate, unit in peaks if rate},
         "Limit for one client": f"tokens/s with a billion active weights: {decode_limits}",
     }
     for name, value in facts.items():

@@ -32,6 +32,9 @@ HELP = {
         "auto keeps the checkpoint's dtype, or with PyTorch takes the device's."
     ),
     "quantization": "Quantise the weights to int16, int8 or int4 as they load.",
+    "arithmetic": (
+        "Multiply float weights and attention in float32 or int16. auto takes this CPU's fastest."
+    ),
     "kv_cache_dtype": (
         "Store the KV cache as auto, float16, int16 or int8. int8 holds about twice the tokens."
     ),

@@ -19,6 +19,7 @@ DTYPE_ALIASES = {
 CHOICES: dict[str, Collection[str | None]] = {
     "dtype": DTYPE_ALIASES,
     "quantization": (None, "int16", "int8", "int4"),
+    "arithmetic": ("auto", "float32", "int16"),
     "kv_cache_dtype": ("auto", "float16", "int16", "int8"),
     "load_format": ("auto", "safetensors", "dummy"),
     "backend": ("auto", "cpu", "torch"),
@@ -47,6 +48,7 @@ class EngineOptions:
     tool_call_parser: str | None = None
     dtype: str = "auto"
     quantization: str | None = None
+    arithmetic: str = "auto"
     kv_cache_dtype: str = "auto"
     load_format: str = "auto"
     max_model_len: int | None = None

@@ -41,13 +41,14 @@ def measure_divergence(
 ) -> Divergence:
     """Compare a model's predictions under `options` with those of exact weights, on a text.
 
-    The exact weights are those of `reference`, or else of `model` itself. The two load one after
-    the other, and the reference's logprobs wait in a temporary file.
+    The exact weights are those of `reference`, or else of `model` itself, in float32 arithmetic.
+    The two load one after the other, and the reference's logprobs wait in a temporary file.
     """
     options = replace(options, max_model_len=window_size, max_num_batched_tokens=window_size)
     if options.backend == "torch" or options.device not in (None, "cpu"):
         options = replace(options, skip_warmup=True)
-    reference_options = EngineOptions(**{name: getattr(options, name) for name in SHARED_OPTIONS})
+    shared = {name: getattr(options, name) for name in SHARED_OPTIONS}
+    reference_options = EngineOptions(arithmetic="float32", **shared)
     kl, same_top_token = [], []
     with tempfile.TemporaryFile() as reference_file:
         for logprobs in _compute_logprobs(reference or model, reference_options, text, num_windows):

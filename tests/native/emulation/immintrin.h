@@ -1,5 +1,5 @@
-// Emulates the AVX-512 and AMX intrinsics that csrc/simd uses, on a CPU with only AVX2. SIMDe
-// supplies the vector arithmetic. The tiles are a scalar model of Intel's pseudocode.
+// Emulates the AVX-VNNI, AVX-512 and AMX intrinsics that csrc/simd uses, on a CPU with only AVX2.
+// SIMDe supplies the vector arithmetic. The tiles are a scalar model of Intel's pseudocode.
 #pragma once
 
 #include_next <immintrin.h>
@@ -89,6 +89,8 @@ inline void dot_bfloat16(int sums, int left, int right) {
 
 }  // namespace emulation
 
+#define _mm256_dpbusd_avx_epi32 emulation::call_noinline<simde_mm256_dpbusd_epi32>
+#define _mm256_dpwssd_avx_epi32 emulation::call_noinline<simde_mm256_dpwssd_epi32>
 #define _mm512_dpbusd_epi32 emulation::call_noinline<simde_mm512_dpbusd_epi32>
 #define _mm512_dpwssd_epi32 emulation::call_noinline<simde_mm512_dpwssd_epi32>
 #define _mm512_fmadd_ps emulation::call_noinline<simde_mm512_fmadd_ps>
@@ -106,9 +108,9 @@ inline void dot_bfloat16(int sums, int left, int right) {
 #define _mm512_maskz_cvtph_ps(mask, x)           \
   emulation::convert_by_halves<__m512, __m128i>( \
       x, [](__m128i half) { return _mm256_cvtph_ps(half); })
-#define _mm512_maskz_cvtepi16_epi32(mask, x)      \
+#define _mm512_cvtepi8_epi16(x)                   \
   emulation::convert_by_halves<__m512i, __m128i>( \
-      x, [](__m128i half) { return _mm256_cvtepi16_epi32(half); })
+      x, [](__m128i half) { return _mm256_cvtepi8_epi16(half); })
 #define _mm512_maskz_cvtepi8_epi32(mask, x)       \
   emulation::convert_by_halves<__m512i, int64_t>( \
       x, [](int64_t half) { return _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(half)); })

@@ -31,6 +31,14 @@ class Format(Enum):
     int8 = ...
     int6 = ...
     int4 = ...
+    precise_int8 = ...
+
+class Arithmetic(Enum):
+    """The types in which float weights and attention can be multiplied. bfloat16 needs AMX."""
+
+    float32 = ...
+    bfloat16 = ...
+    int16 = ...
 
 class KvDtype(Enum):
     """The types in which the KV cache can store keys and values."""
@@ -85,6 +93,8 @@ class Tensor:
 class KvCache:
     """Holds the paged keys and values of all layers. `latent_dim` is 0 except for MLA."""
 
+    arithmetic: Arithmetic  # int16 only for integers, and unless float32 was asked for
+
     def __init__(
         self,
         num_layers: int,
@@ -94,6 +104,7 @@ class KvCache:
         dtype: KvDtype,
         num_blocks: int,
         block_size: int,
+        arithmetic: Arithmetic,
         /,
     ) -> None: ...
     def view(self) -> NDArray[np.uint8]:
@@ -120,8 +131,8 @@ class Device:
         numa_nodes: Sequence[int],
         /,
     ) -> None: ...
-    def measure_roofline(self, bytes: int, /) -> tuple[float, float, float]:
-        """Return the peak bytes read, float operations and integer operations per second.
+    def measure_roofline(self, bytes: int, /) -> tuple[float, float, float, float, float]:
+        """Return the peak bytes read, then float32, bfloat16, int16 and int8 operations per second.
 
         The bandwidth is measured on a temporary buffer of `bytes`.
         """
@@ -136,12 +147,26 @@ class Device:
         """End the trace, and return the fields of a backends.base.TracedOp for each operation."""
 
     def matrix_bytes(
-        self, format: Format, num_experts: int, out_features: int, in_features: int, gated: bool, /
+        self,
+        format: Format,
+        num_experts: int,
+        out_features: int,
+        in_features: int,
+        gated: bool,
+        arithmetic: Arithmetic,
+        /,
     ) -> int:
         """Return the bytes that such a matrix takes once it is packed."""
 
     def allocate_matrix(
-        self, format: Format, num_experts: int, out_features: int, in_features: int, gated: bool, /
+        self,
+        format: Format,
+        num_experts: int,
+        out_features: int,
+        in_features: int,
+        gated: bool,
+        arithmetic: Arithmetic,
+        /,
     ) -> PackedMatrix:
         """Allocate a matrix for `pack` to fill. A gated one has a gate and an up row per output."""
 
@@ -213,8 +238,8 @@ class Program:
     def set_label(self, label: str, /) -> None:
         """Name the latest call, for profiles and traces."""
 
-    def take_costs(self) -> list[tuple[str, float, float, float, float]]:
-        """Return each call's label, and take its seconds, bytes, float and integer operations.
+    def take_costs(self) -> list[tuple[str, float, float, float, float, float, float]]:
+        """Return each call's label, and take its seconds, bytes and operations of each arithmetic.
 
         The seconds are 0 unless the program is timed.
         """

@@ -37,7 +37,8 @@ class CpuBackend:
     """Runs a model on the CPU, by recording its operations once and replaying them in C++.
 
     It implements Backend and OpTimer. `dtype`, which may be an integer format such as "int8",
-    overrides the checkpoint's. Operations are timed only with `profile`.
+    overrides the checkpoint's. `arithmetic` is a value of --arithmetic. Operations are timed only
+    with `profile`.
     """
 
     block_size_multiple = _kernels.PAGE_SLOTS
@@ -51,6 +52,7 @@ class CpuBackend:
         threads: int | None = None,
         dtype: str | None = None,
         *,
+        arithmetic: str = "float32",
         cache_dtype: str = "auto",
         profile: bool = False,
     ) -> None:
@@ -58,7 +60,9 @@ class CpuBackend:
         self.num_threads = threads or machine.default_num_threads()
         self.placement = machine.place_threads(self.num_threads)
         self._device = _kernels.Device(self.instruction_set, self.num_threads, *self.placement)
-        self._weights = WeightStore(self._device, dtype)
+        self._arithmetic = _choose_arithmetic(arithmetic, self.instruction_set, dtype)
+        self._arithmetic_flag = arithmetic
+        self._weights = WeightStore(self._device, dtype, self._arithmetic, arithmetic == "auto")
         self._cache_dtype = cache_dtype
         self._profile = profile
         self._cache: _kernels.KvCache | None = None
@@ -79,10 +83,12 @@ class CpuBackend:
         if nodes:
             placed = f"placed on {len(set(nodes))} NUMA nodes"
             text += ", weights " + _outcome(placed, self._device.numa_error)
-        return text
+        return f"{text}, {self._arithmetic.name} arithmetic"
 
     def arithmetic_id(self) -> str:
-        return self.instruction_set
+        return (
+            f"{self.instruction_set}, {self._arithmetic_flag} arithmetic in {self._arithmetic.name}"
+        )
 
     def free_memory(self) -> int:
         return machine.available_memory()
@@ -104,9 +110,13 @@ class CpuBackend:
 
     def allocate_cache(self, shape: CacheShape, num_blocks: int, block_size: int) -> None:
         sizes = shape.num_layers, shape.num_kv_heads, shape.head_dim, shape.latent_dim
-        self._cache = _kernels.KvCache(*sizes, self._kv_dtype(shape), num_blocks, block_size)
+        self._cache = _kernels.KvCache(
+            *sizes, self._kv_dtype(shape), num_blocks, block_size, self._arithmetic
+        )
         self._device.interleave(self._cache.view())  # any thread may read any block
-        self._cache_format = f"kernels 1, {self._kv_dtype(shape).name}"
+        # int16 arithmetic needs a cache whose integers were kept within its limits.
+        limited = ", limited" if self._cache.arithmetic is _kernels.Arithmetic.int16 else ""
+        self._cache_format = f"kernels 2, {self._kv_dtype(shape).name}{limited}"
         self._pages_per_block = block_size // self.block_size_multiple
 
     def cache_format(self) -> str:
@@ -247,8 +257,10 @@ class CpuBackend:
         """Return the KV cache's dtype, or raise LoadError if the one asked for does not apply."""
         name = self._cache_dtype
         if name == "auto":
-            name = "int16" if shape.high_precision and not shape.latent_dim else "float16"
-        if shape.latent_dim and name != "float16":
+            is_float32 = self._arithmetic is _kernels.Arithmetic.float32
+            is_precise = shape.high_precision and not shape.latent_dim
+            name = "float16" if is_float32 and not is_precise else "int16"
+        if shape.latent_dim and name == "int8":
             raise LoadError(
                 f"--kv-cache-dtype {name} does not apply to a model with a latent cache."
             )
@@ -283,6 +295,15 @@ class CpuBackend:
 def _outcome(done: str, error_number: int) -> str:
     """Return the words for something done, or else for its failure, with the system's reason."""
     return f"not {done} ({os.strerror(error_number)})" if error_number else done
+
+
+def _choose_arithmetic(name: str, instruction_set: str, dtype: str | None) -> _kernels.Arithmetic:
+    """Return the named arithmetic or, for "auto", the fastest. Only x86 gains from 16 bits."""
+    if name != "auto":
+        return _kernels.Arithmetic[name]
+    if dtype == "float32" or not instruction_set.startswith(("avx", "amx")):
+        return _kernels.Arithmetic.float32
+    return _kernels.Arithmetic["bfloat16" if instruction_set == "amx" else "int16"]
 
 
 def _instruction_set() -> str:

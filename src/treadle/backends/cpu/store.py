@@ -26,17 +26,27 @@ from treadle.errors import LoadError
 # thread that is loading a weight holds one or two reads.
 MAX_VALUES_PER_READ = 1 << 23
 NO_ROWS = np.empty((0, 0), np.float32)  # tells the kernels that an optional array is absent
+HIGH_PRECISION_FORMATS = {"int8": _kernels.Format.precise_int8, "int4": _kernels.Format.int6}
 
 
 class WeightStore:
     """Loads weights for the CPU kernels, and holds them by their declarations.
 
     `matrix_format` names the format for matrices, such as "int8". None keeps the checkpoint's.
+    Floats are multiplied in `arithmetic`, except float32 if `keeps_float32`.
     Several threads may load different weights at once. They take turns at the kernels' threads.
     """
 
-    def __init__(self, device: _kernels.Device, matrix_format: str | None) -> None:
+    def __init__(
+        self,
+        device: _kernels.Device,
+        matrix_format: str | None,
+        arithmetic: _kernels.Arithmetic,
+        keeps_float32: bool,
+    ) -> None:
         self._device = device
+        self._arithmetic = arithmetic
+        self._keeps_float32 = keeps_float32
         self._matrix_format = matrix_format
         self._loaded: dict[Weight, _kernels.PackedMatrix | NDArray[np.float32]] = {}
 
@@ -50,8 +60,8 @@ class WeightStore:
         dtypes = {source.dtype(part).name for part in weight.parts}
         if isinstance(weight, Vector):
             return _kernels.Format.float32
-        if self._matrix_format == "int4" and weight.precision is Precision.HIGH:
-            return _kernels.Format.int6
+        if self._matrix_format in HIGH_PRECISION_FORMATS and weight.precision is Precision.HIGH:
+            return HIGH_PRECISION_FORMATS[self._matrix_format]
         if self._matrix_format and weight.precision is not Precision.EXACT:
             return _kernels.Format[self._matrix_format]
         # Scales run along a checkpoint's rows, so transposed FP8 stays exact only as floats.
@@ -59,23 +69,33 @@ class WeightStore:
             return _kernels.Format.float32
         return _kernels.Format[dtypes.pop()]
 
+    def _choose_arithmetic(self, matrix: Matrix, format: _kernels.Format) -> _kernels.Arithmetic:
+        """Choose how to multiply a matrix, if its format leaves a choice."""
+        is_kept = format is _kernels.Format.float32 and self._keeps_float32
+        if is_kept or matrix.precision is Precision.EXACT:
+            return _kernels.Arithmetic.float32
+        return self._arithmetic
+
     def num_bytes(self, weight: Weight, source: TensorSource) -> int:
         """Return an upper bound on the bytes that a weight will take.
 
-        How well bfloat16 compresses is known only once it has been read.
+        How well bfloat16 compresses for float32 arithmetic is known only once it has been read.
         """
         if isinstance(weight, Vector):
             return 4 * sum(part.width for part in weight.parts)
-        return self._device.matrix_bytes(self.choose_format(weight, source), *_dimensions(weight))
+        format = self.choose_format(weight, source)
+        arithmetic = self._choose_arithmetic(weight, format)
+        return self._device.matrix_bytes(format, *_dimensions(weight), arithmetic)
 
     def load(self, weight: Weight, source: TensorSource) -> None:
-        """Read a weight and keep it. A bfloat16 matrix is compressed losslessly, if it can be."""
+        """Read a weight and keep it. For float32 arithmetic, it tries to compress bfloat16."""
         if isinstance(weight, Vector):
             parts = [read_finite(source, part)[0] for part in weight.parts]
             self._loaded[weight] = np.concatenate(parts)
             return
         format = self.choose_format(weight, source)
-        if format is _kernels.Format.bfloat16:
+        is_float32 = self._choose_arithmetic(weight, format) is _kernels.Arithmetic.float32
+        if format is _kernels.Format.bfloat16 and is_float32:
             with suppress(OverflowError):  # its weights are spread too widely, or many are zero
                 self._loaded[weight] = self._pack(weight, source, _kernels.Format.packed_bfloat16)
                 return
@@ -86,7 +106,9 @@ class WeightStore:
     ) -> _kernels.PackedMatrix:
         """Allocate a matrix in `format`, and fill it from the source, a group of rows at a time."""
         read = _read_transposed if weight.transposed else _read_row_groups
-        packed = self._device.allocate_matrix(format, *_dimensions(weight))
+        packed = self._device.allocate_matrix(
+            format, *_dimensions(weight), self._choose_arithmetic(weight, format)
+        )
         if weight.shard_start is not None:
             packed.set_shard_offset(weight.shard_start)
         for expert, parts in enumerate(weight.experts):

@@ -13,7 +13,7 @@ from treadle.errors import LoadError
 log = logging.getLogger(__name__)
 
 ACCELERATOR_FILES = ("/dev/nvidiactl", "/dev/accel/accel0", "/dev/davinci_manager")
-CPU_ONLY = ("quantization", "kv_cache_dtype", "profile")
+CPU_ONLY = ("quantization", "arithmetic", "kv_cache_dtype", "profile")
 TORCH_ONLY = (
     "graph_mode",
     "enforce_eager",
@@ -43,7 +43,11 @@ def choose_backend(options: EngineOptions, device_index: int = 0) -> Backend:
         log.info("This machine seems to have an accelerator. --device auto would use it")
     dtype = options.quantization or DTYPE_ALIASES[options.dtype]
     return CpuBackend(
-        options.threads, dtype, cache_dtype=options.kv_cache_dtype, profile=options.profile
+        options.threads,
+        dtype,
+        arithmetic=options.arithmetic,
+        cache_dtype=options.kv_cache_dtype,
+        profile=options.profile,
     )
 
 
