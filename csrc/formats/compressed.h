@@ -61,7 +61,7 @@ struct CompressedFormat : Codec {
           TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) loaded[p] = weights(p);
           for_each_in_tile<Rows>([&](int r, int p) {
             VecF32 x = broadcast(activations[r].values[kColumnsPerStep * step + i]);
-            sums[r][p] = keep_in_register(fma(x, loaded[p], sums[r][p]));
+            sums[r][p] = keep_in_register(tile_fma(x, loaded[p], sums[r][p]));
           });
         });
       }

@@ -76,33 +76,55 @@ struct Int8Product {
     TREADLE_UNROLL for (int i = 0; i < kRunsPerGroup; ++i) {
       int run = group * kRunsPerGroup + i;
       DotAcc run_acc[Rows][kTilePanels];
-      for_each_in_tile<Rows>([&](int r, int p) {
-        run_acc[r][p] = DotAcc(VecU32{} + activations[r].runs[run].initial_acc);
-      });
-      dot_run(run_acc, activations, run * kQuadsPerRun, block, prefetcher);
-      for_each_in_tile<Rows>([&](int r, int p) {
+      dot_run(run_acc, activations, run, block, prefetcher);
+      TREADLE_UNROLL for (int r = 0; r < Rows; ++r) {
         VecU32 sub_scales = VecU32{} + activations[r].runs[run].sub_scales;
-        VecI32 widened =
-            kHas16BitSums ? multiply_i16(VecU32(run_acc[r][p]), sub_scales) : VecI32(run_acc[r][p]);
-        sums[r][p] = keep_in_register(i ? sums[r][p] + widened : widened);
-      });
+        TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) {
+          VecU32 sum = VecU32(run_acc[r][p]);
+          sums[r][p] = (kHas16BitSums ? multiply_i16(sum, sub_scales) : VecI32(sum)) +
+                       (i ? sums[r][p] : VecI32{});
+        }
+      }
     }
   }
 
-  // Adds the products of one run of quads, from `first_quad` on, to `run_acc`.
+  // Writes the products of one run of quads to `run_acc`.
   template <int Rows>
   static TREADLE_INLINE void dot_run(DotAcc (&run_acc)[Rows][kTilePanels],
-                                     const ActivationBlock* activations, int first_quad,
+                                     const ActivationBlock* activations, int run,
                                      const WeightBlock& block, Prefetcher& prefetcher) {
-#pragma GCC unroll 1
-    for (int quad = first_quad; quad < first_quad + kQuadsPerRun; quad += 4) {
+    auto dot_quarter = [&](int quad, int first) {
       prefetcher.prefetch<kPrefetchesPerQuarter>();
-      TREADLE_UNROLL for (int q = 0; q < 4; ++q) {
+      TREADLE_UNROLL for (int q = first; q < 4; ++q) {
         dot_add<8>(
             run_acc, [&](int r) { return activations[r].quads[quad + q]; },
             [&](int p) { return block.quarters[quad / 4].get(q, p); });
       }
+    };
+    int quad = run * kQuadsPerRun;
+    if constexpr (kHas16BitSums) {
+      // Adding the first products to the initial sums, rather than the reverse, saves copying
+      // those.
+      VecU32 weights[kTilePanels];
+      TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) weights[p] =
+          keep_in_register(block.quarters[quad / 4].get(0, p));
+      for_each_in_tile<Rows>([&](int r, int p) {
+        run_acc[r][p] = keep_in_register(
+            DotAcc(multiply_i8(weights[p], VecU32{} + activations[r].quads[quad])) +
+            initial_acc(activations[r], run));
+      });
+      dot_quarter(quad, 1);
+      quad += 4;
+    } else {
+      for_each_in_tile<Rows>(
+          [&](int r, int p) { run_acc[r][p] = initial_acc(activations[r], run); });
     }
+#pragma GCC unroll 1
+    for (; quad < (run + 1) * kQuadsPerRun; quad += 4) dot_quarter(quad, 0);
+  }
+
+  static TREADLE_INLINE DotAcc initial_acc(const ActivationBlock& activations, int run) {
+    return DotAcc(VecU32{} + activations.runs[run].initial_acc);
   }
 
 #ifdef TREADLE_I8MM
@@ -111,14 +133,15 @@ struct Int8Product {
   template <int Rows>
     requires(Rows > 1)
   static TREADLE_INLINE void dot_run(DotAcc (&run_acc)[Rows][kTilePanels],
-                                     const ActivationBlock* activations, int first_quad,
+                                     const ActivationBlock* activations, int run,
                                      const WeightBlock& block, Prefetcher& prefetcher) {
     auto transpose_pair = [&](int pair, int p) {
       transpose_2x2_pairs(run_acc[2 * pair][p], run_acc[2 * pair + 1][p]);
     };
+    for_each_in_tile<Rows>([&](int r, int p) { run_acc[r][p] = initial_acc(activations[r], run); });
     for_each_in_tile<Rows / 2>(transpose_pair);
 #pragma GCC unroll 1
-    for (int quad = first_quad; quad < first_quad + kQuadsPerRun; quad += 4) {
+    for (int quad = run * kQuadsPerRun; quad < (run + 1) * kQuadsPerRun; quad += 4) {
       prefetcher.prefetch<kPrefetchesPerQuarter>();
       for_each_in_tile<2>([&](int half, int p) {
         const Codec& codes = block.quarters[quad / 4];

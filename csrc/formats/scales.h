@@ -53,9 +53,12 @@ TREADLE_INLINE void add_scaled(StripAcc* acc, VecI32 (*sums)[kTilePanels],
                                const auto& weight_scales, const auto* activations) {
   VecF32 scales[kTilePanels];
   TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) scales[p] = weight_scales.get(p);
-  for_each_in_tile<Rows>([&](int r, int p) {
-    acc[r][p] = fma(to_floats(sums[r][p]), scales[p] * activations[r].scale, acc[r][p]);
-  });
+  TREADLE_UNROLL for (int r = 0; r < Rows; ++r) {
+    VecF32 row_scale = broadcast(activations[r].scale);
+    TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) {
+      acc[r][p] = fma(to_floats(sums[r][p]), scales[p] * row_scale, acc[r][p]);
+    }
+  }
   compiler_barrier();  // or GCC keeps a second copy of `acc` on the stack
 }
 

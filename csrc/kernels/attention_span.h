@@ -87,20 +87,33 @@ using SpanScores = float[kSpanSlots];
 template <class Operand>
 using Sum = std::conditional_t<std::is_integral_v<Operand>, VecI32, VecF32>;
 
-// Adds the product of a pair of operands of each row, at pair(r), and the kTileLines lines at
-// line(i), to a tile's sums.
-template <int Rows, class Sum>
-TREADLE_INLINE void multiply_lines(Sum (&sums)[Rows][kTilePanels], auto pair, auto line) {
-  auto line_of = [&](int p) { return line(p * kLanes / kPageSlots); };
-  if constexpr (std::is_same_v<Sum, VecI32>) {
+// Points to the lines that make up a tile's width.
+template <class KvT>
+using TileLines = std::array<const KvT*, kTileLines>;
+
+// Adds the product of each row's pair of operands, which lie RowStride apart, and the lines at
+// `offset` to a tile's sums. With floats, a `count` of 1 leaves out the second of each pair.
+template <int RowStride, int Rows, class Operand, class KvT>
+TREADLE_INLINE void multiply_lines(Sum<Operand> (&sums)[Rows][kTilePanels], const Operand* pairs,
+                                   TileLines<KvT> lines, size_t offset, int count = 2) {
+  if constexpr (std::is_integral_v<Operand>) {
     dot_add<16>(
-        sums, [&](int r) { return load<uint32_t>(pair(r)); },
-        [&](int p) { return load_kv_pairs(line_of(p), p * kLanes % kPageSlots); });
+        sums, [=](int r) { return load<uint32_t>(pairs + r * RowStride); },
+        [=](int p) {
+          return load_kv_pairs(lines[p * kLanes / kPageSlots] + offset, p * kLanes % kPageSlots);
+        });
   } else {
-    TREADLE_UNROLL for (int i = 0; i < 2; ++i) {
-      multiply_add(
-          sums, [&](int r) { return pair(r)[i]; },
-          [&](int p) { return load_kv(line_of(p), p * kLanes % kPageSlots, i); });
+    TREADLE_UNROLL for (int i = 0; i < count; ++i) {
+      VecF32 loaded[kTilePanels];
+      TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) {
+        loaded[p] = load_kv(lines[p * kLanes / kPageSlots] + offset, p * kLanes % kPageSlots, i);
+      }
+      TREADLE_UNROLL for (int r = 0; r < Rows; ++r) {
+        VecF32 x = broadcast(pairs[r * RowStride + i]);
+        TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) sums[r][p] =
+            tile_fma(x, loaded[p], sums[r][p]);
+      }
+      compiler_barrier();  // keeps the next step's loads from taking registers early
     }
   }
 }
@@ -130,7 +143,7 @@ __attribute__((noinline, flatten)) void compute_scores(SpanScores* scores,
   const KeyPart part = queries.part;
   const Operand* first_query = queries.data + first * queries.kChunk;
   for (size_t slot = begin / kTileWidth * kTileWidth; slot < size_t(end); slot += kTileWidth) {
-    const KvT *keys[kTileLines], *next_keys[kTileLines], *values[kTileLines];
+    TileLines<KvT> keys, next_keys, values;
     TREADLE_UNROLL for (int line = 0; line < kTileLines; ++line) {
       size_t page = slot / kPageSlots + line;
       keys[line] = span.pages[page], next_keys[line] = span.pages[page + kTileLines];
@@ -147,9 +160,7 @@ __attribute__((noinline, flatten)) void compute_scores(SpanScores* scores,
           __builtin_prefetch(next_keys[line] + offset);
           __builtin_prefetch(values[line] + offset, 0, 2);
         }
-        multiply_lines(
-            sums, [&](int r) { return query + r * queries.kChunk + i; },
-            [&](int line) { return keys[line] + offset; });
+        multiply_lines<PackedQueries<Operand>::kChunk>(sums, query + i, keys, offset);
       }
     } while ((d += kStep) < size_t(part.end));
     write_sums(sums, queries.scales + first, [&](int r, int p, VecF32 x) {
@@ -207,33 +218,31 @@ __attribute__((noinline, flatten)) void accumulate_values(const PartialResults& 
   for (size_t d = 0; d < value_dim; d += kTileWidth) {
     Sum<Operand> sums[Rows][kTilePanels];
     for_each_in_tile<Rows>([&](int r, int p) { sums[r][p] = Sum<Operand>{}; });
-    size_t slot = begin;
-    // Integers past `end` are harmless, since their weights are zero. Floats might be NaN.
-    for (; slot + (kIsQuantisedKv<KvT> ? 1 : kStep) <= end; slot += kStep) {
+    // Adds `count` slots, which must lie in one page, from the even `slot` on.
+    auto add_slots = [&span, &sums, weights, d](size_t slot, int count) {
       size_t page = slot / kPageSlots, first_line = (d + slot % kPageSlots) * kPageSlots;
-      const KvT *values = span.values[page] + first_line,
-                *next_values = span.values[page + 1] + first_line,
+      const KvT *next_values = span.values[page + 1] + first_line,
                 *next_keys = span.pages[kSpanPages + page] + first_line;
-      TREADLE_UNROLL for (int i = 0; i < kStep; i += 2) {
-        auto offset = [&](int line) { return (line * kPageSlots + i) * kPageSlots; };
+      constexpr int kLineStride = kPageSlots * kPageSlots;
+      TileLines<KvT> values;
+      TREADLE_UNROLL for (int line = 0; line < kTileLines; ++line) {
+        values[line] = span.values[page] + first_line + line * kLineStride;
+      }
+      TREADLE_UNROLL for (int i = 0; i < count; i += 2) {
         TREADLE_UNROLL for (int line = 0; line < kTileLines; ++line) {
-          __builtin_prefetch(next_values + offset(line));
-          __builtin_prefetch(next_keys + offset(line), 0, 2);
+          __builtin_prefetch(next_values + line * kLineStride + i * kPageSlots);
+          __builtin_prefetch(next_keys + line * kLineStride + i * kPageSlots, 0, 2);
         }
-        multiply_lines(
-            sums, [&](int r) { return weights[r] + slot + i; },
-            [&](int line) { return values + offset(line); });
+        multiply_lines<kSpanSlots>(sums, weights[0] + slot + i, values, i * kPageSlots,
+                                   std::min(count - i, 2));
       }
-    }
+    };
+    // Integers past `end` are harmless, since their weights are zero. Floats might be NaN.
+    size_t slot = begin;
+    for (; slot + (kIsQuantisedKv<KvT> ? 1 : kStep) <= end; slot += kStep) add_slots(slot, kStep);
     if constexpr (!kIsQuantisedKv<KvT>) {
-      for (; slot < end; ++slot) {
-        const KvT* page = span.values[slot / kPageSlots];
-        multiply_add(
-            sums, [&](int r) { return weights[r][slot]; },
-            [&](int p) {
-              return load_f16(page + value_index<KvT>(slot % kPageSlots, d + p * kLanes));
-            });
-      }
+      if (slot + 2 <= end) add_slots(slot, 2), slot += 2;
+      if (slot < end) add_slots(slot, 1);
     }
     write_sums(sums, weight_scales,
                [&](int r, int p, VecF32 x) { store(results + r * stride + d + p * kLanes, x); });

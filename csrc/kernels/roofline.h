@@ -90,7 +90,7 @@ inline WorkCounters measure_roofline(ThreadPool& pool, size_t bytes) {
   peaks.ops_in(Arithmetic::kFloat32) =
       peak_ops_per_second<VecF32>(pool, 2 * kLanes, [](auto& sums, auto& x, VecU32 y) {
         TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) {
-          sums[p] = keep_in_register(fma(VecF32(x[p]), VecF32(y), sums[p]));
+          sums[p] = keep_in_register(tile_fma(VecF32(x[p]), VecF32(y), sums[p]));
         }
       });
   peaks.ops_in(Arithmetic::kInt16) = peak_ops_per_second<VecI32>(

@@ -11,10 +11,12 @@ namespace treadle::TREADLE_ISA {
 
 inline constexpr int kTileRows = 6, kTilePanels = 2;
 
-// This and the dot products use inline assembly because a tile needs all 16 registers. Given
-// intrinsics, compilers move its accumulators from one register to another until some spill, which
-// costs a quarter of the speed.
-inline VecF32 fma(VecF32 a, VecF32 b, VecF32 c) {
+inline VecF32 fma(VecF32 a, VecF32 b, VecF32 c) { return _mm256_fmadd_ps(a, b, c); }
+
+// This and the dot products of a row replace the versions in simd/math.h. They use inline assembly
+// because a tile needs all 16 registers. Given intrinsics, compilers move its accumulators from one
+// register to another until some spill, which costs a quarter of the speed.
+inline VecF32 tile_fma(VecF32 a, VecF32 b, VecF32 c) {
   asm("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
   return c;
 }
@@ -63,16 +65,14 @@ inline VecI32 dot_i16(VecI32 sums, VecU32 weights, VecU32 activations) {
 using DotAcc = VecU16;
 
 inline VecU16 dot_i8(VecU16 sums, VecU32 weights, VecU32 activations) {
-  asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(multiply_i8(weights, activations)));
-  return sums;
+  return sums + multiply_i8(weights, activations);
 }
 
 inline VecI32 dot_i16(VecI32 sums, VecU32 weights, VecU32 activations) {
-  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(multiply_i16(weights, activations)));
-  return sums;
+  return sums + multiply_i16(weights, activations);
 }
 
-// These replace the versions in simd/math.h. Zen 3 reaches its peak only if both multiplies come
+// Zen 3 reaches its peak only if both multiplies come
 // before both additions, and there are registers for that only if one overwrites the activations.
 #define TREADLE_DOT_ROW(multiply, add)                                                   \
   VecU32 products;                                                                       \

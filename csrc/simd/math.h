@@ -192,17 +192,10 @@ TREADLE_INLINE void for_each_in_tile(auto body) {
   }
 }
 
-// Adds one outer product to a register tile: sums[r][p] += input(r) * weights(p), where input(r) is
-// a float and weights(p) a vector.
-template <int Rows, int Panels>
-TREADLE_INLINE void multiply_add(VecF32 (&sums)[Rows][Panels], auto input, auto weights) {
-  VecF32 loaded[Panels];
-  TREADLE_UNROLL for (int p = 0; p < Panels; ++p) loaded[p] = weights(p);
-  TREADLE_UNROLL for (int r = 0; r < Rows; ++r) {
-    VecF32 x = broadcast(input(r));
-    TREADLE_UNROLL for (int p = 0; p < Panels; ++p) sums[r][p] = fma(x, loaded[p], sums[r][p]);
-  }
-  compiler_barrier();  // keeps the next step's loads from taking registers early
+// Returns a * b + c, where `c` is one of a register tile's accumulators.
+template <class Vec>
+TREADLE_INLINE Vec tile_fma(Vec a, Vec b, Vec c) {
+  return fma(a, b, c);
 }
 
 // These add one row of activations times each panel's weights to that row's sums.
@@ -219,6 +212,19 @@ TREADLE_INLINE void dot_i16_row(VecI32 (&sums)[Panels], const VecU32 (&weights)[
   TREADLE_UNROLL for (int p = 0; p < Panels; ++p) {
     sums[p] = keep_in_register(dot_i16(sums[p], weights[p], activations));
   }
+}
+
+// Adds one outer product to a register tile: sums[r][p] += input(r) * weights(p), where input(r) is
+// a float and weights(p) a vector.
+template <int Rows, int Panels>
+TREADLE_INLINE void multiply_add(VecF32 (&sums)[Rows][Panels], auto input, auto weights) {
+  VecF32 loaded[Panels];
+  TREADLE_UNROLL for (int p = 0; p < Panels; ++p) loaded[p] = weights(p);
+  TREADLE_UNROLL for (int r = 0; r < Rows; ++r) {
+    VecF32 x = broadcast(input(r));
+    TREADLE_UNROLL for (int p = 0; p < Panels; ++p) sums[r][p] = tile_fma(x, loaded[p], sums[r][p]);
+  }
+  compiler_barrier();  // keeps the next step's loads from taking registers early
 }
 
 // The integer form of `multiply_add`. input(r) and each lane of weights(p) hold `Width`-bit
