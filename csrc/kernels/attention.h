@@ -133,6 +133,8 @@ class PagedAttention {
     workspace.latent_values = reinterpret_cast<KvT*>(memory + 2 * query_bytes);
     workspace.results = reinterpret_cast<float*>(memory + 2 * query_bytes + value_bytes);
     workspace.num_parts = 0;
+    for (int i = 0; i < int(block.queries.size()); ++i)
+      prefetch_floats(locate(in_, head_dim, block, i), head_dim);
     int split = kIsQuantisedKv<KvT> ? latent_dim : 0;
     for (KeyPart part : {KeyPart{0, split, true}, KeyPart{split, head_dim, false}}) {
       if (part.begin == part.end) continue;

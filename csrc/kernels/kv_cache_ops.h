@@ -53,6 +53,11 @@ TREADLE_INLINE VecF32 load_kv(const KvT* line, int lane, int second) {
   else return load_f16(line + line_index<KvT>(lane, second));
 }
 
+// Starts to fetch one head of one token. They lie too far apart for the hardware prefetcher.
+TREADLE_INLINE void prefetch_floats(const float* values, int count) {
+  for (int i = 0; i < count; i += kCacheLineBytes / sizeof(float)) __builtin_prefetch(values + i);
+}
+
 // Clamps to float16's finite range. The cache must stay finite, so that a masked slot times a zero
 // weight is zero.
 TREADLE_INLINE VecF32 clamp_to_f16(VecF32 x) {
@@ -72,11 +77,10 @@ TREADLE_INLINE VecF32 min_scale(const float* values, int count, float max_code, 
              broadcast(std::sqrt(reduce_sum(squares)) / max_norm));
 }
 
-// Stores `count` values, each at elements[index(d)]. Integers are kept within `max_code` and
+// Stores `count` values, each at elements[Index(0, d)]. Integers are kept within `max_code` and
 // `max_norm`, and their scale is returned as bfloat16.
-template <class KvT>
-uint16_t store_kv(KvT* elements, auto index, const float* values, int count, float max_code,
-                  float max_norm) {
+template <auto Index, class KvT>
+uint16_t store_kv(KvT* elements, const float* values, int count, float max_code, float max_norm) {
   VecF32 scale{};
   if constexpr (kIsQuantisedKv<KvT>) {
     max_code = std::min<float>(max_code, std::numeric_limits<KvT>::max());
@@ -88,7 +92,10 @@ uint16_t store_kv(KvT* elements, auto index, const float* values, int count, flo
     uint16_t codes[kLanes];
     if constexpr (kIsQuantisedKv<KvT>) store_u16(codes, VecU32(x * inverse_scale + kRoundingMagic));
     else store_f16(codes, x);
-    for (int i = 0; i < std::min(kLanes, count - d); ++i) elements[index(d + i)] = KvT(codes[i]);
+    KvT* first = elements + Index(0, d);
+    TREADLE_UNROLL for (int i = 0; i < kLanes; ++i) {
+      if (d + kLanes <= count || d + i < count) first[Index(0, i)] = KvT(codes[i]);
+    }
   }
   return uint16_t(VecU32(scale)[0] >> 16);
 }
@@ -100,13 +107,13 @@ void write_slot(const KvCache& cache, KvT* page, int slot, const float* key, con
   float max_norm = is_int16 ? kMaxKeyNorm : kInfinity,
         max_value = is_int16 ? kMaxValueCode : kInfinity;
   int latent_dim = cache.latent_dim;
-  auto in_keys = [=](int first) { return [=](int d) { return key_index<KvT>(slot, first + d); }; };
-  auto in_values = [=](int d) { return value_index<KvT>(slot, d); };
-  uint16_t scales[] = {store_kv(page, in_keys(latent_dim), key + latent_dim,
-                                cache.head_dim - latent_dim, kInfinity, max_norm),
-                       latent_dim ? store_kv(page, in_keys(0), key, latent_dim, max_value, max_norm)
-                                  : store_kv(page + cache.values_offset(), in_values, value,
-                                             cache.head_dim, max_value, kInfinity)};
+  constexpr auto kInKeys = key_index<KvT>, kInValues = value_index<KvT>;
+  uint16_t scales[] = {
+      store_kv<kInKeys>(page + kInKeys(slot, latent_dim), key + latent_dim,
+                        cache.head_dim - latent_dim, kInfinity, max_norm),
+      latent_dim ? store_kv<kInKeys>(page + kInKeys(slot, 0), key, latent_dim, max_value, max_norm)
+                 : store_kv<kInValues>(page + cache.values_offset() + kInValues(slot, 0), value,
+                                       cache.head_dim, max_value, kInfinity)};
   if constexpr (kIsQuantisedKv<KvT>)
     std::memcpy(reinterpret_cast<char*>(page + cache.scales_offset()) + slot * sizeof scales,
                 scales, sizeof scales);
@@ -126,6 +133,9 @@ void write_cache(const OpContext& ctx, int layer, const Tensor& keys, const Tens
     for (int i = task * kPageSlots; i < std::min((task + 1) * kPageSlots, num_slots); ++i) {
       int head = i / num_rows, row = i % num_rows;
       auto [chunk, position] = row_positions[row];
+      if (row + 2 < num_rows)
+        for (const Tensor* tensor : {&keys, &values})
+          prefetch_floats((*tensor)[row + 2] + head * head_dim, head_dim);
       write_slot(cache, reinterpret_cast<KvT*>(cache.page(layer, head, *chunk, position)),
                  position % kPageSlots, keys[row] + head * head_dim, values[row] + head * head_dim);
     }

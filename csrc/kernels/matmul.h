@@ -197,18 +197,31 @@ void multiply_strip(StripAcc* acc, const typename F::ActivationBlock* activation
 inline void store_strip(const MatmulArgs& args, Segment segment, const StripAcc* acc, int column,
                         int num_panels) {
   int out_features = args.matrix.out_features;
+  size_t stride = args.out.stride();
   for (int p = 0; p < num_panels && column < out_features; ++p, column += kLanes) {
     auto load_bias = [&](int half) {
       if (!args.bias) return VecF32{};
       return load_partial(args.bias + half * out_features + column, out_features - column);
     };
     VecF32 gate_or_plain_bias = load_bias(0), up_bias = args.matrix.gated ? load_bias(1) : VecF32{};
-    for (int r = 0; r < segment.num_rows; ++r) {
-      VecF32 value = acc[r][p] + gate_or_plain_bias;
-      if (args.matrix.gated) value = silu(value) * (acc[r][num_panels + p] + up_bias);
-      store_partial(args.out[segment.first_row + r] + column, out_features - column, value);
-    }
+    auto store_rows = [&](auto value) {
+      float* target = args.out[segment.first_row] + column;
+      for (int r = 0; r < segment.num_rows; ++r, target += stride)
+        store_partial(target, out_features - column, value(acc[r]));
+    };
+    if (args.matrix.gated)
+      store_rows([&](const StripAcc& x) {
+        return silu(x[p] + gate_or_plain_bias) * (x[num_panels + p] + up_bias);
+      });
+    else store_rows([&](const StripAcc& x) { return x[p] + gate_or_plain_bias; });
   }
+}
+
+// Starts to fetch a segment's outputs at `column`, so that `store_strip` need not wait for them.
+inline void prefetch_outputs(const Tensor& out, Segment segment, int column) {
+  const float* target = out[segment.first_row] + column;
+  for (int r = 0; r < segment.num_rows; ++r, target += out.stride())
+    __builtin_prefetch(target, 1, 2);
 }
 
 // Updates each expert's largest input magnitude, which calibration reads.
@@ -270,10 +283,12 @@ inline void grouped_matmul(const OpContext& ctx, const MatmulArgs& args,
         Segment segment = segments[segment_index];
         if (std::exchange(last_segment, segment_index) != segment_index)
           activations = packed.segment(segment, worker.scratch);
+        int column = strip * layout.output_panels_per_strip * kLanes;
+        if (column * sizeof(float) % kCacheLineBytes == 0)
+          prefetch_outputs(args.out, segment, column);
         multiply_strip<F>(acc, activations, segment.num_rows, layout.strip(segment.expert, strip),
                           layout.blocks_per_strip);
-        store_strip(args, segment, acc, strip * layout.output_panels_per_strip * kLanes,
-                    layout.output_panels_per_strip);
+        store_strip(args, segment, acc, column, layout.output_panels_per_strip);
       }
     });
   });

@@ -56,7 +56,8 @@ class KvCache {
                        : Arithmetic::kInt16),
         num_blocks(num_blocks),
         block_size(block_size) {
-    require(latent_dim >= 0 && latent_dim <= head_dim && (!latent_dim || dtype != KvDtype::kInt8),
+    require(latent_dim >= 0 && latent_dim % 2 == 0 && latent_dim <= head_dim &&
+                (!latent_dim || dtype != KvDtype::kInt8),
             "an impossible latent cache");
     require(num_layers > 0 && num_kv_heads > 0 && head_dim > 0 && num_blocks > 0,
             "an empty KV cache");
