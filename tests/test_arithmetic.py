@@ -35,12 +35,17 @@ def compile_linear(op_runner, weights, **kind):
 
 
 @every_dtype
+@pytest.mark.parametrize("arithmetic", ["int16", "auto"])
 @pytest.mark.parametrize("inputs", [19, 1203])
-def test_linear_is_close_and_the_same_for_any_number_of_rows(int16, normal, dtype, inputs):
+def test_linear_is_close_and_the_same_for_any_number_of_rows(
+    isa, normal, dtype, arithmetic, inputs
+):
     weights, x = (normal(101, inputs) * 50).astype(dtype), normal(230, inputs)
-    linear = compile_linear(int16, weights)
+    linear = compile_linear(OpRunner(CpuBackend(3, arithmetic=arithmetic)), weights)
     all_at_once = linear(x)
-    assert 1e-5 < relative_error(all_at_once, linear_float64(x, weights)) < 1.2e-4
+    error = relative_error(all_at_once, linear_float64(x, weights))
+    assert error < 1.2e-4
+    assert error > 1e-5 or arithmetic == "auto"  # float32 would be closer
     for num_rows in range(27):
         assert_array_equal(linear(x[7 : 7 + num_rows]), all_at_once[7 : 7 + num_rows])
 

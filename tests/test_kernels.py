@@ -50,11 +50,9 @@ def test_linear_is_right_and_the_same_for_any_number_of_rows(
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_gated_linear_gives_silu_of_the_gate_times_up(op_runner, isa, normal, dtype):
+def test_a_gated_linear_gives_silu_of_the_gate_times_up(op_runner, normal, dtype):
     gates, ups = ((normal(107, 50) / 2).astype(dtype) for _ in range(2))
     x, biases = normal(15, 50), normal(2, 107)
-    if isa == "amx" and dtype is ml_dtypes.bfloat16:  # which reads 16 bits of an activation
-        x = (x.view(np.uint32) & 0xFFFFFF00).view(np.float32)
     matrix, bias = op_runner.matrix([gates, ups], gated=True), op_runner.vector(*biases)
     expected = silu_and_mul(
         linear_float64(x, gates) + biases[0], linear_float64(x, ups) + biases[1]
@@ -64,7 +62,7 @@ def test_a_gated_linear_gives_silu_of_the_gate_times_up(op_runner, isa, normal, 
 
 
 @pytest.mark.parametrize("share_of_zeros", [0.003, 0.5], ids=["patched", "too many to patch"])
-def test_bfloat16_loses_nothing_however_it_is_packed(op_runner, isa, normal, share_of_zeros):
+def test_bfloat16_loses_nothing_however_it_is_packed(op_runner, normal, share_of_zeros):
     weights = normal(70, 192) * np.logspace(-20, 20, 70)[:, None]
     rare = np.random.default_rng(0).random(weights.shape)
     tiny_weights = weights[rare > 0.998] / 1e7
@@ -75,8 +73,7 @@ def test_bfloat16_loses_nothing_however_it_is_packed(op_runner, isa, normal, sha
     assert_array_equal(op_runner.on_batch(lambda ops, x: x, weights)((0, range(70), [])), weights)
     bfloat16_matrix = op_runner.matrix([weights])
     float32_matrix = op_runner.matrix([weights.astype(np.float32)])
-    row_counts = () if isa == "amx" else (1, 3, 10, 30)  # AMX tiles sum in another order
-    for num_rows in row_counts:
+    for num_rows in (1, 3, 10, 30):
         packed, plain = (
             op_runner.apply(lambda ops, x, matrix=matrix: ops.linear(x, matrix), x[:num_rows])
             for matrix in (bfloat16_matrix, float32_matrix)

@@ -23,6 +23,7 @@ from treadle.models import build_model
 FORMATS = [
     ("int16", Precision.NORMAL, 0.00015),
     ("int8", Precision.NORMAL, 0.011),
+    ("int8", Precision.HIGH, 0.0095),
     ("int4", Precision.HIGH, 0.027),
     ("int4", Precision.NORMAL, 0.087),
 ]

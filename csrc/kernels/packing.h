@@ -60,6 +60,31 @@ TREADLE_INLINE VecF32 load_checkpoint_values(const CheckpointRows& rows, size_t 
   return rows.format == Format::kFloat16 ? load_f16(halves) : VecF32(load_u16(halves) << 16);
 }
 
+// Loads `Count` columns of kLanes rows, with zeros for any that lie outside `rows`.
+template <int Count>
+void load_columns(VecF32* columns, const CheckpointRows& rows, int first_row, int first_column,
+                  size_t width) {
+  size_t first = first_row * width + first_column;
+  [[maybe_unused]] bool is_inside =
+      first_row + kLanes <= rows.num_rows && first_column + Count <= int(width);
+  // The usual case transposes pairs of columns, which takes half the shuffles.
+  if constexpr (constexpr int kNumPairs = Count / 2; kNumPairs >= kLanes) {
+    if (is_inside && rows.format == Format::kBfloat16) {
+      const uint16_t* halves = static_cast<const uint16_t*>(rows.data) + first;
+      VecF32 pairs[kNumPairs];
+      load_transposed(pairs, kNumPairs,
+                      [=](int lane, int i) { return load(halves + lane * width + 2 * i); });
+      TREADLE_UNROLL for (int k = 0; k < Count; ++k) columns[k] =
+          Bfloat16Pair{VecU32(pairs[k / 2])}.get(k % 2);
+      return;
+    }
+  }
+  load_transposed(columns, Count, [&](int lane, int offset) {
+    int count = first_row + lane < rows.num_rows ? int(width) - first_column - offset : 0;
+    return load_checkpoint_values(rows, first + lane * width + offset, count);
+  });
+}
+
 // Returns the FP8 scales of kLanes rows at one column, or zeros if the rows have no scales.
 inline VecF32 load_scales(const CheckpointRows& rows, int first_row, int column, int in_features) {
   VecF32 scales{};
@@ -91,11 +116,7 @@ inline void pack(ThreadPool& pool, const PackedMatrix& matrix, const CheckpointR
       auto strip = layout.strip(rows.expert, matrix_panel / layout.output_panels_per_strip);
       for (int k = first; k < std::min(first + kBlocksPerTask, layout.blocks_per_strip); ++k) {
         VecF32 columns[F::kBlockK];
-        load_transposed(columns, F::kBlockK, [&](int lane, int offset) {
-          int row = panel * kLanes + lane, column = k * F::kBlockK + offset;
-          int count = row < rows.num_rows ? matrix.in_features - column : 0;
-          return load_checkpoint_values(rows, size_t(row) * matrix.in_features + column, count);
-        });
+        load_columns<F::kBlockK>(columns, rows, panel * kLanes, k * F::kBlockK, matrix.in_features);
         VecI32 is_finite = ~VecI32{};
         for (VecF32 column : columns) is_finite &= abs(column) < kInfinity;
         require(!any_lane(~is_finite), "it holds NaN or infinity");

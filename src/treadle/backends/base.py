@@ -103,6 +103,11 @@ class OpCost(NamedTuple):
         """Return the number of operations in each arithmetic."""
         return self[2:]
 
+    def share_of_peak(self, peak: "OpCost") -> float:
+        """Return the share of this time that the operations would take at the rates in `peak`."""
+        pairs = zip(self.operations, peak.operations, strict=True)
+        return sum(count / rate for count, rate in pairs if count) / self.seconds
+
     def plus(self, other: "OpCost") -> "OpCost":
         """Return the sum of the two costs, field by field."""
         return OpCost(*map(operator.add, self, other))
@@ -207,6 +212,7 @@ class Backend(Protocol):
     batch_invariant: bool  # a token's logits do not depend on the rest of the batch
     block_size_multiple: int  # the number of tokens in a KV block must be a multiple of this
     cache_fraction: float  # the KV cache's share of the memory that the weights leave
+    max_concurrent_loads: int  # how many weights it may load at once, each on a thread of its own
     supports_quantization: bool  # it can quantise float weights at load, for --quantization
 
     def clone_for_draft_model(self) -> "Backend":

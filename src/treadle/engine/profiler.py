@@ -109,8 +109,5 @@ class Profiler:
         line = f"{name:32}{seconds / self._num_steps * 1e3:9.3f}{seconds / elapsed:7.1%}"
         if not cost.bytes:
             return line
-        operations = sum(cost.operations)
-        pairs = zip(cost.operations, peak.operations, strict=True)
-        seconds_at_peak = sum(count / rate for count, rate in pairs if count)
         line += f"{cost.bytes / seconds / 1e9:8.1f}{cost.bytes / peak.bytes / seconds:9.0%}"
-        return line + f"{operations / seconds / 1e9:8.0f}{seconds_at_peak / seconds:9.0%}"
+        return line + f"{sum(cost.operations) / seconds / 1e9:8.0f}{cost.share_of_peak(peak):9.0%}"

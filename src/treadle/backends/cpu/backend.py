@@ -1,6 +1,7 @@
 """Implements Backend with Treadle's C++ kernels."""
 
 import copy
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -31,6 +32,8 @@ from treadle.backends.weights import Matrix, TensorSource, Weight
 from treadle.errors import LoadError
 
 BANDWIDTH_TEST_BYTES = 1 << 30  # more than a processor's caches hold
+THREADS_PER_READER = 4  # they pack weights about as fast as one thread reads them
+MAX_READERS = 8
 
 
 class CpuBackend:
@@ -58,6 +61,9 @@ class CpuBackend:
     ) -> None:
         self.instruction_set = _instruction_set()
         self.num_threads = threads or machine.default_num_threads()
+        # One weight is packed while the others are being read.
+        num_readers = min(math.ceil(self.num_threads / THREADS_PER_READER), MAX_READERS)
+        self.max_concurrent_loads = 1 + num_readers
         self.placement = machine.place_threads(self.num_threads)
         self._device = _kernels.Device(self.instruction_set, self.num_threads, *self.placement)
         self._arithmetic = _choose_arithmetic(arithmetic, self.instruction_set, dtype)

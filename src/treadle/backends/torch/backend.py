@@ -62,6 +62,7 @@ class TorchBackend:
     block_size_multiple = PAGE_SIZE
     batch_invariant = False
     supports_quantization = False
+    max_concurrent_loads = 1
 
     def __init__(
         self,

@@ -1,7 +1,6 @@
 """Chooses the backend. PyTorch is imported only if a flag asks for it."""
 
 import logging
-import math
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -22,8 +21,6 @@ TORCH_ONLY = (
     "experts",
     "gpu_memory_utilization",
 )
-THREADS_PER_READER = 4  # of the CPU kernels, which pack about as fast as one thread reads
-MAX_READERS = 8
 
 
 def choose_backend(options: EngineOptions, device_index: int = 0) -> Backend:
@@ -49,16 +46,6 @@ def choose_backend(options: EngineOptions, device_index: int = 0) -> Backend:
         cache_dtype=options.kv_cache_dtype,
         profile=options.profile,
     )
-
-
-def max_concurrent_loads(backend: Backend) -> int:
-    """Return how many weights the backend should load at once, each on a thread of its own.
-
-    The CPU kernels pack one weight while the others are being read. PyTorch takes one at a time.
-    """
-    if not isinstance(backend, CpuBackend):
-        return 1
-    return 1 + min(math.ceil(backend.num_threads / THREADS_PER_READER), MAX_READERS)
 
 
 def _create_torch_backend(options: EngineOptions, device_index: int) -> Backend | None:

@@ -11,7 +11,7 @@ from functools import partial
 from treadle.backends.base import Backend, BatchLimits
 from treadle.backends.weights import Matrix, TensorSource, Weight
 from treadle.engine.engine import Engine
-from treadle.engine.loading.backend import choose_backend, max_concurrent_loads
+from treadle.engine.loading.backend import choose_backend
 from treadle.engine.loading.checkpoint import Checkpoint
 from treadle.engine.loading.draft_model import choose_draft_model, is_speculation_enabled
 from treadle.engine.loading.memory import format_bytes, plan_kv_cache
@@ -108,7 +108,7 @@ def _load_each(
 ) -> Generator[None, None, None]:
     """Yield as each weight has loaded, in order. An error, or closing it, cancels those to come."""
     load = partial(backend.load, source=source)
-    if (num_threads := max_concurrent_loads(backend)) == 1:
+    if (num_threads := backend.max_concurrent_loads) == 1:
         yield from map(load, weights)  # on this thread, since PyTorch's device is thread-local
         return
     with ThreadPoolExecutor(num_threads, "loader") as executor:
