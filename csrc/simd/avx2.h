@@ -6,6 +6,9 @@
 
 #define TREADLE_LANES 8
 #include "simd/vector.h"
+#ifndef TREADLE_VNNI
+#include "simd/x86_dot_row.h"
+#endif
 
 namespace treadle::TREADLE_ISA {
 
@@ -13,7 +16,7 @@ inline constexpr int kTileRows = 6, kTilePanels = 2;
 
 inline VecF32 fma(VecF32 a, VecF32 b, VecF32 c) { return _mm256_fmadd_ps(a, b, c); }
 
-// This and the dot products of a row replace the versions in simd/math.h. They use inline assembly
+// This replaces the version in simd/math.h. It uses inline assembly
 // because a tile needs all 16 registers. Given intrinsics, compilers move its accumulators from one
 // register to another until some spill, which costs a quarter of the speed.
 inline VecF32 tile_fma(VecF32 a, VecF32 b, VecF32 c) {
@@ -71,24 +74,6 @@ inline VecU16 dot_i8(VecU16 sums, VecU32 weights, VecU32 activations) {
 inline VecI32 dot_i16(VecI32 sums, VecU32 weights, VecU32 activations) {
   return sums + multiply_i16(weights, activations);
 }
-
-// Zen 3 reaches its peak only if both multiplies come
-// before both additions, and there are registers for that only if one overwrites the activations.
-#define TREADLE_DOT_ROW(multiply, add)                                                   \
-  VecU32 products;                                                                       \
-  asm volatile(multiply " %3, %4, %2\n" multiply " %3, %5, %3\n" add " %2, %0, %0\n" add \
-                        " %3, %1, %1"                                                    \
-               : "+x"(sums[0]), "+x"(sums[1]), "=&x"(products), "+&x"(activations)       \
-               : "x"(weights[0]), "x"(weights[1]))
-
-TREADLE_INLINE void dot_i8_row(VecU16 (&sums)[2], const VecU32 (&weights)[2], VecU32 activations) {
-  TREADLE_DOT_ROW("vpmaddubsw", "vpaddw");
-}
-
-TREADLE_INLINE void dot_i16_row(VecI32 (&sums)[2], const VecU32 (&weights)[2], VecU32 activations) {
-  TREADLE_DOT_ROW("vpmaddwd", "vpaddd");
-}
-#undef TREADLE_DOT_ROW
 #endif
 
 }  // namespace treadle::TREADLE_ISA

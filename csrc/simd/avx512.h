@@ -6,6 +6,9 @@
 
 #define TREADLE_LANES 16
 #include "simd/vector.h"
+#if !defined(TREADLE_VNNI) && defined(__AVX512F__)  // the tests emulate AVX-512 without the latter
+#include "simd/x86_dot_row.h"
+#endif
 
 namespace treadle::TREADLE_ISA {
 
