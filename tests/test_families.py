@@ -123,7 +123,8 @@ def assert_no_outliers(gaps, model_type):
 @pytest.mark.parametrize(("model_type", "settings"), CASES.values(), ids=CASES)
 def test_random_checkpoints_match_transformers(tmp_path, model_type, settings):
     folder = save_tiny(tmp_path, model_type, **copy.deepcopy(settings))
-    gaps = logprob_gaps(LLM(folder), folder, TOKENS)
+    assert logprob_gaps(LLM(folder), folder, TOKENS).mean < 0.002
+    gaps = logprob_gaps(LLM(folder, arithmetic="float32"), folder, TOKENS)
     assert gaps.mean < 0.002
     assert_no_outliers(gaps, model_type)
 
@@ -133,7 +134,8 @@ def test_ernie_deepseek_and_qwen_moe_match_transformers(tmp_path, case):
     """The mean's bound is wider here, since rounding can swap two experts that nearly tie."""
     model_type, settings = LARGE_FAMILIES[case]
     folder = save_tiny(tmp_path, model_type, **copy.deepcopy(settings))
-    llm = LLM(folder)
+    assert logprob_gaps(LLM(folder), folder, TOKENS).mean < 0.01
+    llm = LLM(folder, arithmetic="float32")
     gaps = logprob_gaps(llm, folder, TOKENS)
     print(f"{case}: {gaps}")
     assert gaps.mean < 0.01
@@ -232,7 +234,7 @@ def test_published_configs_declare_all_their_parameters(name, num_parameters):
 
 @pytest.mark.parametrize(("model", "max_gap"), [(SMOLLM, 0.04), (GRANITE, 0.015)])
 def test_real_checkpoints_match_transformers(model, max_gap):
-    llm = LLM(model)
+    llm = LLM(model, arithmetic="float32")
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": PASSAGE}]
     [output] = llm.chat(messages, SamplingParams(temperature=0, max_tokens=40))
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)

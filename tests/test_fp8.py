@@ -88,7 +88,7 @@ def save_fp8_and_twin(folder, model_type, format_name, **shape):
 def logprobs_and_answer(model, **options):
     """Load a model, and return its prompt logprobs and greedy completion for PASSAGE."""
     params = SamplingParams(max_tokens=5, prompt_logprobs=0, logprobs=0, temperature=0)
-    [output] = LLM(model, **options).generate(PASSAGE, params)
+    [output] = LLM(model, arithmetic="float32", **options).generate(PASSAGE, params)
     return output.prompt_logprobs, output.outputs
 
 
@@ -169,7 +169,7 @@ def test_convert_quantises_the_projections_and_copies_the_rest(
             assert torch.equal(after[key], weight)
     assert len(list(out.glob("*.safetensors"))) > 1
     save_file(after, twin / "model.safetensors")
-    assert answer(out) == answer(twin)
+    assert answer(out, arithmetic="float32") == answer(twin, arithmetic="float32")
 
 
 def test_calibration_matches_what_transformers_sees(tmp_path):

@@ -21,7 +21,7 @@ from safetensors.torch import load_file
 from tiny_models import save_tiny
 
 from treadle import LLM, LoadError
-from treadle.backends.cpu import _kernels, machine, store
+from treadle.backends.cpu import machine, store
 from treadle.backends.cpu.backend import CpuBackend
 
 
@@ -164,12 +164,10 @@ def test_dummy_weights_need_only_a_config(tiny, tmp_path):
     assert answer(tmp_path, load_format="dummy") == [output]
 
 
-def test_dtype_widens_exactly_and_narrows_when_asked(tmp_path, monkeypatch):
-    if _kernels.instruction_sets()[0] == "amx":  # its tiles multiply bf16 weights, but not float32
-        monkeypatch.setenv("TREADLE_ISA", "avx512")
+def test_dtype_widens_exactly_and_narrows_when_asked(tmp_path):
     wide = save_tiny(tmp_path / "wide", dtype=torch.float32)
     narrow = save_tiny(tmp_path / "narrow", dtype=torch.bfloat16)
-    assert answer(narrow, dtype="float32") == answer(narrow)
+    assert answer(narrow, dtype="float32") == answer(narrow, arithmetic="float32")
     assert answer(wide, dtype="bfloat16") != answer(wide)
 
 

@@ -172,7 +172,9 @@ def numa_maps():
 def test_linux_reports_the_numa_policy_of_a_matrix(numa_maps, experts, policy):
     before = numa_maps.read_text().count(policy)
     device = _kernels.Device("portable", 2, [], [0, 0])
-    _matrix = device.allocate_matrix(_kernels.Format.float32, experts, 2048, 2048, False)
+    _matrix = device.allocate_matrix(
+        _kernels.Format.float32, experts, 2048, 2048, False, _kernels.Arithmetic.float32
+    )
     assert numa_maps.read_text().count(policy) > before
 
 
@@ -187,7 +189,7 @@ def test_linux_reports_the_kv_cache_as_interleaved(numa_maps, monkeypatch):
 def test_the_log_says_whether_the_system_refused_a_placement(monkeypatch):
     def describe(cpu, nodes):
         monkeypatch.setattr(machine, "place_threads", lambda _: ([[cpu], [cpu]], nodes))
-        return CpuBackend(threads=2).describe()
+        return CpuBackend(threads=2).describe().removesuffix(", float32 arithmetic")
 
     assert describe(max(os.sched_getaffinity(0)), []).endswith("2 threads pinned to cores")
     refused = r"threads not pinned to cores \(.+\), weights not placed on 2 NUMA nodes \(.+\)$"

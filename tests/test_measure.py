@@ -71,11 +71,13 @@ def test_a_bad_address_is_refused(address):
         Client(address)
 
 
-def test_doctor_prints_the_kernels_and_three_measured_limits():
+def test_doctor_prints_the_kernels_and_the_measured_limits():
     printed = run("doctor").stdout
     assert re.search(r"would use +CPU, \w+ kernels, \d+ thread", printed)
     figures = re.findall(r"([\d.,]+) (?:GB|GFLOP|GOP)/s", printed)
-    assert [float(figure.replace(",", "")) > 0 for figure in figures] == [True] * 3
+    assert [float(figure.replace(",", "")) > 0 for figure in figures] == [True] * (
+        4 + ("amx k" in printed)
+    )
 
 
 def test_profile_accounts_for_all_the_time_since_the_engine_was_idle(tiny, capsys):
@@ -117,6 +119,6 @@ def test_the_divergence_command_scores_a_text_and_refuses_bad_input(tiny, tmp_pa
     text.write_text(PASSAGE, encoding="utf-8-sig", newline="\r\n")
     assert run(*command).stdout == plain
     assert_clean_error(run(*command, "--windows", 99), "need 6,336")
-    assert_clean_error(run(*command[:-1]), "nothing to compare")
+    assert_clean_error(run(*command[:-1], "--arithmetic=float32"), "nothing to compare")
     text.write_text(PASSAGE, encoding="utf-16-le")
     assert_clean_error(run(*command), "not UTF-8")

@@ -75,7 +75,9 @@ def test_any_damage_costs_one_recomputation(tiny, saved_prompt):
 
 def test_another_model_or_format_finds_nothing(tiny_copy, tmp_path):
     serve_once(tiny_copy, folder := tmp_path / "prompts")
-    assert serve_once(tiny_copy, folder, kv_cache_dtype="int16")[1] == 0
+    assert serve_once(tiny_copy, folder, kv_cache_dtype="int8")[1] == 0
+    for arithmetic in ("float32", "int16"):
+        assert serve_once(tiny_copy, folder, arithmetic=arithmetic)[1] == 0
     tensors = load_file(path := tiny_copy / "model.safetensors")
     tensors["model.embed_tokens.weight"][50] *= 2  # neither its first row nor its last
     save_file(tensors, path)

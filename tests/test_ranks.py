@@ -95,6 +95,8 @@ def test_every_family_matches_transformers(tmp_path, name, options):
     model_type, settings = (CASES | LARGE_FAMILIES)[name]
     shape = EIGHT_LATENT_HEADS if "deepseek" in name or "tied" in name else EIGHT_HEADS
     folder = save_tiny(tmp_path, model_type, **copy.deepcopy(settings) | shape)
+    if "backend" not in options:
+        options = options | {"arithmetic": "float32"}
     gaps = logprob_gaps(LLM(folder, **options), folder, TOKENS)
     assert gaps.mean < (0.002 if name in CASES else 0.01)
     # A near tie between two experts can fall the other way once keys are rounded to float16.
@@ -120,7 +122,9 @@ def deepseek(tmp_path_factory):
 @pytest.mark.parametrize("num_ranks", [2, 4, 8])
 def test_an_fp8_deepseek_matches_transformers(deepseek, num_ranks, expert_parallel):
     fp8, twin = deepseek
-    gaps = logprob_gaps(LLM(fp8, **ranks(num_ranks, expert_parallel)), twin, TOKENS)
+    gaps = logprob_gaps(
+        LLM(fp8, arithmetic="float32", **ranks(num_ranks, expert_parallel)), twin, TOKENS
+    )
     print(f"{num_ranks} ranks, by expert {expert_parallel}: {gaps}")
     assert gaps.mean < 0.01
     # The worst token is as far off with one rank, and not at all if everything is in float32.

@@ -19,7 +19,8 @@ from treadle.cli import app
 PROMPT = "a foot works the lever"  # one KV block of 16 tokens, and six more
 BODY = {"prompt": PROMPT, "max_tokens": 1, "temperature": 0, "logprobs": 0}
 SECRET = "0123456789abcdef" * 2
-OPTIONS = {"threads": 1, "num_gpu_blocks_override": 16}
+# The release had only float32 arithmetic, whose KV cache has a layout of its own.
+OPTIONS = {"arithmetic": "float32", "threads": 1, "num_gpu_blocks_override": 16}
 # Instruction sets differ by about 1e-5, which can tip a float16 in the cache by 2**-10 of its size.
 TOLERANCE = 0.005
 
@@ -193,6 +194,12 @@ def test_a_decode_instance_pulls_from_a_released_prefill_instance():
     assert num_cached_tokens(completion) == 16
 
 
+def test_an_int16_instance_computes_what_a_released_instance_offers(caplog):
+    _, completion = pull(MODEL, frame("granted") + frame("blocks"), arithmetic="int16")
+    assert num_cached_tokens(completion) == 0
+    assert "Computing a prompt in place of" in caplog.text
+
+
 def test_a_decode_instance_understands_a_released_refusal(caplog):
     _, completion = pull(MODEL, frame("failure"))
     assert num_cached_tokens(completion) == 0
@@ -227,5 +234,6 @@ def test_the_fingerprint_is_the_released_one(tmp_path, name):
     case, model = FINGERPRINTS[name], shutil.copytree(MODEL, tmp_path / "model")
     if "config" in case:
         (model / "config.json").write_text(json.dumps(case["config"]))
-    claim, _ = pull(model, frame("failure"), **case["options"])
+    options = case["options"] | ({"arithmetic": "auto"} if name == "torch" else {})
+    claim, _ = pull(model, frame("failure"), **options)
     assert msgspec.msgpack.decode(claim[8:])[3] == case["fingerprint"]

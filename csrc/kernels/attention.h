@@ -166,11 +166,12 @@ class PagedAttention {
     std::fill(out.values + num_pages, std::end(out.values), out.values[num_pages - 1]);
     if constexpr (kIsQuantisedKv<KvT>) {
       for (size_t slot = 0; slot < kSpanSlots; slot += kLanes) {
-        auto* pairs =
-            reinterpret_cast<const uint32_t*>(out.pages[slot / kPageSlots] + scales_offset);
+        const KvT* page_scales = out.pages[slot / kPageSlots] + scales_offset;
         VecI32 is_written = lane_indices() + int(slot) <= last_position - out.start;
-        Bfloat16Pair scales{load<VecU32>(pairs + slot % kPageSlots) & VecU32(is_written)};
-        store(out.scales[0] + slot, scales.get(0)), store(out.scales[1] + slot, scales.get(1));
+        for (bool of_values : {false, true}) {
+          VecF32 scales = load_kv_scales<KvT, Operand>(page_scales, slot % kPageSlots, of_values);
+          store(out.scales[of_values] + slot, is_written ? scales : VecF32{});
+        }
       }
     }
   }
@@ -180,7 +181,7 @@ class PagedAttention {
     if constexpr (sizeof(KvT) == 2) {
       if (int stride = KvCache::value_stride(cache_.latent_dim)) {
         KvT* values = latent_values + index * kPageSlots * stride;
-        transpose_latent_values(values, page, stride);
+        transpose_latent_values<Operand>(values, page, stride);
         return values;
       }
     }
@@ -315,27 +316,25 @@ inline void cache_and_attend(const OpContext& ctx, const Tensor& out, const Tens
           "attention: the rows differ");
   out.resize(num_tokens);
   Tensor partials(PartialResults::stride(cache.value_dim), ctx.temporaries[0]);
-  auto attend = [&]<class KvT>(KvT, const Tensor& in) {
-    if constexpr (kIsQuantisedKv<KvT>) {
-      if (cache.arithmetic == Arithmetic::kInt16)
-        return PagedAttention<KvT, int16_t>(ctx, out, in, layer, scale)
-            .run(window, causal, partials);
+  auto run = [&]<class KvT, class Operand>(KvT, Operand) {
+    Tensor final_keys = keys, final_queries = queries;
+    if constexpr (sizeof(KvT) == 1) {
+      final_keys = Tensor(kv_width, ctx.temporaries[1]);
+      rotate_heads(ctx, final_keys, keys, head_dim);
     }
-    PagedAttention<KvT, float>(ctx, out, in, layer, scale).run(window, causal, partials);
+    write_cache<KvT, Operand>(ctx, layer, final_keys, values);
+    if constexpr (sizeof(KvT) == 1) {
+      final_queries = Tensor(out.width(), ctx.temporaries[1]);
+      rotate_heads(ctx, final_queries, queries, head_dim);
+    }
+    PagedAttention<KvT, Operand>(ctx, out, final_queries, layer, scale)
+        .run(window, causal, partials);
   };
-  if (cache.dtype == KvDtype::kInt8) {
-    Tensor rotated_keys(kv_width, ctx.temporaries[1]),
-        rotated_queries(out.width(), ctx.temporaries[1]);
-    rotate_heads(ctx, rotated_keys, keys, head_dim);
-    write_cache<int8_t>(ctx, layer, rotated_keys, values);
-    rotate_heads(ctx, rotated_queries, queries, head_dim);
-    attend(int8_t{}, rotated_queries);
-  } else if (cache.dtype == KvDtype::kInt16) {
-    write_cache<int16_t>(ctx, layer, keys, values);
-    attend(int16_t{}, queries);
-  } else {
-    write_cache<uint16_t>(ctx, layer, keys, values);
-    attend(uint16_t{}, queries);
+  bool is_int16 = cache.arithmetic == Arithmetic::kInt16;
+  switch (cache.dtype) {
+    case KvDtype::kFloat16: run(uint16_t{}, float{}); break;
+    case KvDtype::kInt16: is_int16 ? run(int16_t{}, int16_t{}) : run(int16_t{}, float{}); break;
+    case KvDtype::kInt8: is_int16 ? run(int8_t{}, int16_t{}) : run(int8_t{}, float{}); break;
   }
   count_attention_work(ctx, window, queries.width() / head_dim);
 }

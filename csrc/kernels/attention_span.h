@@ -12,7 +12,7 @@
 namespace treadle::TREADLE_ISA {
 
 inline constexpr int kSpanSlots = 256, kSpanPages = kSpanSlots / kPageSlots;
-inline constexpr int kTileWidth = kTilePanels * kLanes, kTileLines = kTileWidth / kPageSlots;
+inline constexpr int kTileWidth = kTilePanels * kLanes, kTilePages = kTileWidth / kPageSlots;
 // This many queries go through the context together, so that a span is fetched once for them all.
 inline constexpr int kQueryBlockSize = 48;
 
@@ -46,7 +46,7 @@ struct PackedQueries {
   void set(int query, const float* values, float factor) {
     VecF32 inverse_scale = broadcast(factor);
     scales[query] = 1;
-    if constexpr (std::is_integral_v<Operand>) {
+    if constexpr (kIsPaired<Operand>) {
       VecF32 scale = min_scale(values + part.begin, part.end - part.begin, 32767, kMaxKeyNorm,
                                [](VecF32 x) { return x; });
       scales[query] = scale[0] * factor, inverse_scale = safe_reciprocal(scale);
@@ -56,7 +56,7 @@ struct PackedQueries {
     };
     for (int d = part.begin / kChunk * kChunk; d < round_up(part.end, kChunk); d += 2 * kLanes) {
       Operand* target = data + query * kChunk + offset(d);
-      if constexpr (std::is_integral_v<Operand>)
+      if constexpr (kIsPaired<Operand>)
         store_rounded_i16(target, read(d), read(d + kLanes), inverse_scale);
       else
         store(target, read(d) * inverse_scale),
@@ -85,35 +85,39 @@ using SpanScores = float[kSpanSlots];
 
 // The sums of a tile whose rows are of type Operand.
 template <class Operand>
-using Sum = std::conditional_t<std::is_integral_v<Operand>, VecI32, VecF32>;
+using Sum = std::conditional_t<kIsPaired<Operand>, VecI32, VecF32>;
 
-// Points to the lines that make up a tile's width.
+// The number of operands that a step of a tile takes from each row: one float, or a pair.
+template <class Operand>
+inline constexpr int kOperandsPerStep = 1 + kIsPaired<Operand>;
+
+// Points to the cache elements of a tile's width, 16 lanes at a time.
 template <class KvT>
-using TileLines = std::array<const KvT*, kTileLines>;
+using TileElements = std::array<const KvT*, kTilePages>;
 
-// Adds the product of each row's pair of operands, which lie RowStride apart, and the lines at
-// `offset` to a tile's sums. With floats, a `count` of 1 leaves out the second of each pair.
+// Adds the product of one step's operands, whose rows lie RowStride apart, and the cache elements
+// at `offset` to a tile's sums.
 template <int RowStride, int Rows, class Operand, class KvT>
-TREADLE_INLINE void multiply_lines(Sum<Operand> (&sums)[Rows][kTilePanels], const Operand* pairs,
-                                   TileLines<KvT> lines, size_t offset, int count = 2) {
-  if constexpr (std::is_integral_v<Operand>) {
+TREADLE_INLINE void multiply_step(Sum<Operand> (&sums)[Rows][kTilePanels], const Operand* operands,
+                                  TileElements<KvT> elements, size_t offset) {
+  auto panel = [=](int p) {
+    return elements[p * kLanes / kPageSlots] + offset +
+           p * kLanes % kPageSlots * kOperandsPerStep<Operand>;
+  };
+  if constexpr (kIsPaired<Operand>) {
     dot_add<16>(
-        sums, [=](int r) { return load<uint32_t>(pairs + r * RowStride); },
-        [=](int p) {
-          return load_kv_pairs(lines[p * kLanes / kPageSlots] + offset, p * kLanes % kPageSlots);
-        });
+        sums, [=](int r) { return load<uint32_t>(operands + r * RowStride); },
+        [=](int p) { return load_kv_pairs(panel(p)); });
   } else {
-    TREADLE_UNROLL for (int i = 0; i < count; ++i) {
-      VecF32 loaded[kTilePanels];
+    // This is `multiply_add`, whose barrier would keep these lambdas' captures in memory.
+    VecF32 loaded[kTilePanels];
+    TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) loaded[p] =
+        keep_in_register(load_kv(panel(p)));
+    TREADLE_UNROLL for (int r = 0; r < Rows; ++r) {
+      VecF32 x = broadcast(operands[r * RowStride]);
       TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) {
-        loaded[p] = load_kv(lines[p * kLanes / kPageSlots] + offset, p * kLanes % kPageSlots, i);
+        sums[r][p] = keep_in_register(tile_fma(x, loaded[p], sums[r][p]));
       }
-      TREADLE_UNROLL for (int r = 0; r < Rows; ++r) {
-        VecF32 x = broadcast(pairs[r * RowStride + i]);
-        TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) sums[r][p] =
-            tile_fma(x, loaded[p], sums[r][p]);
-      }
-      compiler_barrier();  // keeps the next step's loads from taking registers early
     }
   }
 }
@@ -143,24 +147,25 @@ __attribute__((noinline, flatten)) void compute_scores(SpanScores* scores,
   const KeyPart part = queries.part;
   const Operand* first_query = queries.data + first * queries.kChunk;
   for (size_t slot = begin / kTileWidth * kTileWidth; slot < size_t(end); slot += kTileWidth) {
-    TileLines<KvT> keys, next_keys, values;
-    TREADLE_UNROLL for (int line = 0; line < kTileLines; ++line) {
-      size_t page = slot / kPageSlots + line;
-      keys[line] = span.pages[page], next_keys[line] = span.pages[page + kTileLines];
-      values[line] = span.values[page];
+    TileElements<KvT> keys, next_keys, values;
+    TREADLE_UNROLL for (int i = 0; i < kTilePages; ++i) {
+      size_t page = slot / kPageSlots + i;
+      keys[i] = span.pages[page], next_keys[i] = span.pages[page + kTilePages];
+      values[i] = span.values[page];
     }
     Sum<Operand> sums[Rows][kTilePanels];
     for_each_in_tile<Rows>([&](int r, int p) { sums[r][p] = Sum<Operand>{}; });
     size_t d = part.begin / kStep * kStep;
     do {
       const Operand* query = first_query + queries.offset(d);
-      TREADLE_UNROLL for (int i = 0; i < kStep; i += 2) {
+      TREADLE_UNROLL for (int i = 0; i < kStep; i += kOperandsPerStep<Operand>) {
         size_t offset = (d + i) * kPageSlots;
-        TREADLE_UNROLL for (int line = 0; line < kTileLines; ++line) {
-          __builtin_prefetch(next_keys[line] + offset);
-          __builtin_prefetch(values[line] + offset, 0, 2);
+        TREADLE_UNROLL for (int page = 0; page < kTilePages; ++page) {
+          if (i % 2 == 0)
+            __builtin_prefetch(next_keys[page] + offset),
+                __builtin_prefetch(values[page] + offset, 0, 2);
         }
-        multiply_lines<PackedQueries<Operand>::kChunk>(sums, query + i, keys, offset);
+        multiply_step<PackedQueries<Operand>::kChunk>(sums, query + i, keys, offset);
       }
     } while ((d += kStep) < size_t(part.end));
     write_sums(sums, queries.scales + first, [&](int r, int p, VecF32 x) {
@@ -180,7 +185,7 @@ __attribute__((noinline, flatten)) void compute_scores(SpanScores* scores,
 template <class Operand, class KvT>
 float compute_weights(const PartialResults& out, Operand* weights, float* scores,
                       const Query& query, const SpanPages<KvT>& span, int begin, int end) {
-  constexpr bool kIsInteger = std::is_integral_v<Operand>;
+  constexpr bool kIsInteger = kIsPaired<Operand>;
   VecF32 maxima{}, sums{};
   auto emit = [&](int slot, VecF32(&x)[kSoftmaxChains]) {
     TREADLE_UNROLL for (int i = 0; i < kSoftmaxChains; ++i) {
@@ -212,37 +217,36 @@ __attribute__((noinline, flatten)) void accumulate_values(const PartialResults& 
                                                           const float* weight_scales,
                                                           const SpanPages<KvT>& span, size_t begin,
                                                           size_t end) {
-  constexpr int kStep = 16 / sizeof(Operand);  // slots
+  constexpr int kStep = kIsPaired<Operand> ? 8 : kPageSlots;  // slots
   float* results = out.values(0);
-  size_t value_dim = span.value_dim, stride = out.values(1) - results;
+  size_t value_dim = span.value_dim, value_stride = KvCache::value_stride(span.value_dim),
+         stride = out.values(1) - results;
   for (size_t d = 0; d < value_dim; d += kTileWidth) {
     Sum<Operand> sums[Rows][kTilePanels];
     for_each_in_tile<Rows>([&](int r, int p) { sums[r][p] = Sum<Operand>{}; });
-    // Adds `count` slots, which must lie in one page, from the even `slot` on.
-    auto add_slots = [&span, &sums, weights, d](size_t slot, int count) {
-      size_t page = slot / kPageSlots, first_line = (d + slot % kPageSlots) * kPageSlots;
-      const KvT *next_values = span.values[page + 1] + first_line,
-                *next_keys = span.pages[kSpanPages + page] + first_line;
-      constexpr int kLineStride = kPageSlots * kPageSlots;
-      TileLines<KvT> values;
-      TREADLE_UNROLL for (int line = 0; line < kTileLines; ++line) {
-        values[line] = span.values[page] + first_line + line * kLineStride;
+    for (size_t slot = begin; slot < end; slot += kStep) {
+      size_t page = slot / kPageSlots;
+      const KvT* next_keys = span.pages[kSpanPages + page] + (d + slot % kPageSlots) * kPageSlots;
+      TileElements<KvT> values, next_values;
+      TREADLE_UNROLL for (int i = 0; i < kTilePages; ++i) {
+        size_t first = value_index<Operand>(slot % kPageSlots, d + i * kPageSlots, value_stride);
+        values[i] = span.values[page] + first, next_values[i] = span.values[page + 1] + first;
       }
-      TREADLE_UNROLL for (int i = 0; i < count; i += 2) {
-        TREADLE_UNROLL for (int line = 0; line < kTileLines; ++line) {
-          __builtin_prefetch(next_values + line * kLineStride + i * kPageSlots);
-          __builtin_prefetch(next_keys + line * kLineStride + i * kPageSlots, 0, 2);
+      // Pairs past `end` are harmless, since their weights are zero. Floats might be NaN.
+      if constexpr (kIsPaired<Operand>) {
+        TREADLE_UNROLL for (int i = 0; i < kStep; i += 2) {
+          TREADLE_UNROLL for (int j = 0; j < kTilePages; ++j) {
+            __builtin_prefetch(next_values[j] + i * kPageSlots);
+            __builtin_prefetch(next_keys + (j * kPageSlots + i) * kPageSlots, 0, 2);
+          }
+          multiply_step<kSpanSlots>(sums, weights[0] + slot + i, values, i * kPageSlots);
         }
-        multiply_lines<kSpanSlots>(sums, weights[0] + slot + i, values, i * kPageSlots,
-                                   std::min(count - i, 2));
+      } else {
+        for (size_t i = 0; i < std::min<size_t>(kStep, end - slot); ++i) {
+          __builtin_prefetch(next_keys + i * kTileWidth, 0, 2);
+          multiply_step<kSpanSlots>(sums, weights[0] + slot + i, values, i * value_stride);
+        }
       }
-    };
-    // Integers past `end` are harmless, since their weights are zero. Floats might be NaN.
-    size_t slot = begin;
-    for (; slot + (kIsQuantisedKv<KvT> ? 1 : kStep) <= end; slot += kStep) add_slots(slot, kStep);
-    if constexpr (!kIsQuantisedKv<KvT>) {
-      if (slot + 2 <= end) add_slots(slot, 2), slot += 2;
-      if (slot < end) add_slots(slot, 1);
     }
     write_sums(sums, weight_scales,
                [&](int r, int p, VecF32 x) { store(results + r * stride + d + p * kLanes, x); });
@@ -267,7 +271,7 @@ void attend_tile(const PartialResults& out, std::span<const Query> queries,
   alignas(kCacheLineBytes) int16_t integer_weights[kTileRows][kSpanSlots];
   float weight_scales[kTileRows];
   auto* weights = [&] {
-    if constexpr (std::is_integral_v<Operand>) return +integer_weights;
+    if constexpr (kIsPaired<Operand>) return +integer_weights;
     else return +scores;
   }();
   for (const PackedQueries<Operand>& part : parts) {

@@ -1,6 +1,7 @@
 // Writes keys and values to the KV cache, and converts its elements. KvT is the type of a stored
 // element: uint16_t for float16, or int16_t or int8_t for a quantised cache. Each quantised key or
-// value has a scale that depends only on its own token and head.
+// value has a scale that depends only on its own token and head. Operand is the type that elements
+// are multiplied as, float or int16_t, which decides the layout (see runtime/kv_cache.h).
 #pragma once
 
 #include <limits>
@@ -10,7 +11,7 @@
 
 namespace treadle::TREADLE_ISA {
 
-inline constexpr int kPageSlots = KvCache::kPageSlots, kLineElements = KvCache::kLineElements;
+inline constexpr int kPageSlots = KvCache::kPageSlots;
 
 template <class KvT>
 inline constexpr bool kIsQuantisedKv = std::is_signed_v<KvT>;
@@ -20,37 +21,41 @@ inline constexpr bool kIsQuantisedKv = std::is_signed_v<KvT>;
 // weights below 2^18.
 inline constexpr float kMaxKeyNorm = 46300, kMaxValueCode = 8191, kMaxWeightSum = (1 << 18) - 256;
 
-// Returns where the first or the second element of a lane's pair lies in its line. Integers are
-// interleaved, as `dot_i16` takes them.
+// In float32 arithmetic, this code stands for a value equal to the scale. For int16 it leaves room
+// for the rounding of the scale itself.
 template <class KvT>
-constexpr int line_index(int lane, int second) {
-  return kIsQuantisedKv<KvT> ? 2 * lane + second : second * kPageSlots + lane;
-}
+inline constexpr float kCodeAtScale = sizeof(KvT) == 1 ? 127 : 32700;
+
+template <class Operand>
+inline constexpr bool kIsPaired = std::is_integral_v<Operand>;
 
 // These return where an element lies among a page's keys, and among its values.
-template <class KvT>
-constexpr int key_index(unsigned slot, unsigned d) {
-  return d / 2 * kLineElements + line_index<KvT>(slot, d % 2);
+template <class Operand>
+constexpr size_t key_index(size_t slot, size_t d) {
+  return kIsPaired<Operand> ? (d / 2 * kPageSlots + slot) * 2 + d % 2 : d * kPageSlots + slot;
 }
-template <class KvT>
-constexpr int value_index(unsigned slot, unsigned d) {
-  return (d / kPageSlots * kPageSlots + slot) / 2 * kLineElements +
-         line_index<KvT>(d % kPageSlots, slot % 2);
-}
-
-// These load the pairs of kLanes lanes of a line, from `lane` on, as 16-bit integers.
-TREADLE_INLINE VecU32 load_kv_pairs(const int16_t* line, int lane) {
-  return load<VecU32>(line + 2 * lane);
-}
-TREADLE_INLINE VecU32 load_kv_pairs(const int8_t* line, int lane) {
-  return load_i8_pairs(line + 2 * lane);
+template <class Operand>
+constexpr size_t value_index(size_t slot, size_t d, size_t stride) {
+  if constexpr (!kIsPaired<Operand>) return slot * stride + d;
+  return d / kPageSlots * kPageSlots * kPageSlots + key_index<Operand>(d % kPageSlots, slot);
 }
 
-// Loads the first or the second elements of those pairs as floats, without applying any scale.
-template <class KvT>
-TREADLE_INLINE VecF32 load_kv(const KvT* line, int lane, int second) {
-  if constexpr (kIsQuantisedKv<KvT>) return unpack_i16(load_kv_pairs(line, lane), second);
-  else return load_f16(line + line_index<KvT>(lane, second));
+// These load kLanes cache elements as floats, without applying any scale.
+TREADLE_INLINE VecF32 load_kv(const uint16_t* elements) { return load_f16(elements); }
+TREADLE_INLINE VecF32 load_kv(const int16_t* elements) { return load_i16(elements); }
+TREADLE_INLINE VecF32 load_kv(const int8_t* elements) { return load_i8(elements); }
+
+// These load kLanes pairs of cache elements as 16-bit integers.
+TREADLE_INLINE VecU32 load_kv_pairs(const int16_t* elements) { return load<VecU32>(elements); }
+TREADLE_INLINE VecU32 load_kv_pairs(const int8_t* elements) { return load_i8_pairs(elements); }
+
+// Returns the scales of the keys or the values in kLanes slots of a page, from `slot` on.
+template <class KvT, class Operand>
+TREADLE_INLINE VecF32 load_kv_scales(const KvT* page_scales, int slot, bool of_values) {
+  auto* scales = reinterpret_cast<const uint16_t*>(page_scales);
+  if constexpr (kIsPaired<Operand>)
+    return Bfloat16Pair{load<VecU32>(scales + 2 * slot)}.get(of_values);
+  return load_f16(scales + of_values * kPageSlots + slot) * (1 / kCodeAtScale<KvT>);
 }
 
 // Starts to fetch one head of one token. They lie too far apart for the hardware prefetcher.
@@ -77,51 +82,65 @@ TREADLE_INLINE VecF32 min_scale(const float* values, int count, float max_code, 
              broadcast(std::sqrt(reduce_sum(squares)) / max_norm));
 }
 
-// Stores `count` values, each at elements[Index(0, d)]. Integers are kept within `max_code` and
-// `max_norm`, and their scale is returned as bfloat16.
-template <auto Index, class KvT>
-uint16_t store_kv(KvT* elements, const float* values, int count, float max_code, float max_norm) {
-  VecF32 scale{};
-  if constexpr (kIsQuantisedKv<KvT>) {
-    max_code = std::min<float>(max_code, std::numeric_limits<KvT>::max());
-    scale = round_scale_to_bf16(min_scale(values, count, max_code, max_norm, clamp_to_f16));
+// Stores `count` values, each at elements[index(d)], and returns the bits of their scale. For int16
+// arithmetic, integers are kept within `max_code` and `max_norm`.
+template <class Operand, class KvT>
+uint16_t store_kv(KvT* elements, auto index, const float* values, int count, float max_code,
+                  float max_norm) {
+  constexpr float kMaxCode = std::numeric_limits<KvT>::max();
+  uint16_t scales[kLanes] = {};
+  VecF32 inverse_scale{};
+  if constexpr (kIsPaired<Operand>) {
+    VecF32 scale = round_scale_to_bf16(
+        min_scale(values, count, std::min(max_code, kMaxCode), max_norm, clamp_to_f16));
+    scales[0] = uint16_t(VecU32(scale)[0] >> 16), inverse_scale = safe_reciprocal(scale);
+  } else if constexpr (kIsQuantisedKv<KvT>) {
+    store_f16(scales, min_scale(values, count, 1, kInfinity, clamp_to_f16));
+    inverse_scale = safe_reciprocal(load_f16(scales)) * kCodeAtScale<KvT>;
   }
-  VecF32 inverse_scale = safe_reciprocal(scale);
   for (int d = 0; d < count; d += kLanes) {
     VecF32 x = clamp_to_f16(load_partial(values + d, count - d));
     uint16_t codes[kLanes];
-    if constexpr (kIsQuantisedKv<KvT>) store_u16(codes, VecU32(x * inverse_scale + kRoundingMagic));
-    else store_f16(codes, x);
-    KvT* first = elements + Index(0, d);
+    if constexpr (kIsQuantisedKv<KvT>) {
+      x = max(min(x * inverse_scale, broadcast(kMaxCode)), broadcast(-kMaxCode));
+      store_u16(codes, VecU32(x + kRoundingMagic));
+    } else store_f16(codes, x);
+    KvT* first = elements + index(d);
     TREADLE_UNROLL for (int i = 0; i < kLanes; ++i) {
-      if (d + kLanes <= count || d + i < count) first[Index(0, i)] = KvT(codes[i]);
+      if (d + kLanes <= count || d + i < count) first[index(i)] = KvT(codes[i]);
     }
   }
-  return uint16_t(VecU32(scale)[0] >> 16);
+  return scales[0];
 }
 
 // Stores one head's key and value in a slot of a page.
-template <class KvT>
+template <class Operand, class KvT>
 void write_slot(const KvCache& cache, KvT* page, int slot, const float* key, const float* value) {
-  bool is_int16 = cache.arithmetic == Arithmetic::kInt16;
-  float max_norm = is_int16 ? kMaxKeyNorm : kInfinity,
-        max_value = is_int16 ? kMaxValueCode : kInfinity;
-  int latent_dim = cache.latent_dim;
-  constexpr auto kInKeys = key_index<KvT>, kInValues = value_index<KvT>;
-  uint16_t scales[] = {
-      store_kv<kInKeys>(page + kInKeys(slot, latent_dim), key + latent_dim,
-                        cache.head_dim - latent_dim, kInfinity, max_norm),
-      latent_dim ? store_kv<kInKeys>(page + kInKeys(slot, 0), key, latent_dim, max_value, max_norm)
-                 : store_kv<kInValues>(page + cache.values_offset() + kInValues(slot, 0), value,
-                                       cache.head_dim, max_value, kInfinity)};
-  if constexpr (kIsQuantisedKv<KvT>)
-    std::memcpy(reinterpret_cast<char*>(page + cache.scales_offset()) + slot * sizeof scales,
-                scales, sizeof scales);
+  int head_dim = cache.head_dim, latent_dim = cache.latent_dim;
+  auto store_key = [&](int begin, int end, float max_code) {
+    return store_kv<Operand>(
+        page + key_index<Operand>(slot, begin), [](int d) { return key_index<Operand>(0, d); },
+        key + begin, end - begin, max_code, kMaxKeyNorm);
+  };
+  auto store_value = [&] {
+    KvT* first = page + cache.values_offset() +
+                 value_index<Operand>(slot, 0, KvCache::value_stride(head_dim));
+    return store_kv<Operand>(
+        first, [](int d) { return value_index<Operand>(0, d, 0); }, value, head_dim, kMaxValueCode,
+        kInfinity);
+  };
+  uint16_t key_scale = store_key(latent_dim, head_dim, kInfinity),
+           value_scale = latent_dim ? store_key(0, latent_dim, kMaxValueCode) : store_value();
+  if constexpr (kIsQuantisedKv<KvT>) {
+    auto* scales = reinterpret_cast<uint16_t*>(page + cache.scales_offset());
+    scales[key_index<Operand>(slot, 0)] = key_scale,
+                                    scales[key_index<Operand>(slot, 1)] = value_scale;
+  }
 }
 
 // Stores the batch's keys and values, each [tokens][kv_heads * head_dim], in their slots of one
 // layer. A latent cache stores only the keys.
-template <class KvT>
+template <class KvT, class Operand>
 void write_cache(const OpContext& ctx, int layer, const Tensor& keys, const Tensor& values) {
   const KvCache& cache = *ctx.cache;
   std::vector<std::pair<const SequenceChunk*, int>> row_positions;
@@ -136,30 +155,32 @@ void write_cache(const OpContext& ctx, int layer, const Tensor& keys, const Tens
       if (row + 2 < num_rows)
         for (const Tensor* tensor : {&keys, &values})
           prefetch_floats((*tensor)[row + 2] + head * head_dim, head_dim);
-      write_slot(cache, reinterpret_cast<KvT*>(cache.page(layer, head, *chunk, position)),
-                 position % kPageSlots, keys[row] + head * head_dim, values[row] + head * head_dim);
+      write_slot<Operand>(cache, reinterpret_cast<KvT*>(cache.page(layer, head, *chunk, position)),
+                          position % kPageSlots, keys[row] + head * head_dim,
+                          values[row] + head * head_dim);
     }
   });
 }
 
-// Copies the first `num_dims` dimensions of a latent page's keys into the layout of values.
-template <class KvT>
-void transpose_latent_values(KvT* values, const KvT* keys, int num_dims) {
+// Copies the first `stride` dimensions of a latent page's keys into the layout of values.
+template <class Operand, class KvT>
+void transpose_latent_values(KvT* values, const KvT* keys, int stride) {
   for (int slot = 0; slot < kPageSlots; slot += kLanes) {
-    for (int d = 0; d < num_dims; d += kLanes) {
-      VecF32 square[kLanes];
+    for (int d = 0; d < stride; d += kLanes) {
+      VecF32 square[kLanes];  // integers are in the low half of each lane
       TREADLE_UNROLL for (int i = 0; i < kLanes; ++i) {
-        const KvT* line = keys + (d + i) / 2 * kLineElements;
-        if constexpr (kIsQuantisedKv<KvT>)
-          square[i] = VecF32(load_kv_pairs(line, slot) >> i % 2 * 16);
-        else square[i] = load_kv(line, slot, i % 2);
+        const KvT* source =
+            keys + key_index<Operand>(slot, kIsPaired<Operand> ? d + i / 2 * 2 : d + i);
+        if constexpr (kIsPaired<Operand>) square[i] = VecF32(load_kv_pairs(source) >> i % 2 * 16);
+        else square[i] = kIsQuantisedKv<KvT> ? load_kv(source) + kRoundingMagic : load_kv(source);
       }
       transpose(square);
-      TREADLE_UNROLL for (int i = 0; i < kLanes; ++i) {
-        KvT* target = values + value_index<KvT>(slot + i, d);
-        if constexpr (!kIsQuantisedKv<KvT>) store_f16(target, square[i]);
-        else if (i % 2 == 0)
+      TREADLE_UNROLL for (int i = 0; i < kLanes; i += 1 + kIsPaired<Operand>) {
+        KvT* target = values + value_index<Operand>(slot + i, d, stride);
+        if constexpr (kIsPaired<Operand>)
           store(target, (VecU32(square[i]) & 0xffff) | VecU32(square[i + 1]) << 16);
+        else if constexpr (kIsQuantisedKv<KvT>) store_u16(target, VecU32(square[i]));
+        else store_f16(target, square[i]);
       }
     }
   }

@@ -262,6 +262,7 @@ inline void grouped_matmul(const OpContext& ctx, const MatmulArgs& args,
   const PackedMatrix& matrix = args.matrix;
   require(args.in.width() == matrix.in_features, "the input does not fit the matrix");
   require(args.out.width() == matrix.out_features, "the output does not fit the matrix");
+  if (args.out.rows() == 0) return;
   if (matrix.input_absmax) record_input_absmax(args, groups);
   dispatch_format(matrix, [&]<class F>(F) {
     PackedLayout<F> layout(matrix);

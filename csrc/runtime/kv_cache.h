@@ -16,23 +16,28 @@ enum class KvDtype { kFloat16, kInt16, kInt8 };
 // Holds keys and values in pages of 16 slots, where a slot is one position of one head. A block,
 // which is what the scheduler allocates, is a whole number of pages for each layer and head.
 //
-// A page is made of lines. A line has 16 lanes, and in each a pair of elements that attention adds
-// up together. The keys come first, as [head_dim / 2] lines with a slot in each lane. The values
-// follow as [value_stride / 16][8] lines, with a dimension in each lane and a pair of slots in each
-// line. A page of integers ends with a pair of bfloat16 scales for each slot: its key's and its
-// value's. A latent (MLA) cache has only keys, whose first `latent_dim` elements are also the
-// values, and take the value's scale. In any other cache `latent_dim` is 0.
+// A page holds its keys, so that a vector spans positions, then its values, then any scales. It has
+// the layout that its arithmetic reads:
+//
+//            float32                             int16, which multiplies pairs
+//   keys     [head_dim][16]                      [head_dim / 2][16][2]
+//   values   [16][value_stride]                  [value_stride / 16][8][16][2], in pairs of slots
+//   scales   [key or value][16], as float16      [16][key or value], as bfloat16
+//
+// Pages are sent between instances, so a change of layout needs a new `cache_format` in
+// backends/cpu/backend.py. A latent (MLA) cache has only keys, whose first `latent_dim` elements
+// are also the values, and take the value's scale. In any other cache `latent_dim` is 0.
 //
 // Memory is ordered [slab][layer][head][page], with 32 pages to a slab. Attention therefore streams
 // through a head's neighbouring pages, yet the pool's first blocks touch only the first slab.
 class KvCache {
  public:
-  static constexpr int kPageSlots = 16, kSlabPages = 32, kLineElements = 2 * kPageSlots;
+  static constexpr int kPageSlots = 16, kSlabPages = 32;
 
   // Returns the number of elements in one slot's values, including padding.
   static int value_stride(int head_dim) { return round_up(head_dim, 32); }
   static int slot_elements(int head_dim, int latent_dim) {
-    return (latent_dim ? 0 : round_up(head_dim, 2)) + value_stride(head_dim);
+    return (latent_dim ? 0 : head_dim) + value_stride(head_dim);
   }
   // Returns the bytes that one position of one head takes in one layer.
   static size_t slot_bytes(int head_dim, int latent_dim, KvDtype dtype) {
@@ -59,6 +64,7 @@ class KvCache {
     require(latent_dim >= 0 && latent_dim % 2 == 0 && latent_dim <= head_dim &&
                 (!latent_dim || dtype != KvDtype::kInt8),
             "an impossible latent cache");
+    require(head_dim % 2 == 0, "a head needs an even number of dimensions");
     require(num_layers > 0 && num_kv_heads > 0 && head_dim > 0 && num_blocks > 0,
             "an empty KV cache");
     require(block_size > 0 && block_size % kPageSlots == 0, "blocks must hold whole pages");
@@ -84,7 +90,7 @@ class KvCache {
   }
 
   // These return where a page's values and scales start, counted in elements of the cache's dtype.
-  int values_offset() const { return round_up(head_dim, 2) * kPageSlots; }
+  int values_offset() const { return head_dim * kPageSlots; }
   int scales_offset() const { return slot_elements(head_dim, latent_dim) * kPageSlots; }
 
   // Throws unless the chunks add up to the batch and their block tables cover their positions.

@@ -35,6 +35,9 @@ inline void store_f16(uint16_t* target, VecF32 value) {
 inline VecU32 load_i8_pairs(const int8_t* source) {
   return VecU32(_mm256_cvtepi8_epi16(load<__m128i>(source)));
 }
+inline VecF32 load_i16(const int16_t* source) {
+  return to_floats(VecI32(_mm256_cvtepi16_epi32(load<__m128i>(source))));
+}
 inline VecF32 load_i8(const int8_t* source) {
   return to_floats(VecI32(_mm256_cvtepi8_epi32(_mm_loadu_si64(source))));
 }

@@ -26,6 +26,9 @@ inline void store_f16(uint16_t* target, VecF32 value) {
   vst1_u16(target, vreinterpret_u16_f16(vcvt_f16_f32(float32x4_t(value))));
 }
 
+inline VecF32 load_i16(const int16_t* source) {
+  return to_floats(VecI32(vmovl_s16(vld1_s16(source))));
+}
 inline VecF32 load_i8(const int8_t* source) {
   int8x8_t bytes = vreinterpret_s8_u32(vdup_n_u32(load<uint32_t>(source)));
   return to_floats(VecI32(vmovl_s16(vget_low_s16(vmovl_s8(bytes)))));

@@ -34,6 +34,9 @@ inline void store_f16(uint16_t* target, VecF32 value) {
   for (int lane = 0; lane < kLanes; ++lane) target[lane] = uint16_t(half[lane]);
 }
 
+inline VecF32 load_i16(const int16_t* source) {
+  return to_floats(VecI32{source[0], source[1], source[2], source[3]});
+}
 inline VecF32 load_i8(const int8_t* source) {
   return to_floats(
       VecI32((VecU32{} + load<uint32_t>(source)) * VecU32{1 << 24, 1 << 16, 1 << 8, 1}) >> 24);

@@ -6,7 +6,8 @@
 //                           accumulators fit in the registers.
 //   fma(a, b, c)            Returns a * b + c.
 //   any_lane(mask)          Returns whether a comparison was true in any lane.
-//   load_f16, load_i8       Load kLanes values of that type and convert them to floats.
+//   load_f16, load_i16,     Load kLanes values of that type and convert them to floats.
+//   load_i8
 //   load_i8_pairs           Loads 2 * kLanes signed bytes and widens them to 16 bits.
 //   store_f16               Rounds floats to float16 and stores them.
 //   lookup_bytes            Replaces each byte, from 0 to 15, with its entry in a table.

@@ -111,6 +111,9 @@ inline void dot_bfloat16(int sums, int left, int right) {
 #define _mm512_cvtepi8_epi16(x)                   \
   emulation::convert_by_halves<__m512i, __m128i>( \
       x, [](__m128i half) { return _mm256_cvtepi8_epi16(half); })
+#define _mm512_maskz_cvtepi16_epi32(mask, x)      \
+  emulation::convert_by_halves<__m512i, __m128i>( \
+      x, [](__m128i half) { return _mm256_cvtepi16_epi32(half); })
 #define _mm512_maskz_cvtepi8_epi32(mask, x)       \
   emulation::convert_by_halves<__m512i, int64_t>( \
       x, [](int64_t half) { return _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(half)); })

@@ -100,7 +100,7 @@ class CpuBackend:
         return machine.available_memory()
 
     def weight_format(self, weight: Weight, source: TensorSource) -> str:
-        return self._weights.choose_format(weight, source).name
+        return self._weights.choose_format(weight, source).name.removeprefix("precise_")
 
     def weight_bytes(self, weight: Weight, source: TensorSource) -> int:
         return self._weights.num_bytes(weight, source)
@@ -120,9 +120,8 @@ class CpuBackend:
             *sizes, self._kv_dtype(shape), num_blocks, block_size, self._arithmetic
         )
         self._device.interleave(self._cache.view())  # any thread may read any block
-        # int16 arithmetic needs a cache whose integers were kept within its limits.
-        limited = ", limited" if self._cache.arithmetic is _kernels.Arithmetic.int16 else ""
-        self._cache_format = f"kernels 2, {self._kv_dtype(shape).name}{limited}"
+        layout = 2 if self._cache.arithmetic is _kernels.Arithmetic.int16 else 1
+        self._cache_format = f"kernels {layout}, {self._kv_dtype(shape).name}"
         self._pages_per_block = block_size // self.block_size_multiple
 
     def cache_format(self) -> str:
