@@ -82,6 +82,12 @@ def test_sums_do_not_overflow_when_weights_and_activations_align(int16, normal, 
         assert_allclose(actual, -vectors @ vectors.T * scale, atol=0.02)
 
 
+@pytest.mark.parametrize("weight", [1e-19, 1e25])
+def test_weights_whose_squares_do_not_fit_in_float32_are_multiplied(int16, weight):
+    weights, x = np.full((3, 64), weight, BFLOAT16), np.ones((1, 64), np.float32)
+    assert_allclose(compile_linear(int16, weights)(x), linear_float64(x, weights), rtol=2e-4)
+
+
 @every_dtype
 def test_zero_stays_zero_and_nan_stays_in_its_row(int16, normal, dtype):
     weights, x = normal(20, 128).astype(dtype), normal(9, 128)
@@ -173,10 +179,13 @@ def test_an_integer_latent_keeps_its_precision_beside_a_large_rope_part(
 
 
 def test_start_up_logs_the_arithmetic_that_is_fastest_or_asked_for(isa, tiny, caplog):
-    fastest = {"amx": "bfloat16"}.get(isa, "int16" if isa.startswith("avx") else "float32")
+    fastest = {"amx": "bfloat16 and int16"}.get(
+        isa, "int16" if isa.startswith("avx") else "float32"
+    )
     for options, expected in [
         ({}, fastest),
         ({"dtype": "float32"}, "float32"),
+        ({"dtype": "float32", "quantization": "int8"}, "float32"),
         ({"arithmetic": "float32"}, "float32"),
         ({"arithmetic": "int16"}, "int16"),
     ]:

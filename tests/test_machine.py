@@ -13,6 +13,7 @@ from treadle.backends.base import CacheShape
 from treadle.backends.cpu import _kernels, machine
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.cpu.machine import available_memory, default_num_threads, place_threads
+from treadle.engine.resources import WorkerResources
 
 GIB = 1 << 30
 CGROUP_V2 = {"proc/self/cgroup": "0::/pod/app"}
@@ -194,3 +195,11 @@ def test_the_log_says_whether_the_system_refused_a_placement(monkeypatch):
     assert describe(max(os.sched_getaffinity(0)), []).endswith("2 threads pinned to cores")
     refused = r"threads not pinned to cores \(.+\), weights not placed on 2 NUMA nodes \(.+\)$"
     assert re.search(refused, describe(1023, [0, 1023]))
+
+
+def test_ranks_and_replicas_share_the_performance_cores(monkeypatch):
+    cores = [machine.Core(0, [cpu], is_efficiency_core=cpu >= 4) for cpu in range(8)]
+    monkeypatch.setattr(machine, "usable_cores", lambda root=None: cores)
+    whole = WorkerResources.of_machine()
+    assert [whole.partition(index, 2).cores for index in range(2)] == [[[0], [1]], [[2], [3]]]
+    assert len(whole.partition(0, 1).cores) == 8  # so that --threads can still use them all

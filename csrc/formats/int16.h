@@ -1,7 +1,7 @@
 // The formats that multiply in int16, which x86 does at up to twice the rate of float32. Weights
 // and activations have a scale for each group of 64, and are precise enough to need no rotation. A
 // group's norm stays below 2^16 for weights and 2^15 for activations, so by Cauchy-Schwarz its dot
-// product fits in 32 bits for any input.
+// product fits in 32 bits. That needs the squares of activations to fit in float32.
 #pragma once
 
 #include "formats/int16_codecs.h"
@@ -39,12 +39,14 @@ struct Int16Format {
   static void encode(WeightBlock& block, int panel, VecF32* columns,
                      VecF32 checkpoint_scale = broadcast(1)) {
     VecF32 absmaxes[4] = {}, squares[4] = {};
-    TREADLE_UNROLL for (int k = 0; k < kBlockK; ++k) {
-      squares[k % 4] += columns[k] * columns[k];
-      absmaxes[k % 4] = max(absmaxes[k % 4], abs(columns[k]));
-    }
+    TREADLE_UNROLL for (int k = 0; k < kBlockK; ++k) absmaxes[k % 4] =
+        max(absmaxes[k % 4], abs(columns[k]));
     VecF32 absmax = max(max(absmaxes[0], absmaxes[1]), max(absmaxes[2], absmaxes[3]));
-    VecF32 norm = sqrt((squares[0] + squares[1]) + (squares[2] + squares[3]));
+    VecF32 inverse_absmax = safe_reciprocal(absmax);  // keeps the squares within float32's range
+    TREADLE_UNROLL for (int k = 0; k < kBlockK; ++k) {
+      squares[k % 4] += (columns[k] * inverse_absmax) * (columns[k] * inverse_absmax);
+    }
+    VecF32 norm = sqrt((squares[0] + squares[1]) + (squares[2] + squares[3])) * absmax;
     VecF32 min_scale = max(absmax / float(Codec::kMaxCode), norm / kMaxInt16WeightNorm);
     VecF32 scale = VecF32((VecU32(min_scale) + 0x7fffff) & 0x7f800000);  // the next power of two
     VecF32 inverse_scale = safe_reciprocal(scale);

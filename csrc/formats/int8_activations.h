@@ -4,8 +4,8 @@
 // adds products in 16 bits, which is twice as fast as in 32: one sum takes each quad's first two
 // products, and another its last two. A run is the quads that are added in this way. Scales keep
 // the norm of a sum's weights times the norm of its activations below 2^15, so by Cauchy-Schwarz
-// the sum is exact for any input. Widening a sum to 32 bits takes a multiply, so each sum's
-// activations get an integer sub-scale for free.
+// the sum is exact for any input whose squares fit in float32. Widening a sum to 32 bits takes a
+// multiply, so each sum's activations get an integer sub-scale for free.
 #pragma once
 
 #include <array>

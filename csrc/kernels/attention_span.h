@@ -181,7 +181,8 @@ __attribute__((noinline, flatten)) void compute_scores(SpanScores* scores,
 }
 
 // Turns a query's scores in slots [begin, end) into attention weights times their values' scales,
-// and writes those to `weights` as Operands. Returns the scale of integers. It overwrites `scores`.
+// and writes those to `weights` as Operands. Returns their scale, which is 1 for floats. It
+// overwrites `scores`.
 template <class Operand, class KvT>
 float compute_weights(const PartialResults& out, Operand* weights, float* scores,
                       const Query& query, const SpanPages<KvT>& span, int begin, int end) {

@@ -133,8 +133,8 @@ void write_slot(const KvCache& cache, KvT* page, int slot, const float* key, con
            value_scale = latent_dim ? store_key(0, latent_dim, kMaxValueCode) : store_value();
   if constexpr (kIsQuantisedKv<KvT>) {
     auto* scales = reinterpret_cast<uint16_t*>(page + cache.scales_offset());
-    scales[key_index<Operand>(slot, 0)] = key_scale,
-                                    scales[key_index<Operand>(slot, 1)] = value_scale;
+    scales[key_index<Operand>(slot, 0)] = key_scale;
+    scales[key_index<Operand>(slot, 1)] = value_scale;
   }
 }
 

@@ -73,8 +73,8 @@ inline void route(const OpContext& ctx, const Tensor& out, const Tensor& logits,
     for (int i = 0; i < k; ++i)
       out[row][i] = scores[chosen[i]] * factor, out[row][k + i] = float(chosen[i]);
   };
-  constexpr int kValuesPerExpert =
-      32;  // ranking an expert costs as much as adding this many values
+  // Ranking an expert costs as much as adding this many values.
+  constexpr int kValuesPerExpert = 32;
   parallel_rows(ctx, out, logits.rows(), route_row, kValuesPerExpert * num_experts);
 }
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from treadle.backends.cpu import machine
 
@@ -16,12 +16,15 @@ class WorkerResources:
     num_threads: int
     memory_bytes: int
     first_device: int = 0  # an index among the visible accelerators
+    slow_cores: list[list[int]] = field(default_factory=list)  # left out of parts
 
     @classmethod
     def of_machine(cls) -> "WorkerResources":
         """Return all that the calling thread may use now, under its affinity and its cgroup."""
         cores = [core.cpus for core in machine.usable_cores()]
-        return cls(cores, machine.default_num_threads(), machine.available_memory())
+        default_cores = [core.cpus for core in machine.default_cores()]
+        slow_cores = [core for core in cores if core not in default_cores]
+        return cls(cores, machine.default_num_threads(), machine.available_memory(), 0, slow_cores)
 
     def partition(self, index: int, num_parts: int, num_devices: int = 1) -> "WorkerResources":
         """Return part `index` of `num_parts` even parts, each with `num_devices` accelerators.
@@ -29,14 +32,17 @@ class WorkerResources:
         With a part for each NUMA node, each has that node's cores. With more parts than cores,
         every part has all of them.
         """
-        num_cores = len(self.cores)
-        cores = self.cores[num_cores * index // num_parts : num_cores * (index + 1) // num_parts]
+        slow_cores = self.slow_cores if num_parts > 1 else []
+        shared_cores = [core for core in self.cores if core not in slow_cores]
+        num_cores = len(shared_cores)
+        cores = shared_cores[num_cores * index // num_parts : num_cores * (index + 1) // num_parts]
         max_threads = self.num_threads // num_parts + (self.num_threads == num_cores)
         return WorkerResources(
             cores if num_parts <= num_cores else self.cores,
             max(min(max_threads, len(cores)), 1),
             self.memory_bytes // num_parts,
             self.first_device + index * num_devices,
+            self.slow_cores,
         )
 
     def pin_thread(self) -> None:

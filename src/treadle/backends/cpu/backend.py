@@ -66,7 +66,7 @@ class CpuBackend:
         self.max_concurrent_loads = 1 + num_readers
         self.placement = machine.place_threads(self.num_threads)
         self._device = _kernels.Device(self.instruction_set, self.num_threads, *self.placement)
-        self._arithmetic = _choose_arithmetic(arithmetic, self.instruction_set, dtype)
+        self._arithmetic = _choose_arithmetic(arithmetic, self.instruction_set)
         self._arithmetic_flag = arithmetic
         self._weights = WeightStore(self._device, dtype, self._arithmetic, arithmetic == "auto")
         self._cache_dtype = cache_dtype
@@ -89,7 +89,9 @@ class CpuBackend:
         if nodes:
             placed = f"placed on {len(set(nodes))} NUMA nodes"
             text += ", weights " + _outcome(placed, self._device.numa_error)
-        return f"{text}, {self._arithmetic.name} arithmetic"
+        # AMX's tiles take only bfloat16 weights.
+        others = " and int16" if self._arithmetic is _kernels.Arithmetic.bfloat16 else ""
+        return f"{text}, {self._arithmetic.name}{others} arithmetic"
 
     def arithmetic_id(self) -> str:
         return (
@@ -302,11 +304,11 @@ def _outcome(done: str, error_number: int) -> str:
     return f"not {done} ({os.strerror(error_number)})" if error_number else done
 
 
-def _choose_arithmetic(name: str, instruction_set: str, dtype: str | None) -> _kernels.Arithmetic:
+def _choose_arithmetic(name: str, instruction_set: str) -> _kernels.Arithmetic:
     """Return the named arithmetic or, for "auto", the fastest. Only x86 gains from 16 bits."""
     if name != "auto":
         return _kernels.Arithmetic[name]
-    if dtype == "float32" or not instruction_set.startswith(("avx", "amx")):
+    if not instruction_set.startswith(("avx", "amx")):
         return _kernels.Arithmetic.float32
     return _kernels.Arithmetic["bfloat16" if instruction_set == "amx" else "int16"]
 

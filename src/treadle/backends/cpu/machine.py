@@ -93,15 +93,20 @@ def has_huge_pages(root: Path = ROOT) -> bool:
     return "[always]" in setting or "[madvise]" in setting
 
 
-def default_num_threads(root: Path = ROOT) -> int:
-    """Return the number of usable physical cores, capped by any cgroup's quota (rounded down).
+def default_cores(root: Path = ROOT) -> list[Core]:
+    """Return the usable cores that are worth a thread.
 
     Every loop would wait for the last task on an efficiency core, so those are left out, unless
     they are two thirds of the cores and so too much of the processor to give up.
     """
     cores = usable_cores(root)
-    num_performance_cores = sum(not core.is_efficiency_core for core in cores)
-    limits = [num_performance_cores if 3 * num_performance_cores > len(cores) else len(cores)]
+    performance_cores = [core for core in cores if not core.is_efficiency_core]
+    return performance_cores if 3 * len(performance_cores) > len(cores) else cores
+
+
+def default_num_threads(root: Path = ROOT) -> int:
+    """Return the number of default cores, capped by any cgroup's quota (rounded down)."""
+    limits = [len(default_cores(root))]
     for group in _cgroup_folders("cpu", root):
         quota, _, period = _read_or_empty(group / "cpu.max").partition(" ")
         quota = quota or _read_or_empty(group / "cpu.cfs_quota_us")

@@ -33,7 +33,7 @@ class WeightStore:
     """Loads weights for the CPU kernels, and holds them by their declarations.
 
     `matrix_format` names the format for matrices, such as "int8". None keeps the checkpoint's.
-    Floats are multiplied in `arithmetic`, except float32 if `keeps_float32`.
+    Floats are multiplied in `arithmetic`, but if `keeps_float32`, float32 weights stay in float32.
     Several threads may load different weights at once. They take turns at the kernels' threads.
     """
 

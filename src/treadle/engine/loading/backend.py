@@ -39,10 +39,11 @@ def choose_backend(options: EngineOptions, device_index: int = 0) -> Backend:
     ):
         log.info("This machine seems to have an accelerator. --device auto would use it")
     dtype = options.quantization or DTYPE_ALIASES[options.dtype]
+    is_float32 = options.arithmetic == "auto" and DTYPE_ALIASES[options.dtype] == "float32"
     return CpuBackend(
         options.threads,
         dtype,
-        arithmetic=options.arithmetic,
+        arithmetic="float32" if is_float32 else options.arithmetic,
         cache_dtype=options.kv_cache_dtype,
         profile=options.profile,
     )
