@@ -25,7 +25,9 @@ def test_the_kernel_tests_under_sanitizers(tmp_path):
     ]
     library = build_extension(tmp_path, "TREADLE_SANITIZE=ON", "TREADLE_BUILD_ISAS=portable,avx2")
     assert b"__asan_report_load" in library.read_bytes()
-    arguments = ["-q", "--capture=sys", str(ROOT / "tests/test_kernels.py")]
+    files = [str(ROOT / f"tests/test_{name}.py") for name in ("kernels", "arithmetic")]
+    int16_tests = "avx2 and (attention or latent or sums or zero) and not 576 and not 136"
+    arguments = ["-q", "--capture=sys", *files, "-k", f"test_kernels.py or ({int16_tests})"]
     python = python_with_extension(library, f"import pytest; sys.exit(pytest.main({arguments}))")
     check_output("env", f"LD_PRELOAD={' '.join(runtimes)}", "ASAN_OPTIONS=detect_leaks=0", *python)
 
