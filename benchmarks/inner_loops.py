@@ -37,9 +37,9 @@ TARGETS = {
 }
 # For each format: its type, that of its sums, its dot product, and the inputs in a lane.
 FORMATS = {
-    "int16": ("Int16Format<Int16Codec>", "VecI32", "dot_i16_row", 2),
-    "int8": ("IntegerFormat<Int8Codec>", "DotAcc", "dot_i8_row", 4),
-    "int4": ("SubByteFormat<Int4Codec>::ExpandedFormat", "DotAcc", "dot_i8_row", 4),
+    "int16": ("Int16Format<Int16Codec>", "VecI32", "dot_i16", 2),
+    "int8": ("IntegerFormat<Int8Codec>", "DotAcc", "dot_i8", 4),
+    "int4": ("SubByteFormat<Int4Codec>::ExpandedFormat", "DotAcc", "dot_i8", 4),
 }
 SOURCE = """
 #include "formats/formats.h"
@@ -51,10 +51,10 @@ extern "C" __attribute__((flatten)) void tile(StripAcc* acc, const F::Activation
 }}
 extern "C" __attribute__((flatten)) void peak(VecU32 x) {{
   {sum} sums[kTileRows][kTilePanels] = {{}};
-  VecU32 weights[kTilePanels] = {{}};
-  TREADLE_UNROLL for (int i = 0; i < 64 / {inputs} * kTileRows; ++i) {{
-    TREADLE_UNROLL for (VecU32& weight : weights) weight = keep_in_register(weight);
-    {dot}(sums[i % kTileRows], weights, weights[0]);
+  TREADLE_UNROLL for (int i = 0; i < 64 / {inputs} * kTileRows * kTilePanels; ++i) {{
+    {sum}& sum = sums[i / kTilePanels % kTileRows][i % kTilePanels];
+    x = keep_in_register(x);
+    sum = keep_in_register({dot}(sum, x, x));
   }}
 }}
 """
@@ -69,8 +69,6 @@ def count_cycles(assembly: str, function: str, target: Target) -> float:
     """Return the cycles that a function without branches takes, when it is repeated."""
     body = assembly.split(f"\n{function}:\n")[1].split("\tret")[0]
     instructions = re.findall(r"^\s*(?!vzeroupper)[a-z{].*\n", body, re.MULTILINE)
-    if function == "peak":  # its copies between registers are no part of the arithmetic
-        instructions = [line for line in instructions if "mov" not in line]
     triple = "aarch64" if target.header == "neon" else "x86_64"
     report = run(f"llvm-mca -mtriple={triple} -mcpu={target.cpu}", "".join(instructions))
     return float(re.findall(r"Total Cycles: +(\d+)", report)[0]) / 100
