@@ -79,7 +79,7 @@ def main() -> None:
     print(f"{'':28}" + "".join(f"{name:>12}" for name in FORMATS))
     with tempfile.TemporaryDirectory() as folder:
         for path in Path(shutil.copytree(CSRC, f"{folder}/csrc")).rglob("*.h"):
-            path.write_text(re.sub(r"GCC unroll \d+", "GCC unroll 512", path.read_text()))
+            path.write_text(re.sub(r"GCC unroll \d+", "GCC unroll 1024", path.read_text()))
         for name, target in TARGETS.items():
             compiler = "aarch64-linux-gnu-g++" if target.header == "neon" else "g++"
             command = (
