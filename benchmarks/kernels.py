@@ -15,20 +15,26 @@ from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.ops import Ops, T
 from treadle.backends.weights import Matrix, Precision, Split, TensorSlice
 from treadle.checkpoint.dummy import DummyTensors
+from treadle.checkpoint.gguf.blocks import TYPES
 
 INPUTS, OUTPUTS, NUM_MATRICES = 2048, 6144, 16  # together more than a processor's caches hold
 ROW_COUNTS = (1, 4, 16, 64, 512)
-# For each format: the backend's dtype and arithmetic, whether it is FP8, and the precision.
+BFLOAT16, FP8 = DummyTensors("bfloat16"), DummyTensors("bfloat16", fp8=True)
+# For each format: the backend's dtype and arithmetic, the checkpoint, and the precision.
 FORMATS = {
-    "bfloat16, float32 arithmetic": (None, "float32", False, Precision.NORMAL),
-    "FP8, float32 arithmetic": (None, "float32", True, Precision.NORMAL),
-    "bfloat16": (None, "auto", False, Precision.NORMAL),
-    "FP8": (None, "auto", True, Precision.NORMAL),
-    "int16": ("int16", "auto", False, Precision.NORMAL),
-    "precise_int8": ("int8", "auto", False, Precision.HIGH),
-    "int8": ("int8", "auto", False, Precision.NORMAL),
-    "int6": ("int4", "auto", False, Precision.HIGH),
-    "int4": ("int4", "auto", False, Precision.NORMAL),
+    "bfloat16, float32 arithmetic": (None, "float32", BFLOAT16, Precision.NORMAL),
+    "FP8, float32 arithmetic": (None, "float32", FP8, Precision.NORMAL),
+    "bfloat16": (None, "auto", BFLOAT16, Precision.NORMAL),
+    "FP8": (None, "auto", FP8, Precision.NORMAL),
+    "int16": ("int16", "auto", BFLOAT16, Precision.NORMAL),
+    "precise_int8": ("int8", "auto", BFLOAT16, Precision.HIGH),
+    "int8": ("int8", "auto", BFLOAT16, Precision.NORMAL),
+    "int6": ("int4", "auto", BFLOAT16, Precision.HIGH),
+    "int4": ("int4", "auto", BFLOAT16, Precision.NORMAL),
+} | {
+    kind.name: (None, "auto", DummyTensors("bfloat16", scheme=kind.scheme), Precision.NORMAL)
+    for kind in TYPES.values()
+    if kind.name in ("Q8_0", "Q6_K", "Q5_K", "Q4_K", "Q4_0", "Q3_K", "IQ4_XS", "MXFP4")
 }
 CONTEXT, QUERY_TOKENS = 8000, 48
 # For each shape: the number of query heads, and the cache.
@@ -45,13 +51,13 @@ def load_matrix(
     backend: CpuBackend,
     shape: tuple[int, int],
     index: int = 0,
-    is_fp8: bool = False,
+    source: DummyTensors = BFLOAT16,
     precision: Precision = Precision.NORMAL,
 ) -> Matrix:
     """Load and return a matrix of random weights."""
     rows = TensorSlice(f"model.layers.{index}.q_proj.weight", shape, 0, shape[0])
     matrix = Matrix(((rows,),), Split.REPLICATED, precision=precision)
-    backend.load(matrix, DummyTensors("bfloat16", is_fp8))
+    backend.load(matrix, source)
     return matrix
 
 
@@ -63,12 +69,12 @@ def time_kernel(backend: CpuBackend, label: str, run: Callable[[], object]) -> O
 
 
 def product_cases(
-    dtype: str | None, arithmetic: str, is_fp8: bool, precision: Precision
+    dtype: str | None, arithmetic: str, source: DummyTensors, precision: Precision
 ) -> list[Case]:
     """Return a case for each number of rows. Each multiplies by all of the matrices in turn."""
     backend = CpuBackend(dtype=dtype, arithmetic=arithmetic, profile=True)
     matrices = [
-        load_matrix(backend, (OUTPUTS, INPUTS), index, is_fp8, precision)
+        load_matrix(backend, (OUTPUTS, INPUTS), index, source, precision)
         for index in range(NUM_MATRICES)
     ]
     products = [
@@ -126,9 +132,10 @@ def main() -> None:
     """Print a table for the products, and one for attention."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     args = parser.parse_args()
     backend = CpuBackend(arithmetic="auto")
-    table = {name: product_cases(*settings) for name, settings in FORMATS.items()}
+    table = {name: product_cases(*FORMATS[name]) for name in args.formats}
     for name, (num_heads, shape) in ATTENTION_SHAPES.items():
         table[name] = [attention_case(num_heads, shape, kind) for kind in ("float32", "auto")]
 

@@ -1,8 +1,10 @@
 // The Python extension module `_kernels`. backends/cpu/_kernels.pyi documents what it exports.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -24,6 +26,8 @@ using ByteRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::devic
 using ContiguousFloatRows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 template <class T>
 using Array = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using SlotArray = nb::ndarray<const uint8_t, nb::ndim<2>, nb::device::cpu>;
+using FactorFields = std::optional<std::pair<FactorType, int>>;
 // Python passes a SequenceChunk, SamplingMetadata and LogitAdjustments as tuples of their fields.
 using ChunkFields = std::tuple<int, int, std::vector<int>>;
 using SamplingFields = std::tuple<float, int, double, float, double>;
@@ -55,13 +59,54 @@ auto as_tuple(const WorkCounters& counters) {
   return std::tuple_cat(std::tuple(counters.bytes), counters.ops);
 }
 
-// Checks a matrix's dimensions, and returns a PackedMatrix that has no memory yet.
-PackedMatrix make_matrix(Format format, int num_experts, int out_features, int in_features,
-                         bool gated, Arithmetic arithmetic) {
+// Checks a matrix's dimensions, and constructs a PackedMatrix that has no memory yet.
+void init_matrix(PackedMatrix* matrix, Format format, int num_experts, int out_features,
+                 int in_features, bool gated, Arithmetic arithmetic,
+                 const std::optional<QuantScheme>& scheme) {
   require(num_experts > 0 && out_features > 0 && in_features > 0, "an empty matrix");
   require(std::max(out_features, in_features) < 1 << 24 && num_experts < 1 << 12,
           "too large a matrix");
-  return {format, num_experts, out_features, in_features, gated, nullptr, arithmetic};
+  require(scheme.has_value() == (format == Format::kQuantized),
+          "a scheme is for quantised weights");
+  new (matrix) PackedMatrix{format,      num_experts, out_features,
+                            in_features, gated,       nullptr,
+                            arithmetic,  0,           scheme.value_or(QuantScheme{})};
+}
+
+void init_scheme(QuantScheme* result, int bits, int zero_point, std::vector<int> levels,
+                 const std::array<FactorFields, kNumFactorRoles>& factors) {
+  QuantScheme scheme{bits, zero_point, std::move(levels), {}};
+  for (int role = 0; role < kNumFactorRoles; ++role)
+    if (factors[role]) scheme.factors[role] = Factor{factors[role]->first, factors[role]->second};
+  scheme.validate();
+  new (result) QuantScheme(std::move(scheme));
+}
+
+// Makes a matrix use the rows of `slots` as its memory, and keeps that array alive.
+void attach_matrix(Device& device, PackedMatrix& matrix, const SlotArray& slots) {
+  auto* data = reinterpret_cast<std::byte*>(const_cast<uint8_t*>(slots.data()));
+  require(slots.shape(1) >= device.kernels.matrix_size(matrix).expert_bytes && slots.stride(1) == 1,
+          "the slots are too small");
+  require(matrix.expert_loader || int(slots.shape(0)) >= matrix.num_experts, "too few slots");
+  require((uintptr_t(data) | slots.stride(0)) % kCacheLineBytes == 0, "the slots are not aligned");
+  matrix.memory = Memory(data, [slots](std::byte*) {});
+  matrix.slot_bytes = slots.stride(0);
+}
+
+void pack_quantized(Device& device, const PackedMatrix& matrix, const ByteRows& codes,
+                    const std::array<ByteRows, kNumFactorRoles>& factors, int expert, int first_row,
+                    bool is_up_proj) {
+  QuantizedRows rows{codes.data(),        {},        expert, first_row, int(codes.shape(0)),
+                     int(codes.shape(1)), is_up_proj};
+  for (int role = 0; role < kNumFactorRoles; ++role) {
+    const auto& factor = matrix.scheme.factors[role];
+    size_t row_bytes =
+        factor ? ceil_div(rows.width, factor->span) * ceil_div(factor->bits(), 8) : 0;
+    require(factors[role].size() == rows.num_rows * row_bytes, "a factor does not fit the codes");
+    rows.factors[role] = factors[role].data();
+  }
+  std::lock_guard lock(device.mutex);
+  device.kernels.pack_quantized(device.pool, matrix, rows);
 }
 
 void start_trace(Device& device, int num_threads) {
@@ -95,12 +140,40 @@ void bind_storage(nb::module_& module) {
       .value("int8", Format::kInt8)
       .value("int6", Format::kInt6)
       .value("int4", Format::kInt4)
-      .value("precise_int8", Format::kPreciseInt8);
+      .value("precise_int8", Format::kPreciseInt8)
+      .value("quantized", Format::kQuantized);
+  nb::enum_<FactorType>(module, "FactorType")
+      .value("float32", FactorType::kFloat32)
+      .value("float16", FactorType::kFloat16)
+      .value("bfloat16", FactorType::kBfloat16)
+      .value("float8_e4m3fn", FactorType::kFloat8)
+      .value("int8", FactorType::kInt8)
+      .value("uint4", FactorType::kUint4);
+  nb::class_<QuantScheme>(module, "QuantScheme").def("__init__", init_scheme);
   nb::enum_<Arithmetic>(module, "Arithmetic")
       .value("float32", Arithmetic::kFloat32)
       .value("bfloat16", Arithmetic::kBfloat16)
       .value("int16", Arithmetic::kInt16);
   nb::class_<PackedMatrix>(module, "PackedMatrix")
+      .def("__init__", init_matrix, "format"_a, "num_experts"_a, "out_features"_a, "in_features"_a,
+           "gated"_a, "arithmetic"_a, "scheme"_a = nb::none())
+      .def("set_input_order",
+           [](PackedMatrix& matrix, const Array<int>& order) {
+             require(order.size() == size_t(matrix.num_experts) * matrix.in_features,
+                     "the order does not fit the matrix");
+             matrix.input_order =
+                 std::make_shared<std::vector<int>>(order.data(), order.data() + order.size());
+           })
+      .def("set_next",
+           [](PackedMatrix& matrix, PackedMatrix next, bool is_up_proj) {
+             require(next.num_experts == matrix.num_experts, "the parts differ in their experts");
+             next.is_up_proj = is_up_proj;
+             matrix.next = std::make_shared<PackedMatrix>(std::move(next));
+           })
+      .def("set_expert_loader",
+           [](PackedMatrix& matrix, ExpertLoader loader) {
+             matrix.expert_loader = std::make_shared<ExpertLoader>(std::move(loader));
+           })
       .def("set_shard_offset",
            [](PackedMatrix& matrix, int offset) { matrix.shard_offset = offset; })
       .def("track_input_absmax",
@@ -167,18 +240,13 @@ void bind_device(nb::module_& module) {
            })
       .def("start_trace", start_trace, WithoutGil())
       .def("take_trace", take_trace, WithoutGil())
-      .def("matrix_bytes",
-           [](Device& device, Format format, int num_experts, int out_features, int in_features,
-              bool gated, Arithmetic arithmetic) {
-             return device.kernels.matrix_bytes(
-                 make_matrix(format, num_experts, out_features, in_features, gated, arithmetic));
+      .def("expert_bytes",
+           [](Device& device, const PackedMatrix& matrix) {
+             return device.kernels.matrix_size(matrix).expert_bytes;
            })
-      .def("allocate_matrix",
-           [](Device& device, Format format, int num_experts, int out_features, int in_features,
-              bool gated, Arithmetic arithmetic) {
-             return device.allocate_matrix(
-                 make_matrix(format, num_experts, out_features, in_features, gated, arithmetic));
-           })
+      .def("allocate_matrix", &Device::allocate_matrix)
+      .def("attach_matrix", attach_matrix)
+      .def("pack_quantized", pack_quantized, WithoutGil())
       .def(
           "measure_roofline",
           [](Device& device, size_t bytes) {

@@ -3,10 +3,12 @@
 import math
 import os
 import shutil
+import threading
 
 import hypothesis
 import numpy as np
 import pytest
+from mock_hub import MockHub
 from op_runner import OpRunner
 
 from treadle.backends.cpu import _kernels
@@ -55,6 +57,14 @@ def tiny(tmp_path_factory):
 def tiny_copy(tiny, tmp_path):
     """Return a copy of the small Llama, which the test may change."""
     return shutil.copytree(tiny, tmp_path / "model")
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with MockHub(tmp_path / "hf_home") as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
 
 
 @pytest.fixture

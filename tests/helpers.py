@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from treadle import LLM, SamplingParams
@@ -33,6 +34,11 @@ def run(*arguments, input=""):
     """Run the `treadle` command to its end, and return the finished process."""
     command = [*TREADLE, *map(str, arguments)]
     return subprocess.run(command, input=input, capture_output=True, text=True, timeout=600)
+
+
+def run_python(code, *prefix, env=None):
+    """Run code in a new interpreter, under any command in `prefix`, and return what it prints."""
+    return subprocess.check_output([*prefix, sys.executable, "-c", code], text=True, env=env)
 
 
 def assert_clean_error(result, pattern):
@@ -62,6 +68,14 @@ def answer(model, **options):
     """Load a model, and return its greedy completion of "Hello", with logprobs."""
     params = SamplingParams(temperature=0, logprobs=0, ignore_eos=True)
     return LLM(model, **options).generate("Hello", params)[0].outputs
+
+
+def score(model, **options):
+    """Load a model, and return the logprob of each token of a passage."""
+    params = SamplingParams(max_tokens=0, prompt_logprobs=0)
+    [output] = LLM(model, **options).generate(PASSAGE[:100], params)
+    pairs = zip(output.prompt_logprobs[1:], output.prompt_token_ids[1:], strict=True)
+    return np.array([entries[token].logprob for entries, token in pairs])
 
 
 def add_token(result, sequence, token):

@@ -23,6 +23,9 @@ class OpRunner:
         flat = self._arrays[rows.name].reshape(-1, rows.shape[-1])
         return flat[rows.first_row : rows.first_row + rows.num_rows]
 
+    def quantized(self, rows, transposed=False):
+        return None
+
     def scales(self, rows):
         return np.ones((rows.num_rows, -(-rows.width // 64)), np.float32)
 

@@ -48,22 +48,6 @@ def test_vnni_avx512_and_amx(tmp_path):
     assert check_output(program).split() == ["amx", "avx2", "avx512", "avx512_vnni", "avx_vnni"]
 
 
-@pytest.mark.parametrize(
-    ("header", "flags"), [("portable", []), ("avx2", []), ("avx2", ["-DTREADLE_VNNI"])]
-)
-def test_int8_products_take_unrotated_groups_with_offsets(tmp_path, header, flags):
-    if "avx2" not in _kernels.instruction_sets() or not Path("/usr/include/simde").exists():
-        pytest.skip("needs AVX2 and libsimde-dev")
-    check_output(
-        require_program("c++"),
-        *("-std=c++20", "-O1", "-ffp-contract=off", "-mavx2", "-mfma", "-mf16c", *flags),
-        *("-DTREADLE_ISA=tested", f'-DTREADLE_SIMD_HEADER="simd/{header}.h"', "-Wno-psabi"),
-        *("-I", ROOT / "csrc", "-isystem", ROOT / "tests/native/emulation"),
-        *(ROOT / "tests/native/integer_groups.cpp", "-o", tmp_path / "program"),
-    )
-    assert check_output(tmp_path / "program") == "5\n"
-
-
 @pytest.fixture(scope="module")
 def arm_folder(tmp_path_factory):
     return tmp_path_factory.mktemp("arm")

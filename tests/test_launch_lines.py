@@ -106,6 +106,29 @@ def test_vllms_spellings_are_translated(line, expected):
     assert parse_settings(line) == {"name": "M", **expected}
 
 
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("-m a.gguf -c 4096 -t 8 --jinja -ngl 0", {"max_model_len": 4096, "threads": 8}),
+        ("-m a.gguf -c 8192 -np 4", {"max_model_len": 2048, "max_num_seqs": 4}),
+        ("-m a.gguf -c 8192 --parallel 4 -kvu", {"max_model_len": 8192, "max_num_seqs": 4}),
+        ("-m a.gguf -c 0 -t -1 -np -1 -ngl 99 -fa on -b 2048 -ub 512 --no-mmap -ctk f16", {}),
+        ("--alias chat -m a.gguf -fa", {"served_model_name": ["chat"]}),
+        (
+            "-m a.gguf --temp 0.6 --top-k 20",
+            {"override_generation_config": {"temperature": 0.6, "top_k": 20}},
+        ),
+        ("-hf org/repo:Q4_K_M", {"model": "org/repo:Q4_K_M"}),
+        ("--hf-repo org/repo --hf-file b.gguf", {"model": "org/repo:b.gguf"}),
+        ("--model a.gguf --load-format gguf -q gguf", {}),
+        ("-m a.gguf --max-weight-memory 8GiB", {"max_weight_memory": 8 * 2**30}),
+        ("-m a.gguf --max-weight-memory 1.5GB", {"max_weight_memory": 1_500_000_000}),
+    ],
+)
+def test_llama_cpps_spellings_are_translated(line, expected):
+    assert parse_settings(line) == {"model": "a.gguf", **expected}
+
+
 def test_the_command_line_overrides_a_config_file(tmp_path):
     path = tmp_path / "config.yaml"
     path.write_bytes(
@@ -131,6 +154,10 @@ def test_the_command_line_overrides_a_config_file(tmp_path):
         ("M --max-modl-len 1", "Did you mean --max-model-len?"),
         ("M --kv-cache-ration 1", "Did you mean --kv-cache-ratio?"),
         ("M --lora-modules a=b", "change the answers"),
+        ("-m M -c lots", "takes a whole number"),
+        ("-m M --no-jinja", "change the answers"),
+        ("-m M -ctk q4_0", "--kv-cache-dtype"),
+        ("-hff a.gguf", "--hf-repo"),
         ("M --port", "needs a value"),
         ("M --enable-prefix-caching=yes", "true or false"),
         ("M --trust-remote-code N", "one model"),
@@ -148,7 +175,7 @@ def test_the_command_line_overrides_a_config_file(tmp_path):
         ("M --host ''", "--host needs a value"),  # which would listen on every address
         ("M --served-model-name --api-key x", "--served-model-name needs a value"),
         # llama.cpp's and FastDeploy's own flags
-        ("M --ctx-size 4096", "no flag --ctx-size"),
+        ("M --yarn-orig-ctx 4096", "no flag --yarn-orig-ctx"),
         ("M --api-key-file keys", "no flag --api-key-file"),
         ("M --early-stop-config {}", "no flag --early-stop-config"),
     ],
@@ -226,7 +253,8 @@ def test_every_rule_refuses_its_flag_or_variable_by_name(monkeypatch):
         assert (rule.own_flag or "--model").partition(".")[0] in own_flags
         with monkeypatch.context() as patch:
             if name.startswith("--"):
-                line = name if name in foreign.SWITCHES else f"{name} x"
+                switch = f"{name} false" if rule.harmless_values == "true" else name
+                line = switch if name in foreign.SWITCHES else f"{name} x"
             else:
                 line = ""
                 patch.setenv(name, "x")

@@ -1,33 +1,22 @@
 """Tests how models are found, downloaded and loaded, and the errors when they cannot be."""
 
-import hashlib
 import itertools
 import json
-import os
 import platform
 import shutil
-import subprocess
 import sys
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
-from urllib.parse import urlsplit
 
 import huggingface_hub
 import pytest
 import torch
-from helpers import GRANITE, SMOLLM, answer, edit_json, shared_file
+from helpers import GRANITE, SMOLLM, answer, edit_json, run_python, shared_file
 from safetensors.torch import load_file
 from tiny_models import save_tiny
 
 from treadle import LLM, LoadError
-from treadle.backends.cpu import machine, store
+from treadle.backends.cpu import machine, packing
 from treadle.backends.cpu.backend import CpuBackend
-
-
-def run_python(code, *prefix, env=None):
-    """Run code in a new interpreter, under any command in `prefix`, and return what it prints."""
-    return subprocess.check_output([*prefix, sys.executable, "-c", code], text=True, env=env)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +35,7 @@ def run_python(code, *prefix, env=None):
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope scaling 'dynamic'"),
         ({"rope_scaling": {"type": "yarn"}}, "factor is missing"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantised"),
     ],
 )
 def test_a_bad_config_gives_a_clear_error(tiny_copy, changes, message):
@@ -177,98 +166,6 @@ def test_a_downloaded_model_starts_without_the_hub(monkeypatch):
     assert answer(SMOLLM) == expected
 
 
-class MockHub(ThreadingHTTPServer):
-    """A Hugging Face hub on loopback that has one repository, test/model, and records requests."""
-
-    def __init__(self, home):
-        super().__init__(("127.0.0.1", 0), MockHubHandler)
-        self.home = home  # the client's HF_HOME
-        self.commits = {}  # each commit's files, by its hash
-        self.main = None  # the hash of the latest commit
-        self.listed_revisions = []
-        self.requested_files = set()
-        self.after_listing = lambda: None
-
-    def push(self, files):
-        """Make a commit of these files, by name, and move the main branch to it."""
-        self.main = f"{len(self.commits) + 1:040x}"
-        self.commits[self.main] = files
-
-    def run_client(self, model="test/model", offline=False, **options):
-        """Load a model from here in a new process, and return its answer's repr or its LoadError.
-
-        It takes a process because the hub client reads its address once, as it is imported.
-        """
-        env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        env |= {
-            "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
-            "HF_HOME": str(self.home),
-            "HF_HUB_CACHE": str(self.home / "hub"),
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "HF_HUB_DOWNLOAD_TIMEOUT": "300",
-            "HF_HUB_ETAG_TIMEOUT": "300",
-            "HF_HUB_OFFLINE": str(int(offline)),
-            "no_proxy": "127.0.0.1",
-        }
-        code = f"""
-import sys, treadle
-sys.path.insert(0, {str(Path(__file__).parent)!r})
-from helpers import answer
-try:
-    print(answer({model!r}, **{options!r}))
-except treadle.LoadError as error:
-    print(error)"""
-        return run_python(code, env=env).strip()
-
-
-class MockHubHandler(BaseHTTPRequestHandler):
-    """Answers the two requests that a download needs: a listing of files, and a file."""
-
-    def do_GET(self):
-        hub = self.server
-        match urlsplit(self.path).path.split("/")[1:]:
-            case "api", "models", "test", "model", "tree", revision:
-                hub.listed_revisions.append(revision)
-                files = hub.commits[hub.main if revision == "main" else revision]
-                listing = [
-                    {"type": "file", "path": name, "size": len(data), "oid": "0"}
-                    for name, data in files.items()
-                ]
-                hub.after_listing()
-                self.reply(200, json.dumps(listing).encode())
-            case "test", "model", "resolve", revision, name:
-                hub.requested_files.add(name)
-                commit = hub.main if revision == "main" else revision
-                data = hub.commits[commit].get(name)
-                self.reply(404 if data is None else 200, data or b"", commit)
-            case _:
-                self.reply(404, b"")
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body, commit=""):
-        """Send a response with the headers that the hub client reads."""
-        self.send_response(status)
-        self.send_header("Content-Length", len(body))
-        self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("X-Repo-Commit", commit)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
-
-
-@pytest.fixture
-def hub(tmp_path):
-    with MockHub(tmp_path / "hf_home") as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
-
-
 def read_files(folder):
     """Return the bytes of each file in a folder, by name."""
     return {path.name: path.read_bytes() for path in folder.iterdir()}
@@ -306,9 +203,8 @@ def test_weights_come_from_the_same_commit_as_the_config(hub, tiny):
     assert len(hub.commits) > 1
 
 
-@pytest.mark.parametrize("name", ["model.gguf", "tokenizer.json"])
-def test_a_repository_without_a_config_gives_a_clear_error(hub, name):
-    hub.push({name: b"{}"})
+def test_a_repository_without_a_config_gives_a_clear_error(hub):
+    hub.push({"tokenizer.json": b"{}"})
     assert hub.run_client() == "test/model has no config.json on the hub."
 
 
@@ -330,7 +226,7 @@ def test_a_cached_config_serves_dummy_weights_offline(hub, tiny):
 @pytest.mark.parametrize("quantization", [None, "int8"])
 def test_the_size_of_a_read_changes_no_bit(tiny, monkeypatch, quantization):
     expected = answer(tiny, quantization=quantization)
-    monkeypatch.setattr(store, "MAX_VALUES_PER_READ", 1)
+    monkeypatch.setattr(packing, "MAX_VALUES_PER_READ", 1)
     assert answer(tiny, quantization=quantization) == expected
 
 

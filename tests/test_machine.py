@@ -173,9 +173,10 @@ def numa_maps():
 def test_linux_reports_the_numa_policy_of_a_matrix(numa_maps, experts, policy):
     before = numa_maps.read_text().count(policy)
     device = _kernels.Device("portable", 2, [], [0, 0])
-    _matrix = device.allocate_matrix(
+    matrix = _kernels.PackedMatrix(
         _kernels.Format.float32, experts, 2048, 2048, False, _kernels.Arithmetic.float32
     )
+    device.allocate_matrix(matrix)
     assert numa_maps.read_text().count(policy) > before
 
 

@@ -11,6 +11,9 @@
 //   block   kBlockK consecutive columns of a strip
 //   tile    the accumulators of a few rows of activations for one strip
 //
+// Weights that a checkpoint has quantised need no new format: formats/quantized.h takes any that
+// runtime/quant_scheme.h can describe.
+//
 // To add a format:
 //
 // 1. Write the struct in a new header in this folder. FloatFormat in floats.h is the simplest
@@ -46,13 +49,11 @@
 //
 //    - Rotated integers of up to 8 bits: one in integer_codecs.h, for IntegerFormat or
 //      SubByteFormat (integers.h).
-//    - Integers in a checkpoint's own groups of 16, 32 or 64, with or without offsets: one for
-//      Int8Product (int8_product.h), to which the format adds `encode` and `decode`.
 //    - Weights that decode to int16: one in int16_codecs.h, for Int16Format (int16.h).
 //    - Weights that decode to floats: one for CompressedFormat (compressed.h).
 //
 // 2. Add an enumerator at the end of `Format` in runtime/matrix.h.
-// 3. Include the header below, and add a case to `dispatch_format`.
+// 3. Include the header below, and add a case to `dispatch_encodable_format`.
 // 4. Export the enumerator in `bind_storage` in bindings.cpp, and list it in
 //    src/treadle/backends/cpu/_kernels.pyi.
 // 5. Make the loader choose it. `WeightStore.choose_format` in src/treadle/backends/cpu/store.py
@@ -67,6 +68,7 @@
 #include "formats/int16.h"
 #include "formats/integers.h"
 #include "formats/packed_bfloat16.h"
+#include "formats/quantized.h"
 #include "runtime/matrix.h"
 #ifdef TREADLE_AMX
 #include "formats/amx_bfloat16.h"
@@ -84,9 +86,9 @@ using PackedBfloat16Format =
     std::conditional_t<kLanes == 16, CompressedFormat<PackedBfloat16Codec, Bfloat16Pair>,
                        FloatFormat<Bfloat16Pair>>;
 
-// Calls body(F{}), where F is the type that implements the matrix's format and arithmetic, and
-// returns its result. AMX takes only bfloat16, and leaves float16 and FP8 to int16.
-inline auto dispatch_format(const PackedMatrix& matrix, auto body) {
+// Does as `dispatch_format`, for the formats that are made from floats. AMX takes only bfloat16,
+// and leaves float16 and FP8 to int16.
+inline auto dispatch_encodable_format(const PackedMatrix& matrix, auto body) {
   bool is_float32 = matrix.arithmetic == Arithmetic::kFloat32;
   switch (matrix.format) {
     case Format::kFloat32:
@@ -107,8 +109,15 @@ inline auto dispatch_format(const PackedMatrix& matrix, auto body) {
     case Format::kPreciseInt8: return body(IntegerFormat<PreciseInt8Codec>{});
     case Format::kInt6: return body(SubByteFormat<Int6Codec>{});
     case Format::kInt4: return body(SubByteFormat<Int4Codec>{});
+    default: throw std::invalid_argument("this format is not made from floats");
   }
-  throw std::invalid_argument("unknown weight format");
+}
+
+// Calls body(F{}), where F is the type that implements the matrix's format and arithmetic, and
+// returns its result.
+inline auto dispatch_format(const PackedMatrix& matrix, auto body) {
+  return matrix.format == Format::kQuantized ? dispatch_quantized_format(matrix.scheme, body)
+                                             : dispatch_encodable_format(matrix, body);
 }
 
 }  // namespace treadle::TREADLE_ISA

@@ -64,10 +64,15 @@ struct Int8ActivationBlock {
   uint32_t quads[kQuadsPerBlock];
   struct {
     uint32_t initial_acc;  // the DotAcc lane that cancels the zero point
-    uint32_t sub_scales;   // one int16 for each 16-bit sum
+    uint32_t sub_scales;   // one int16 for each 16-bit sum, or else the run's own float scale
   } runs[kNumRuns];
   float scale;
   [[no_unique_address]] std::array<float, Layout.has_offsets ? kNumGroups : 0> group_sums;
+
+  // Returns what a group's integer dot product is multiplied by, for this row.
+  TREADLE_INLINE float group_scale(int group) const {
+    return kScalesEachRun ? std::bit_cast<float>(runs[group].sub_scales) : scale;
+  }
 
   // Quantises each of the first `count` lanes of the 64 `values` into blocks[lane].
   static void quantise(Int8ActivationBlock* const* blocks, int count, VecF32* values) {
@@ -102,6 +107,7 @@ struct Int8ActivationBlock {
   }
 
  private:
+  static constexpr bool kScalesEachRun = !kHas16BitSums && kNumGroups > 1;
   // A block's eight sums or fewer, each below 2^15, times this still fit in 32 bits.
   static constexpr float kMaxSubScale = 4096;
 
@@ -119,6 +125,13 @@ struct Int8ActivationBlock {
     }
     // Rotation has spread a NaN to every value.
     for (int k = 0; k < (Layout.is_rotated ? 1 : kGroupSize); ++k) nan_or_zero += values[k] * 0;
+    if constexpr (kScalesEachRun) {
+      TREADLE_UNROLL for (int run = 0; run < kNumRuns; ++run) {
+        steps[run][0] = steps[run][1] = max(steps[run][0], steps[run][1]) + nan_or_zero;
+        sub_scales[run] = VecU32(steps[run][0]);
+      }
+      return scale;
+    }
     scale = (kHas16BitSums ? scale * (1 / kMaxSubScale) : scale) + nan_or_zero;
     VecF32 inverse_scale = safe_reciprocal(scale);
     TREADLE_UNROLL for (int i = 0; i < 2 * kNumRuns; ++i) {

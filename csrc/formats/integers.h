@@ -22,14 +22,14 @@ struct IntegerFormat : Int8Product<Codec> {
     for (int quarter = 0; quarter < 4; ++quarter)
       block.quarters[quarter].set(panel, quads + 4 * quarter);
     // Dividing by 64 cancels the factor that rotating both weights and activations brings in.
-    block.scales[0].set(panel, scale / kGroupSize);
+    block.scales.set(panel, scale / kGroupSize);
   }
 
   static void decode(const WeightBlock& block, int panel, VecF32* columns) {
     for (int k = 0; k < kGroupSize; ++k) {
       VecU32 top_byte = block.quarters[k / 16].get(k / 4 % 4, panel) << (24 - k % 4 * 8);
       VecI32 level = VecI32(top_byte - (uint32_t(Codec::kLayout.zero_point) << 24)) >> 24;
-      columns[k] = to_floats(level) * block.scales[0].get(panel);
+      columns[k] = to_floats(level) * block.scales.get(panel);
     }
     hadamard_unrotate(columns);
   }
@@ -46,7 +46,7 @@ struct SubByteFormat : IntegerFormat<Codec> {
                                     const typename SubByteFormat::WeightBlock& block) {
     for (int quarter = 0; quarter < 4; ++quarter)
       decode_step(expanded.quarters[quarter].quads, block.quarters[quarter]);
-    expanded.scales[0] = block.scales[0];
+    expanded.scales = block.scales;
   }
 };
 

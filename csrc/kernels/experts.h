@@ -22,29 +22,47 @@ inline void experts(const OpContext& ctx, const Tensor& out, const Tensor& in, c
     return kOnOtherRank;
   };
 
-  std::vector<int> next_rows(down.num_experts);  // first counts each expert's pairs
-  for (int pair = 0; pair < num_pairs; ++pair)
-    if (int expert = expert_of(pair); expert != kOnOtherRank) ++next_rows[expert];
-  std::vector<Segment> groups;
-  groups.reserve(std::min(num_pairs, down.num_experts));
+  std::vector<int> counts(down.num_experts), needed;
   int num_local_pairs = 0;
-  for (int expert = 0; expert < down.num_experts; ++expert) {
-    if (!next_rows[expert]) continue;
-    groups.push_back({expert, num_local_pairs, next_rows[expert]});
-    num_local_pairs += std::exchange(next_rows[expert], num_local_pairs);
-  }
-  std::vector<int> input_rows(num_local_pairs), sorted_rows(num_pairs, kOnOtherRank);
-  for (int pair = 0; pair < num_pairs; ++pair) {
-    if (expert_of(pair) == kOnOtherRank) continue;
-    sorted_rows[pair] = next_rows[expert_of(pair)]++;
-    input_rows[sorted_rows[pair]] = pair / k;
-  }
+  for (int pair = 0; pair < num_pairs; ++pair)
+    if (int expert = expert_of(pair); expert != kOnOtherRank) ++counts[expert], ++num_local_pairs;
+  needed.reserve(std::min(num_pairs, down.num_experts));
+  for (int expert = 0; expert < down.num_experts; ++expert)
+    if (counts[expert]) needed.push_back(expert);
 
   Tensor hidden(gate_up.out_features, ctx.temporaries[0]), results(out.width(), ctx.temporaries[1]);
   hidden.resize(num_local_pairs);
   results.resize(num_local_pairs);
-  grouped_matmul(ctx, {hidden, in, gate_up, nullptr, input_rows.data()}, groups);
-  grouped_matmul(ctx, {results, hidden, down}, groups);
+  std::vector<int> input_rows(num_local_pairs), sorted_rows(num_pairs, kOnOtherRank),
+      next_rows(down.num_experts), slots(down.expert_loader ? down.num_experts : 0);
+  std::vector<Segment> groups;
+  groups.reserve(needed.size());
+  // Each round takes the experts that are in memory, while the others are being read.
+  for (int first_row = 0; !needed.empty(); groups.clear()) {
+    auto add_group = [&](int expert) {
+      groups.push_back({expert, next_rows[expert] = first_row, counts[expert]});
+      first_row += std::exchange(counts[expert], 0);
+    };
+    if (down.expert_loader) {
+      for (auto [expert, slot] : (*down.expert_loader)(needed)) {
+        require(counts.at(expert) > 0, "experts: the loader gave one that is not needed");
+        slots[expert] = slot;
+        add_group(expert);
+      }
+    } else {
+      std::ranges::for_each(needed, add_group);
+    }
+    std::erase_if(needed, [&](int expert) { return !counts[expert]; });
+    for (int pair = 0; pair < num_pairs; ++pair) {
+      int expert = expert_of(pair);
+      if (expert == kOnOtherRank || counts[expert] || sorted_rows[pair] != kOnOtherRank) continue;
+      sorted_rows[pair] = next_rows[expert]++;
+      input_rows[sorted_rows[pair]] = pair / k;
+    }
+    const int* expert_slots = slots.empty() ? nullptr : slots.data();
+    grouped_matmul(ctx, {hidden, in, gate_up, nullptr, input_rows.data(), expert_slots}, groups);
+    grouped_matmul(ctx, {results, hidden, down, nullptr, nullptr, expert_slots}, groups);
+  }
 
   constexpr int kColumnsPerTask = 512;
   int tasks_per_row = ceil_div(out.width(), kColumnsPerTask);

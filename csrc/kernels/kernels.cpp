@@ -10,8 +10,9 @@ namespace treadle::TREADLE_ISA {
 
 // The table is constinit because no code in this file may run before the CPU has been checked.
 extern constinit const Kernels kernels = {
-    .matrix_bytes = matrix_bytes,
+    .matrix_size = matrix_size,
     .pack = pack,
+    .pack_quantized = pack_quantized,
     .embed = embed,
     .linear = linear,
     .linear_per_head = linear_per_head,

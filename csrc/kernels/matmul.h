@@ -27,6 +27,12 @@ struct Segment {
   int expert, first_row, num_rows;
 };
 
+// Returns the number of rows in segments that follow one another.
+inline int num_rows_in(std::span<const Segment> segments) {
+  if (segments.empty()) return 0;
+  return segments.back().first_row + segments.back().num_rows - segments.front().first_row;
+}
+
 // Holds the arguments of out = in * transpose(matrix) + bias. With a gated matrix, the output is
 // silu(gate) * up.
 struct MatmulArgs {
@@ -35,6 +41,7 @@ struct MatmulArgs {
   const PackedMatrix& matrix;
   const float* bias = nullptr;      // for a gated matrix, the gate's biases and then the up's
   const int* input_rows = nullptr;  // the input row of each output row, if they differ
+  const int* slots = nullptr;       // the slot of each expert, if they differ
 };
 
 // Returns the format that multiplies F's weights when there are more than F::kMaxRows rows.
@@ -48,12 +55,12 @@ using LargeBatchFormat = decltype(select_large_batch_format<F>());
 
 // Holds a matmul's input as the ActivationBlocks that format F multiplies. It is packed once, in
 // parallel, for all threads. A segment lies as [tile][block][row], so that a tile reads its rows
-// sequentially.
+// sequentially. Only the rows from the first segment's to the last's are packed.
 template <class F>
 class PackedActivations {
  public:
   using ActivationBlock = typename F::ActivationBlock;
-  static constexpr int kMaxRows = LargeBatchFormat<F>::kMaxRows;
+  static constexpr int kMaxRows = F::kMaxRows;
 
   PackedActivations(const OpContext& ctx, const MatmulArgs& args, std::span<const Segment> segments,
                     int num_blocks)
@@ -62,10 +69,13 @@ class PackedActivations {
         blocks_(allocate(ctx.scratch, args.in.rows())),
         rows_(args.in.rows()) {
     // Rows that several experts share lie one after another, and `segment` gathers them.
-    if (input_rows_) place_rows(0, args.in.rows(), 1);
-    else
-      for (Segment segment : segments) place_rows(segment.first_row, segment.num_rows, kMaxRows);
-    pack(ctx, args.in);
+    if (input_rows_) {
+      place_rows(0, args.in.rows(), 1);
+      pack(ctx, args.in, 0, args.in.rows());
+      return;
+    }
+    for (Segment segment : segments) place_rows(segment.first_row, segment.num_rows, kMaxRows);
+    pack(ctx, args.in, segments.front().first_row, num_rows_in(segments));
   }
 
   // Returns a segment's activations, which may be a copy in the calling thread's `scratch`.
@@ -103,11 +113,11 @@ class PackedActivations {
     });
   }
 
-  void pack(const OpContext& ctx, const Tensor& in) const {
+  void pack(const OpContext& ctx, const Tensor& in, int first_row, int num_rows) const {
     constexpr int kBlocksPerGroup = kGroupSize / F::kBlockK;
     int groups_per_row = ceil_div(num_blocks_, kBlocksPerGroup);
-    parallel_groups(ctx, in.rows(), groups_per_row, [&](size_t first, int count) {
-      int row = int(first / groups_per_row), group = int(first % groups_per_row);
+    parallel_groups(ctx, num_rows, groups_per_row, [&](size_t first, int count) {
+      int row = first_row + int(first / groups_per_row), group = int(first % groups_per_row);
       auto advance = [&] {
         if (++group == groups_per_row) group = 0, ++row;
       };
@@ -148,34 +158,42 @@ template <class F, int Rows>
 __attribute__((noinline, flatten)) void multiply_tile(
     StripAcc* acc, const typename F::ActivationBlock* activations,
     const BlockStream<typename F::WeightBlock>& blocks, int num_blocks,
-    const Prefetcher& prefetcher) {
-  F::template multiply<Rows>(acc, activations, blocks, num_blocks, prefetcher);
+    const Prefetcher& prefetcher, const auto&... scales) {
+  F::template multiply<Rows>(acc, activations, blocks, num_blocks, prefetcher, scales...);
 }
 
-// Writes the product of a segment's packed activations and one strip to acc[num_rows]. Rows that
-// fit in one tile stream straight through the strip. More rows go through it a slice at a time,
-// after expanding the slice if the format has an ExpandedFormat.
+// Holds a segment's activations and a strip's blocks, whose product is added to acc[num_rows].
 template <class F>
-void multiply_strip(StripAcc* acc, const typename F::ActivationBlock* activations, int num_rows,
-                    BlockStream<typename F::WeightBlock> strip, int num_blocks) {
-  if (num_rows <= F::kMaxRows) {
-    Prefetcher prefetcher(strip.offset_by(kPrefetchDistanceBytes / sizeof strip[0]),
+struct StripProduct {
+  using SliceFormat = LargeBatchFormat<F>;
+  static constexpr int kSliceBlocks =
+      std::min<int>(kSliceBytes / sizeof(typename SliceFormat::WeightBlock),
+                    Quantized<F> ? SliceScales::kMaxBlocks : 1024);
+
+  StripAcc* acc;
+  const typename F::ActivationBlock* activations;
+  int num_rows;
+  BlockStream<typename F::WeightBlock> strip;
+  int num_blocks;
+
+  // Multiplies `count` blocks from `k` on by rows that fit in one tile, straight from memory.
+  void stream(int k, int count, const auto&... scales) const {
+    Prefetcher prefetcher(strip.offset_by(k + kPrefetchDistanceBytes / sizeof strip[0]),
                           F::kPrefetchesPerBlock);
-    return dispatch_constant<F::kMaxRows>(num_rows, [&](auto tile_rows) {
-      std::memset(acc, 0, tile_rows() * sizeof(StripAcc));
-      multiply_tile<F, tile_rows()>(acc, activations, strip, num_blocks, prefetcher);
+    dispatch_constant<F::kMaxRows>(num_rows, [&](auto tile_rows) {
+      multiply_tile<F, tile_rows()>(acc, activations + k * num_rows, strip.offset_by(k), count,
+                                    prefetcher, scales...);
     });
   }
-  std::memset(acc, 0, num_rows * sizeof(StripAcc));
-  using SliceFormat = LargeBatchFormat<F>;
-  constexpr int kSliceBlocks = kSliceBytes / sizeof(typename SliceFormat::WeightBlock);
-  split_evenly(num_blocks, kSliceBlocks, [&](int k, int slice_blocks) {
+
+  // Multiplies a slice by each tile, after expanding it if the format has an ExpandedFormat.
+  void multiply_slice(int k, int slice_blocks, const auto&... scales) const {
     typename SliceFormat::WeightBlock expanded[round_up(kSliceBlocks, kNumPlanes)];
     BlockStream<typename SliceFormat::WeightBlock> slice{expanded,
                                                          std::size(expanded) / kNumPlanes};
     if constexpr (std::is_same_v<SliceFormat, F>) slice = strip.offset_by(k);
     else
-      for (int i = 0; i < slice_blocks; ++i) F::expand(slice[i], strip[k + i]);
+      for (int i = 0; i < slice_blocks; ++i) F::expand(slice[i], strip[k + i], scales...);
     int tiles_left = ceil_div(num_rows, SliceFormat::kMaxRows),
         num_parts = std::min(tiles_left, kMaxPrefetchingTiles);
     split_evenly(num_rows, SliceFormat::kMaxRows, [&](int first, int count) {
@@ -186,10 +204,36 @@ void multiply_strip(StripAcc* acc, const typename F::ActivationBlock* activation
       dispatch_constant<SliceFormat::kMaxRows>(count, [&](auto tile_rows) {
         multiply_tile<SliceFormat, tile_rows()>(acc + first,
                                                 activations + first * num_blocks + k * count, slice,
-                                                slice_blocks, prefetcher);
+                                                slice_blocks, prefetcher, scales...);
       });
     });
-  });
+  }
+};
+
+// Writes the product of a segment's packed activations and one strip to acc[num_rows].
+template <class F>
+void multiply_strip(StripAcc* acc, const typename F::ActivationBlock* activations, int num_rows,
+                    const PackedLayout<F>& layout, int slot, int strip) {
+  int num_blocks = layout.blocks_per_strip;
+  StripProduct<F> product{acc, activations, num_rows, layout.strip(slot, strip), num_blocks};
+  for (int r = 0; r < num_rows; ++r)
+    for (VecF32& sum : acc[r]) sum = keep_in_register(VecF32{});  // faster than a call of memset
+  if constexpr (Quantized<F>) {
+    StripFactors factors = layout.factors(slot, strip);
+    SliceScales scales;
+    F::set_levels(scales, layout.scheme());
+    split_evenly(num_blocks, product.kSliceBlocks, [&](int k, int count) {
+      factors.decode(scales.groups, k * F::kNumGroups, count * F::kNumGroups,
+                     float(F::shift(layout.scheme())));
+      if (num_rows <= F::kMaxRows) product.stream(k, count, scales);
+      else product.multiply_slice(k, count, scales);
+    });
+  } else if (num_rows <= F::kMaxRows) {
+    product.stream(0, num_blocks);
+  } else {
+    split_evenly(num_blocks, product.kSliceBlocks,
+                 [&](int k, int count) { product.multiply_slice(k, count); });
+  }
 }
 
 // Adds the bias, applies the SiLU gate if the matrix is gated, and writes `num_panels` panels of
@@ -207,13 +251,17 @@ inline void store_strip(const MatmulArgs& args, Segment segment, const StripAcc*
     auto store_rows = [&](auto value) {
       float* target = args.out[segment.first_row] + column;
       for (int r = 0; r < segment.num_rows; ++r, target += stride)
-        store_partial(target, out_features - column, value(acc[r]));
+        store_partial(target, out_features - column, value(acc[r], target));
     };
     if (args.matrix.gated)
-      store_rows([&](const StripAcc& x) {
+      store_rows([&](const StripAcc& x, const float*) {
         return silu(x[p] + gate_or_plain_bias) * (x[num_panels + p] + up_bias);
       });
-    else store_rows([&](const StripAcc& x) { return x[p] + gate_or_plain_bias; });
+    else if (args.matrix.is_up_proj)
+      store_rows([&](const StripAcc& x, const float* gate) {
+        return silu(load_partial(gate, out_features - column)) * (x[p] + gate_or_plain_bias);
+      });
+    else store_rows([&](const StripAcc& x, const float*) { return x[p] + gate_or_plain_bias; });
   }
 }
 
@@ -237,15 +285,12 @@ inline void record_input_absmax(const MatmulArgs& args, std::span<const Segment>
 
 // Splits groups of rows into segments that fit in L2, or into smaller ones, down to a single tile,
 // if there would otherwise be fewer tasks than threads.
-template <class F>
-std::vector<Segment> make_segments(std::span<const Segment> groups, const PackedLayout<F>& layout,
-                                   int num_rows, int num_threads) {
-  constexpr int kMaxRows = LargeBatchFormat<F>::kMaxRows;
-  int rows_in_l2 =
-      kSegmentBytes / int(layout.blocks_per_strip * sizeof(typename F::ActivationBlock));
-  int max_rows = std::clamp(rows_in_l2, kMinSegmentRows, kMaxSegmentRows) / kMaxRows * kMaxRows;
-  int min_segments = std::max(num_threads / layout.num_strips, 1);
-  max_rows = std::clamp(ceil_div(num_rows, min_segments), kMaxRows, max_rows);
+inline std::vector<Segment> make_segments(std::span<const Segment> groups, int row_bytes,
+                                          int tile_rows, int num_strips, int num_threads) {
+  int max_rows = std::clamp(kSegmentBytes / row_bytes, kMinSegmentRows, kMaxSegmentRows) /
+                 tile_rows * tile_rows;
+  int min_segments = std::max(num_threads / num_strips, 1);
+  max_rows = std::clamp(ceil_div(num_rows_in(groups), min_segments), tile_rows, max_rows);
   std::vector<Segment> segments;
   for (Segment group : groups) {
     split_evenly(group.num_rows, max_rows, [&](int first, int count) {
@@ -255,26 +300,23 @@ std::vector<Segment> make_segments(std::span<const Segment> groups, const Packed
   return segments;
 }
 
-// Multiplies each group of rows by its expert's matrix. The caller must have sized `args.out`.
-// Groups are split into segments, and a task is one strip of one segment.
-inline void grouped_matmul(const OpContext& ctx, const MatmulArgs& args,
-                           std::span<const Segment> groups) {
+// Multiplies by `args.matrix` alone, without its `next` or its `input_order`. Groups are split into
+// segments, and a task is one strip of one segment.
+inline void multiply_part(const OpContext& ctx, const MatmulArgs& args,
+                          std::span<const Segment> groups) {
   const PackedMatrix& matrix = args.matrix;
+  require(matrix.memory != nullptr, "the matrix has no memory");
   require(args.in.width() == matrix.in_features, "the input does not fit the matrix");
-  require(args.out.width() == matrix.out_features, "the output does not fit the matrix");
-  if (args.out.rows() == 0) return;
   if (matrix.input_absmax) record_input_absmax(args, groups);
   dispatch_format(matrix, [&]<class F>(F) {
     PackedLayout<F> layout(matrix);
-    for (Segment group : groups) {
-      if (group.num_rows)
-        ctx.counters.bytes +=
-            sizeof(typename F::WeightBlock) * layout.blocks_per_strip * layout.num_strips;
-    }
+    ctx.counters.bytes += double(layout.expert_bytes * groups.size());
     ctx.counters.ops_in(F::kArithmetic) +=
-        2. * args.out.rows() * matrix.in_features * matrix.out_features * (1 + matrix.gated);
-    std::vector<Segment> segments = make_segments(groups, layout, args.out.rows(), ctx.pool.size());
-    PackedActivations<F> packed(ctx, args, segments, layout.blocks_per_strip);
+        2. * num_rows_in(groups) * matrix.in_features * matrix.out_features * (1 + matrix.gated);
+    std::vector<Segment> segments =
+        make_segments(groups, layout.blocks_per_strip * int(sizeof(typename F::ActivationBlock)),
+                      LargeBatchFormat<F>::kMaxRows, layout.num_strips, ctx.pool.size());
+    PackedActivations<LargeBatchFormat<F>> packed(ctx, args, segments, layout.blocks_per_strip);
     ctx.pool.run(int(segments.size()) * layout.num_strips, [&](ThreadPool::Worker& worker) {
       [[maybe_unused]] AmxTileScope tile_scope;
       const typename F::ActivationBlock* activations = nullptr;
@@ -287,20 +329,63 @@ inline void grouped_matmul(const OpContext& ctx, const MatmulArgs& args,
         int column = strip * layout.output_panels_per_strip * kLanes;
         if (column * sizeof(float) % kCacheLineBytes == 0)
           prefetch_outputs(args.out, segment, column);
-        multiply_strip<F>(acc, activations, segment.num_rows, layout.strip(segment.expert, strip),
-                          layout.blocks_per_strip);
+        multiply_strip<F>(acc, activations, segment.num_rows, layout,
+                          args.slots ? args.slots[segment.expert] : segment.expert, strip);
         store_strip(args, segment, acc, column, layout.output_panels_per_strip);
       }
     });
   });
 }
 
+// Returns each output row's inputs in the order of its expert's columns.
+inline Tensor reorder_inputs(const OpContext& ctx, const MatmulArgs& args,
+                             std::span<const Segment> groups) {
+  const std::vector<int>& orders = *args.matrix.input_order;
+  int width = args.matrix.in_features;
+  Tensor reordered(width, ctx.temporaries[2]);
+  reordered.resize(args.out.rows());
+  for_each_row_range(ctx.pool, num_rows_in(groups), width, [&](int begin, int end) {
+    for (int row = groups[0].first_row + begin; row < groups[0].first_row + end; ++row) {
+      int expert = std::ranges::upper_bound(groups, row, {}, &Segment::first_row)[-1].expert;
+      const float* values = args.in[args.input_rows ? args.input_rows[row] : row];
+      const int* order = &orders[size_t(expert) * width];
+      for (int k = 0; k < width; ++k)
+        reordered[row][k] = unsigned(order[k]) < unsigned(args.in.width()) ? values[order[k]] : 0;
+    }
+  });
+  return reordered;
+}
+
+// Multiplies each group of rows by its expert's matrix. The groups must follow one another, and
+// the caller must have sized `args.out`.
+inline void grouped_matmul(const OpContext& ctx, const MatmulArgs& args,
+                           std::span<const Segment> groups) {
+  if (num_rows_in(groups) == 0) return;
+  int end_column = 0;
+  const float* bias = args.bias;
+  for (const PackedMatrix* part = &args.matrix; part; part = part->next.get()) {
+    if (!part->is_up_proj) end_column += part->out_features;
+    Tensor out = args.out.columns(end_column - part->out_features, part->out_features);
+    MatmulArgs part_args{out, args.in, *part, bias, args.input_rows, args.slots};
+    if (part->input_order) {
+      Tensor in = reorder_inputs(ctx, part_args, groups);
+      multiply_part(ctx, {out, in, *part, bias, nullptr, args.slots}, groups);
+    } else {
+      multiply_part(ctx, part_args, groups);
+    }
+    if (bias) bias += part->out_features * (1 + part->gated);
+  }
+  require(end_column == args.out.width(), "the output does not fit the matrix");
+}
+
 // Computes a dense layer, out = in * transpose(matrix) + bias. `bias` may be empty. With a gated
 // matrix, the output is silu(gate) * up.
 inline void linear(const OpContext& ctx, const Tensor& out, const Tensor& in,
                    const PackedMatrix& matrix, const Floats& bias) {
-  require(bias.empty() || bias.size() == size_t(matrix.out_features) * (1 + matrix.gated),
-          "the bias does not fit the matrix");
+  size_t num_biases = 0;
+  for (const PackedMatrix* part = &matrix; part; part = part->next.get())
+    num_biases += part->out_features * (1 + part->gated);
+  require(bias.empty() || bias.size() == num_biases, "the bias does not fit the matrix");
   out.resize(in.rows());
   Segment all_rows{0, 0, in.rows()};
   grouped_matmul(ctx, {out, in, matrix, bias.empty() ? nullptr : bias.data()}, {&all_rows, 1});

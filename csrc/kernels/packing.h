@@ -1,40 +1,11 @@
-// Defines how a weight matrix lies in memory, packs checkpoint rows into that layout, and reads
-// rows back out for embedding lookup. formats/formats.h defines panels, strips and blocks.
+// Packs checkpoint rows into the layout of kernels/layout.h, and reads rows back out for embedding
+// lookup.
 #pragma once
 
-#include "formats/formats.h"
+#include "kernels/layout.h"
 #include "runtime/kernels.h"
 
 namespace treadle::TREADLE_ISA {
-
-// Locates the blocks of a matrix in format F. They are ordered [expert][strip][block], so a matmul
-// reads them as one stream. In a gated matrix, the first half of a strip's panels are gate rows,
-// and the second half are the matching up rows. Padding is zero.
-template <class F>
-struct PackedLayout {
-  explicit PackedLayout(const PackedMatrix& matrix)
-      : output_panels_per_strip(matrix.gated ? kTilePanels / 2 : kTilePanels),
-        num_strips(ceil_div(matrix.out_features, output_panels_per_strip * kLanes)),
-        blocks_per_strip(ceil_div(matrix.in_features, F::kBlockK)),
-        blocks{reinterpret_cast<typename F::WeightBlock*>(matrix.memory.get()),
-               ceil_div(size_t(matrix.num_experts) * num_strips * blocks_per_strip, kNumPlanes)} {}
-
-  // Returns the blocks of one strip of one expert.
-  BlockStream<typename F::WeightBlock> strip(int expert, int index) const {
-    return blocks.offset_by((size_t(expert) * num_strips + index) * blocks_per_strip);
-  }
-
-  int output_panels_per_strip, num_strips, blocks_per_strip;
-  BlockStream<typename F::WeightBlock> blocks;
-};
-
-// Returns the bytes that a matrix takes once it is packed, including padding.
-inline size_t matrix_bytes(const PackedMatrix& matrix) {
-  return dispatch_format(matrix, [&]<class F>(F) {
-    return sizeof(typename F::WeightBlock) * PackedLayout<F>(matrix).blocks.blocks_per_plane *
-           kNumPlanes;
-  });
-}
 
 // Loads up to `count` values from element `index` on, as float32; the other lanes are zero. FP8
 // values are not scaled, and a NaN among them throws.
@@ -94,34 +65,39 @@ inline VecF32 load_scales(const CheckpointRows& rows, int first_row, int column,
   return scales;
 }
 
-// Converts checkpoint rows to the matrix's format, and writes them to their place in its memory.
-// It throws unless all are finite, since quantising or the KV cache would hide one that is not.
-inline void pack(ThreadPool& pool, const PackedMatrix& matrix, const CheckpointRows& rows) {
+// Throws unless a matrix has a place for these CheckpointRows or QuantizedRows.
+inline void require_place(const PackedMatrix& matrix, const auto& rows) {
+  require(matrix.memory != nullptr, "the matrix has no memory");
   require(rows.expert >= 0 && rows.expert < matrix.num_experts, "no such expert");
   require(rows.first_row >= 0 && rows.num_rows <= matrix.out_features - rows.first_row,
           "rows outside the matrix");
+  require(matrix.gated || !rows.is_up_proj, "only a gated matrix has a second half");
+}
+
+// Converts checkpoint rows to the matrix's format, and writes them to their place in its memory.
+// It throws unless all are finite, since quantising or the KV cache would hide one that is not.
+inline void pack(ThreadPool& pool, const PackedMatrix& matrix, const CheckpointRows& rows) {
+  require_place(matrix, rows);
   require(rows.format <= Format::kFloat8, "rows must hold floats");
   require(bool(rows.scales) == (rows.format == Format::kFloat8),
           "float8 rows, and only they, have scales");
   require(rows.scales || matrix.format != Format::kFloat8, "float8 is made only from float8");
   require(rows.first_row % kPackRowAlignment == 0, "rows must start on a panel");
-  require(matrix.gated || !rows.is_up_proj, "only a gated matrix has a second half");
-  dispatch_format(matrix, [&]<class F>(F) {
+  dispatch_encodable_format(matrix, [&]<class F>(F) {
     PackedLayout<F> layout(matrix);
     constexpr int kBlocksPerTask = 1024 / F::kBlockK;
     int tasks_per_panel = ceil_div(layout.blocks_per_strip, kBlocksPerTask);
     pool.for_each(ceil_div(rows.num_rows, kLanes) * tasks_per_panel, [&](int task, Scratch&) {
       int panel = task / tasks_per_panel, first = task % tasks_per_panel * kBlocksPerTask;
-      int matrix_panel = rows.first_row / kLanes + panel;
-      auto strip = layout.strip(rows.expert, matrix_panel / layout.output_panels_per_strip);
+      auto [strip_index, panel_in_strip] =
+          layout.locate_panel(rows.first_row / kLanes + panel, rows.is_up_proj);
+      auto strip = layout.strip(rows.expert, strip_index);
       for (int k = first; k < std::min(first + kBlocksPerTask, layout.blocks_per_strip); ++k) {
         VecF32 columns[F::kBlockK];
         load_columns<F::kBlockK>(columns, rows, panel * kLanes, k * F::kBlockK, matrix.in_features);
         VecI32 is_finite = ~VecI32{};
         for (VecF32 column : columns) is_finite &= abs(column) < kInfinity;
         require(!any_lane(~is_finite), "it holds NaN or infinity");
-        int panel_in_strip = rows.is_up_proj * layout.output_panels_per_strip +
-                             matrix_panel % layout.output_panels_per_strip;
         VecF32 scale = load_scales(rows, panel * kLanes, k * F::kBlockK, matrix.in_features);
         if constexpr (std::is_same_v<F, Float8Format> ||
                       std::is_same_v<F, Int16Format<Float8ToInt16Codec>>) {
@@ -136,12 +112,100 @@ inline void pack(ThreadPool& pool, const PackedMatrix& matrix, const CheckpointR
   });
 }
 
+// Loads the 16 quads of codes from `column` on, with row first_row + i in lane i. Codes that lie
+// outside `rows` are zero.
+inline void load_quads(VecF32* quads, const QuantizedRows& rows, int first_row, int column) {
+  load_transposed(quads, kQuadsPerBlock, [&](int lane, int quad) {
+    int row = first_row + lane, count = rows.width - column - 4 * quad;
+    VecF32 codes{};
+    if (row < 0 || row >= rows.num_rows || count <= 0) return codes;
+    const uint8_t* source = rows.codes + size_t(row) * rows.width + column + 4 * quad;
+    if (count >= int(sizeof codes)) return load(source);
+    std::copy_n(source, count, reinterpret_cast<uint8_t*>(&codes));
+    return codes;
+  });
+}
+
+// Copies one row's factors to its panel and lane of a strip.
+inline void pack_factors(const StripFactors& strip, int panel, int lane, const QuantScheme& scheme,
+                         const QuantizedRows& rows, int row) {
+  for (int role = 0; role < kNumFactorRoles; ++role) {
+    if (const auto& factor = scheme.factors[role]) {
+      int count = ceil_div(rows.width, factor->span);
+      auto values = static_cast<const std::byte*>(rows.factors[role]);
+      strip.arrays[role].set(panel, lane,
+                             values + size_t(row) * count * ceil_div(factor->bits(), 8), count);
+    }
+  }
+}
+
+// Writes quantised rows to their place in a matrix's memory. They may start and end anywhere, and
+// be narrower than the matrix. A task is a whole strip, since its panels share bytes.
+inline void pack_quantized(ThreadPool& pool, const PackedMatrix& matrix,
+                           const QuantizedRows& rows) {
+  require_place(matrix, rows);
+  require(matrix.format == Format::kQuantized, "the matrix is not for quantised rows");
+  require(rows.width <= matrix.in_features, "the rows do not fit the matrix");
+  dispatch_quantized_format(matrix.scheme, [&]<class F>(F) {
+    PackedLayout<F> layout(matrix);
+    auto pack_panel = [&](int panel) {
+      auto [strip, panel_in_strip] = layout.locate_panel(panel, rows.is_up_proj);
+      int first_row = panel * kLanes - rows.first_row;
+      VecI32 is_given = VecU32(lane_indices() + first_row) < unsigned(rows.num_rows);
+      for (int k = 0; k < layout.blocks_per_strip; ++k) {
+        auto& block = layout.strip(rows.expert, strip)[k];
+        VecF32 loaded[kQuadsPerBlock];
+        load_quads(loaded, rows, first_row, k * F::kBlockK);
+        VecU32 quads[kQuadsPerBlock];
+        for (int q = 0; q < kQuadsPerBlock; ++q)
+          quads[q] = is_given ? F::convert_quad(VecU32(loaded[q])) : block.get(q, panel_in_strip);
+        block.set(panel_in_strip, quads);
+      }
+      StripFactors factors = layout.factors(rows.expert, strip);
+      for (int lane = 0; lane < kLanes; ++lane)
+        if (is_given[lane])
+          pack_factors(factors, panel_in_strip, lane, matrix.scheme, rows, first_row + lane);
+    };
+    int panels_per_strip = layout.output_panels_per_strip;
+    int first_strip = rows.first_row / kLanes / panels_per_strip,
+        end_strip = ceil_div(rows.first_row + rows.num_rows, kLanes * panels_per_strip);
+    pool.for_each(end_strip - first_strip, [&](int task, Scratch&) {
+      for (int p = 0; p < panels_per_strip; ++p)
+        pack_panel((first_strip + task) * panels_per_strip + p);
+    });
+  });
+}
+
+// Writes the weights in block `k` of one row of a dense matrix to `values`.
+template <class F>
+void decode_block(float* values, const PackedLayout<F>& layout, int row, int k) {
+  auto [strip, panel] = layout.locate_panel(row / kLanes, false);
+  const auto& block = layout.strip(0, strip)[k];
+  int lane = row % kLanes;
+  if constexpr (Quantized<F>) {
+    const QuantScheme& scheme = layout.scheme();
+    GroupScales groups[F::kNumGroups];
+    layout.factors(0, strip).decode(groups, k * F::kNumGroups, F::kNumGroups, 0);
+    for (int i = 0; i < F::kBlockK; ++i) {
+      int code = F::convert_quad(block.get(i / 4, panel))[lane] >> i % 4 * 8 & 0xff;
+      int level = scheme.levels.empty() ? code - scheme.zero_point : scheme.levels[code];
+      const GroupScales& group = groups[i * F::kNumGroups / F::kBlockK];
+      values[i] = float(level) * group.scale.get(panel)[lane] + group.offset.get(panel)[lane];
+    }
+  } else {
+    VecF32 columns[F::kBlockK];
+    F::decode(block, panel, columns);
+    for (int i = 0; i < F::kBlockK; ++i) values[i] = columns[i][lane];
+  }
+}
+
 // Writes each token's row of the table to `out`, then overwrites the rows for which the batch has
 // input embeddings. A token outside this rank's shard gets zeros. Rows are decoded from the packed
 // table, so a tied output head needs no second copy.
 inline void embed(const OpContext& ctx, const Tensor& out, const PackedMatrix& table) {
   const auto& tokens = ctx.batch.tokens;
   require(out.width() == table.in_features && !table.gated, "embed: wrong width");
+  require(!table.input_order && !table.next, "embed: the table must be plain");
   out.resize(int(tokens.size()));
   dispatch_format(table, [&]<class F>(F) {
     PackedLayout<F> layout(table);
@@ -152,12 +216,11 @@ inline void embed(const OpContext& ctx, const Tensor& out, const PackedMatrix& t
         std::fill_n(out[row], out.width(), 0.f);
         return;
       }
-      int panel = int(token) / kLanes;
       for (int k = 0; k < layout.blocks_per_strip; ++k) {
-        VecF32 columns[F::kBlockK];
-        F::decode(layout.strip(0, panel / kTilePanels)[k], panel % kTilePanels, columns);
-        for (int i = 0; i < std::min(F::kBlockK, table.in_features - k * F::kBlockK); ++i)
-          out[row][k * F::kBlockK + i] = columns[i][token % kLanes];
+        float values[F::kBlockK];
+        decode_block(values, layout, int(token), k);
+        std::copy_n(values, std::min(F::kBlockK, table.in_features - k * F::kBlockK),
+                    out[row] + k * F::kBlockK);
       }
     });
   });

@@ -52,7 +52,7 @@ struct OpContext {
   ThreadPool& pool;
   const Batch& batch;
   const KvCache* cache;                             // null if the program has no KV cache
-  const std::shared_ptr<Buffer> (&temporaries)[2];  // for tensors that last one operation
+  const std::shared_ptr<Buffer> (&temporaries)[3];  // for tensors that last one operation
   Scratch& scratch;                                 // shared by all threads, unlike a worker's
   WorkCounters& counters;
   FusedLoop* fused = nullptr;  // is set if the operation shares its loop with others
@@ -108,8 +108,9 @@ struct TokenLogprobs {
 
 // The table of one instruction set's kernels. Each is described where it is defined, in kernels/.
 struct Kernels {
-  size_t (*matrix_bytes)(const PackedMatrix&);
+  MatrixSize (*matrix_size)(const PackedMatrix&);
   void (*pack)(ThreadPool&, const PackedMatrix&, const CheckpointRows&);
+  void (*pack_quantized)(ThreadPool&, const PackedMatrix&, const QuantizedRows&);
 
   // These implement the methods of the same names in backends/ops.py. Each resizes `out` and writes
   // its result there.

@@ -21,16 +21,19 @@ struct Device {
         numa_error(probe_nodes(numa_nodes)),
         numa_nodes(std::move(numa_nodes)) {}
 
-  // Returns `matrix` with memory allocated for it. Each plane of a dense matrix is divided among
-  // the NUMA nodes, since threads start on equal shares of it. Experts are interleaved, since any
-  // thread may read any of them.
-  PackedMatrix allocate_matrix(PackedMatrix matrix) {
-    size_t bytes = kernels.matrix_bytes(matrix);
-    matrix.memory = arena.allocate(bytes);
-    auto place = matrix.num_experts == 1 ? divide_among_nodes : interleave_over_nodes;
-    for (int plane = 0; plane < kNumPlanes; ++plane)
-      place({matrix.memory.get() + bytes / kNumPlanes * plane, bytes / kNumPlanes}, numa_nodes);
-    return matrix;
+  // Gives a matrix zeroed memory. Each plane of a dense matrix is divided among the NUMA nodes,
+  // since threads start on equal shares of it. Experts are interleaved, since any thread may read
+  // any of them.
+  void allocate_matrix(PackedMatrix& matrix) {
+    auto [expert_bytes, plane_bytes] = kernels.matrix_size(matrix);
+    matrix.slot_bytes = expert_bytes;
+    matrix.memory = arena.allocate(matrix.num_experts * expert_bytes);
+    std::span rest(matrix.memory.get(), matrix.num_experts * expert_bytes);
+    for (int plane = 0; matrix.num_experts == 1 && plane < kNumPlanes; ++plane) {
+      divide_among_nodes(rest.first(plane_bytes), numa_nodes);
+      rest = rest.subspan(plane_bytes);
+    }
+    interleave_over_nodes(rest, numa_nodes);
   }
 
   // Returns kernel(), which runs outside any program, holding the lock. A trace gets it as `label`.
@@ -47,7 +50,8 @@ struct Device {
   int pin_error, numa_error;  // why the system refused `cpus` or `numa_nodes`, or 0
   std::vector<int> numa_nodes;
   Arena arena;
-  std::shared_ptr<Buffer> temporaries[2] = {std::make_shared<Buffer>(), std::make_shared<Buffer>()};
+  std::shared_ptr<Buffer> temporaries[3] = {std::make_shared<Buffer>(), std::make_shared<Buffer>(),
+                                            std::make_shared<Buffer>()};
   Scratch scratch;
   std::mutex mutex;  // the pool serves one caller at a time
 };

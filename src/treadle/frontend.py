@@ -330,13 +330,13 @@ def load_frontend(
 
     The result's `max_model_len` is the model's context. The caller lowers it to the engine's.
     """
-    folder, config, decoder = checkpoint.repository.folder, checkpoint.config, checkpoint.model
-    generation = GenerationConfig.load(folder, options)
-    if options.load_format == "dummy" and not has_tokenizer(folder):
+    folder, config, decoder = checkpoint.folder, checkpoint.config, checkpoint.model
+    generation = GenerationConfig.load(checkpoint.generation_config(), options)
+    if options.load_format == "dummy" and folder and not has_tokenizer(folder):
         log.info("There is no tokenizer, so each byte is a token")
         tokenizer = Tokenizer.bytewise()
     else:
-        tokenizer = Tokenizer.load(folder)
+        tokenizer = Tokenizer.of_model(checkpoint.repository)
     template = ChatTemplate.load(folder, tokenizer, chat_template)
     markup = template.markup if template else Markup()
     markup = markup.with_parsers(options.reasoning_parser, options.tool_call_parser)
@@ -347,7 +347,7 @@ def load_frontend(
         eos_ids += source.token_ids("eos_token_id")
     known_eos = frozenset(id for id in eos_ids if 0 <= id < decoder.vocab_size)
     image_reader = None
-    if decoder.vision and not options.language_model_only:
+    if folder and decoder.vision and not options.language_model_only:
         from treadle.media.images import ImageReader
 
         image_reader = ImageReader(folder, decoder.vision, options)

@@ -72,7 +72,7 @@ def _check_draft_tokenizer(tokenizer: Tokenizer, draft_name: str, options: Engin
 
     Special tokens may differ, as they do between a model and its distillations.
     """
-    draft = Tokenizer.load(read_draft_checkpoint(draft_name, options).repository.folder)
+    draft = Tokenizer.of_model(read_draft_checkpoint(draft_name, options).repository)
     tokens = (
         set(range(min(tokenizer.vocab_size, draft.vocab_size)))
         - tokenizer.special_ids

@@ -61,6 +61,14 @@ class KernelResults {
     }
     for (Format format : {Format::kBfloat16, Format::kFloat8})
       run_products(format, Arithmetic::kInt16);
+    for (int bits : {2, 3, 6}) run_quantized({bits, 1 << (bits - 1), {}, {}}, 16);
+    for (int bits : {4, 5}) run_quantized({bits, 0, {}, {}}, 32);
+    run_quantized({8, 128, {}, {}}, 32);
+    for (auto [step, span] : {std::pair{1, 16}, {1, 32}, {15, 32}}) {
+      std::vector<int> levels;
+      for (int i = -8; i < 8; ++i) levels.push_back(i * step);
+      run_quantized({4, 0, levels, {}}, span);
+    }
     for (Arithmetic arithmetic : {Arithmetic::kFloat32, Arithmetic::kInt16}) {
       arithmetic_ = arithmetic;
       for (KvDtype dtype : {KvDtype::kFloat16, KvDtype::kInt16, KvDtype::kInt8})
@@ -98,12 +106,17 @@ class KernelResults {
 
   static Floats flatten(const Tensor& rows) { return {rows[0], rows[rows.rows()]}; }
 
+  void allocate(PackedMatrix& matrix) const {
+    matrix.slot_bytes = kernels_.matrix_size(matrix).expert_bytes;
+    matrix.memory = reserve_memory(matrix.num_experts * matrix.slot_bytes);
+  }
+
   // Returns a packed matrix of random weights, and keeps the last floats in `weights_`.
   PackedMatrix random_matrix(Format format, int num_experts, int out_features, int in_features,
                              bool gated) {
     PackedMatrix result{format, num_experts, out_features, in_features,
                         gated,  nullptr,     arithmetic_};
-    result.memory = reserve_memory(kernels_.matrix_bytes(result));
+    allocate(result);
     for (int expert = 0; expert < num_experts; ++expert) {
       for (int up = 0; up <= gated; ++up) {
         if (format == Format::kFloat8) {
@@ -175,6 +188,51 @@ class KernelResults {
     batch_.tokens = {0, 17, kOutputs - 1};
     kernels_.embed(ctx_, rows, weights);
     record("embed", flatten(rows), 0);
+  }
+
+  // Multiplies weights that came quantised, with offsets if the scheme has no zero point. Throws
+  // unless they are held exactly, and their product is close to the exact one.
+  void run_quantized(QuantScheme scheme, int span) {
+    constexpr int kRows = 14, kOutputs = 37, kInputs = 608;
+    bool has_offsets = !scheme.zero_point && scheme.levels.empty();
+    scheme.factors[kScale] = {FactorType::kInt8, span};
+    scheme.factors[kSuperScale] = {FactorType::kFloat32, 1024};
+    if (has_offsets) scheme.factors[kOffset] = {FactorType::kUint4, span};
+    scheme.validate();
+    std::vector<uint8_t> codes(kOutputs * kInputs), offsets(codes.size() / span);
+    std::vector<int8_t> scales(offsets.size());
+    Floats super_scales(kOutputs, -0.125f);
+    for (uint8_t& code : codes) code = uint8_t(random_() % (1 << scheme.bits));
+    for (uint8_t& offset : offsets) offset = uint8_t(has_offsets * random_() % 16);
+    for (int8_t& scale : scales) scale = int8_t(random_());
+    weights_.resize(codes.size());
+    for (size_t i = 0; i < codes.size(); ++i) {
+      int level = scheme.levels.empty() ? codes[i] - scheme.zero_point : scheme.levels[codes[i]];
+      weights_[i] = float(level * scales[i / span]) * -0.125f + offsets[i / span];
+    }
+    PackedMatrix matrix{Format::kQuantized, 1, kOutputs, kInputs, false, nullptr, {}, 0, scheme};
+    allocate(matrix);
+    kernels_.pack_quantized(pool_, matrix,
+                            {codes.data(),
+                             {scales.data(), super_scales.data(), offsets.data()},
+                             0,
+                             0,
+                             kOutputs,
+                             kInputs,
+                             false});
+
+    Tensor row(kInputs), out(kOutputs);
+    batch_.tokens = {kOutputs - 1};
+    kernels_.embed(ctx_, row, matrix);
+    require(std::equal(row[0], row[1], weights_.end() - kInputs), "a weight has changed");
+    Floats x = random_normal(kRows * kInputs);
+    kernels_.linear(ctx_, out, make_tensor(kRows, kInputs, x), matrix, {});
+    Floats full_batch = flatten(out);
+    check_int8_product(Format::kQuantized, full_batch, x, Floats(kOutputs));
+    for (int rows = 1; rows < kRows; ++rows) {
+      kernels_.linear(ctx_, out, make_tensor(rows, kInputs, x), matrix, {});
+      require(std::equal(out[0], out[rows], full_batch.begin()), "a product depends on its batch");
+    }
   }
 
   void run_experts(Format format) {
@@ -261,7 +319,7 @@ class KernelResults {
   std::mt19937 random_;
   ThreadPool pool_{2};
   Batch batch_;
-  std::shared_ptr<Buffer> temporaries_[2] = {std::make_shared<Buffer>(),
+  std::shared_ptr<Buffer> temporaries_[3] = {std::make_shared<Buffer>(), std::make_shared<Buffer>(),
                                              std::make_shared<Buffer>()};
   Scratch scratch_;
   WorkCounters counters_;

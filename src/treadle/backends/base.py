@@ -2,7 +2,9 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -201,6 +203,15 @@ class ProcessGroupInfo(NamedTuple):
     shm_fd: int | None = None  # memory that all ranks share, if they are on one host
 
 
+class WeightCacheSettings(NamedTuple):
+    """Says where a backend keeps packed weights on disk, and how many of them stay there."""
+
+    folder: Path
+    max_bytes: int  # of all the folder's files
+    source_id: str  # changes if the checkpoint's values do
+    expert_bytes: int | None = None  # the memory for routed experts, unless all of them fit
+
+
 class Backend(Protocol):
     """Holds one model's weights and KV cache on a device, and runs the model there.
 
@@ -214,6 +225,7 @@ class Backend(Protocol):
     cache_fraction: float  # the KV cache's share of the memory that the weights leave
     max_concurrent_loads: int  # how many weights it may load at once, each on a thread of its own
     supports_quantization: bool  # it can quantise float weights at load, for --quantization
+    supports_weight_cache: bool
 
     def clone_for_draft_model(self) -> "Backend":
         """Return a backend that shares this one's device, process group and loaded weights.
@@ -240,6 +252,14 @@ class Backend(Protocol):
         """Read a weight's values from `source`, and keep them on the device for Ops to use.
 
         Raises LoadError, with the tensor's name, if one of them is NaN or infinite.
+        """
+
+    def weight_cache(
+        self, weights: Sequence[Weight], source: TensorSource, settings: WeightCacheSettings
+    ) -> AbstractContextManager[None]:
+        """Return a context within which each of these weights is to be given to `load`.
+
+        They go into a file, unless it exists already. Once the context ends, they can be used.
         """
 
     def kv_bytes_per_token(self, shape: CacheShape) -> int:

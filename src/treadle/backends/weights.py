@@ -4,10 +4,9 @@ A model declares each weight as a Matrix or a Vector, made of TensorSlices. A ba
 values from a TensorSource, and stores them in a format that it chooses. So there are two places
 where a new weight format can plug in:
 
-- A new kind of file, or way of storing tensors in one, is read in `treadle/checkpoint/`.
-  `tensors.py` there is the TensorSource for safetensors and PyTorch files, and `fp8.py` reads
-  FP8's scales. `engine/loading/checkpoint.py` chooses the source. Models and backends need no
-  change as long as the source gives floats or FP8.
+- A new kind of file, or way of storing tensors in one, is read in `treadle/checkpoint/`, whose
+  docstring says where. Models and backends need no change as long as the source gives floats, FP8,
+  or the record in `quantized.py`.
 - A new format to compute from, in memory, belongs to a backend. For the CPU, follow the steps in
   `csrc/formats/formats.h`. For PyTorch, `torch/store.py` loads a DeviceWeight, and
   `torch/matmul.py` multiplies by it.
@@ -22,6 +21,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.backends.quantized import QuantizedTensor
 from treadle.errors import LoadError
 
 FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)
@@ -100,6 +100,11 @@ class Matrix:
         return [part for expert in self.experts for part in expert]
 
     @property
+    def is_routed(self) -> bool:
+        """Return whether it holds a mixture's experts, of which a token uses only some."""
+        return len(self.experts) > 1 and not self.per_head
+
+    @property
     def in_features(self) -> int:
         """Return the number of input features of one expert."""
         part = self.experts[0][0]
@@ -130,8 +135,12 @@ class TensorSource(Protocol):
     def dtype(self, rows: TensorSlice) -> np.dtype[Any]:
         """Return the dtype that `read` gives: float32, float16, bfloat16 or FLOAT8.
 
-        Raises LoadError unless the tensor exists, with the declared shape.
+        It is float32 for a quantised tensor, which `read` dequantises. Raises LoadError unless the
+        tensor exists, with the declared shape.
         """
+
+    def quantized(self, rows: TensorSlice, transposed: bool = False) -> QuantizedTensor | None:
+        """Return the slice, or else its transpose, if it is stored as integer or FP4 codes."""
 
     def read(self, rows: TensorSlice) -> NDArray[Any]:
         """Return the slice's [num_rows, width] values in the tensor's dtype, without any scales."""

@@ -22,7 +22,7 @@ class Config:
 
     def __init__(self, values: Mapping[str, Any], origin: str = "config.json") -> None:
         self._values = values
-        self._origin = origin
+        self.origin = origin
 
     @classmethod
     def read(cls, path: Path, *, optional: bool = False) -> "Config":
@@ -31,15 +31,15 @@ class Config:
 
     def with_defaults(self, **defaults: object) -> "Config":
         """Return a copy with absent keys filled in. A null stays null, such as for no window."""
-        return Config({**defaults, **self._values}, self._origin)
+        return Config({**defaults, **self._values}, self.origin)
 
     def with_overrides(self, values: Mapping[str, Any] | None) -> "Config":
         """Return a copy in which these values replace the config's."""
-        return Config({**self._values, **(values or {})}, self._origin)
+        return Config({**self._values, **(values or {})}, self.origin)
 
     def section(self, key: str) -> "Config":
         """Return the nested object under `key` as a Config, which is empty if it is absent."""
-        return Config(self.get(key, dict[str, Any], {}), f"{self._origin}, in {key}")
+        return Config(self.get(key, dict[str, Any], {}), f"{self.origin}, in {key}")
 
     def flattened(self, key: str) -> "Config":
         """Return a copy in which the nested object under `key` overrides the top-level keys."""
@@ -52,7 +52,7 @@ class Config:
 
     def error(self, problem: str) -> LoadError:
         """Return a LoadError, for the caller to raise, that names the file and the problem."""
-        return LoadError(f"{self._origin}: {problem}.")
+        return LoadError(f"{self.origin}: {problem}.")
 
     def has(self, key: str) -> bool:
         """Return whether the key is present and not null."""
@@ -67,7 +67,7 @@ class Config:
         try:
             return msgspec.convert(self._values[key], value_type)
         except msgspec.ValidationError as error:
-            raise self.error(f"{key} is {self._values[key]!r}. {error}") from None
+            raise self.error(f"{key} is {self._values[key]!r:.200}. {error}") from None
 
     def get_positive_int(
         self, key: str, default: int | None = None, *, maximum: int = MAX_SIZE
@@ -108,4 +108,4 @@ class Config:
         settings = self.get(key, dict[str, Any], {})
         top_level_keys = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
         inherited = {name: self._values.get(name) for name in top_level_keys}
-        return Config({"rope_type": settings.get("type"), **inherited, **settings}, self._origin)
+        return Config({"rope_type": settings.get("type"), **inherited, **settings}, self.origin)

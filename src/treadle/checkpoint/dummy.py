@@ -8,21 +8,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.backends.quantized import QuantizedRows, QuantizedTensor, QuantScheme
 from treadle.backends.weights import FLOAT8, SCALE_GROUP, TensorSlice
 
 POOL_SIZE = 2_097_143  # a prime, so that rows do not repeat
 WEIGHT_STD = 0.02
 FLOAT8_STD = 64  # of FP8 values before they are scaled
-# Matches the names of the tensors that FP8 checkpoints quantise.
+# Matches the names of the tensors that checkpoints quantise.
 PROJECTION = re.compile(r"model\.layers\..*(_proj|_mqa|_linear)\.weight")
 
 
 class DummyTensors:
-    """A TensorSource of repeatable random weights, all cut from one pool of normal values."""
+    """A TensorSource of repeatable random weights, all cut from one pool of normal values.
 
-    def __init__(self, dtype: str, fp8: bool = False) -> None:
+    Projections are quantised in `scheme`, if there is one, or else in FP8 if `fp8`.
+    """
+
+    def __init__(self, dtype: str, fp8: bool = False, scheme: QuantScheme | None = None) -> None:
         self._dtype = np.dtype(dtype)
-        self._is_fp8 = fp8
+        self._is_fp8 = fp8 and not scheme
+        self._scheme = scheme
         self._pool = cache(_make_pool)
 
     def dtype(self, rows: TensorSlice) -> np.dtype[Any]:
@@ -32,10 +37,25 @@ class DummyTensors:
         shape = rows.num_rows, rows.width
         if len(rows.shape) == 1 and rows.name.endswith(".weight"):  # a norm's gains
             return np.ones(shape, self._dtype)
-        start = (zlib.crc32(rows.name.encode()) + rows.first_row * rows.width) % POOL_SIZE
-        num_values = min(rows.num_rows * rows.width, POOL_SIZE)
-        values = self._pool(self.dtype(rows))[start : start + num_values]
-        return values.reshape(shape) if values.size < POOL_SIZE else np.resize(values, shape)
+        return self._cut(self.dtype(rows), rows)
+
+    def quantized(self, rows: TensorSlice, transposed: bool = False) -> QuantizedTensor | None:
+        scheme = self._scheme
+        if not scheme or transposed or not PROJECTION.fullmatch(rows.name):
+            return None
+
+        def read(first_row: int, num_rows: int) -> QuantizedRows:
+            codes = self._cut(np.dtype(np.uint8), rows.slice_rows(first_row, num_rows))
+            scale = WEIGHT_STD * 3.5 / 2**scheme.bits  # of uniform codes
+            factors = {
+                role: np.full(
+                    (num_rows, -(-rows.width // span)), scale if role == "scale" else 1, dtype
+                )
+                for role, (dtype, span) in scheme.factors.items()
+            }
+            return QuantizedRows(codes >> 8 - scheme.bits, factors)
+
+        return QuantizedTensor(scheme, rows.num_rows, rows.width, read)
 
     def scales(self, rows: TensorSlice) -> NDArray[np.float32]:
         shape = rows.num_rows, -(-rows.width // SCALE_GROUP)
@@ -44,9 +64,18 @@ class DummyTensors:
     def input_scale(self, rows: TensorSlice) -> float | None:
         return None
 
+    def _cut(self, dtype: np.dtype[Any], rows: TensorSlice) -> NDArray[Any]:
+        """Return the values of the pool that stand for these rows."""
+        shape = rows.num_rows, rows.width
+        start = (zlib.crc32(rows.name.encode()) + rows.first_row * rows.width) % POOL_SIZE
+        values = self._pool(dtype)[start : start + min(rows.num_rows * rows.width, POOL_SIZE)]
+        return values.reshape(shape) if values.size < POOL_SIZE else np.resize(values, shape)
+
 
 def _make_pool(dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Return POOL_SIZE seeded normal values twice over, so that a slice may start anywhere."""
+    """Return POOL_SIZE seeded values twice over, so that a slice may start anywhere."""
+    if dtype == np.uint8:
+        return np.tile(np.random.default_rng(0).integers(256, size=POOL_SIZE, dtype=np.uint8), 2)
     std = FLOAT8_STD if dtype == FLOAT8 else WEIGHT_STD
     values = np.random.default_rng(0).standard_normal(POOL_SIZE, np.float32) * std
     return np.tile(values.astype(dtype), 2)

@@ -1,6 +1,8 @@
 """Reads binary, text and JSON files, and turns any failure into a LoadError that names one."""
 
+import hashlib
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedReader
@@ -8,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import LoadError
+
+NUM_SAMPLES, SAMPLE_BYTES = 64, 4096
 
 
 @contextmanager
@@ -18,6 +22,21 @@ def open_binary(path: Path) -> Iterator[BufferedReader]:
             yield file
     except OSError as error:
         raise LoadError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def file_id(path: Path) -> str:
+    """Return a text that changes when a large file does, without reading all of it."""
+    path = path.resolve()
+    if path.parent.name == "blobs" and re.search("[0-9a-f]{40}$", path.name):  # the hub's hash
+        return path.name
+    # Images and packages can give all their files one time, so some of the bytes count too.
+    samples = hashlib.sha256()
+    with open_binary(path) as file:
+        status = path.stat()
+        for index in range(NUM_SAMPLES):
+            file.seek(status.st_size * index // NUM_SAMPLES)
+            samples.update(file.read(SAMPLE_BYTES))
+    return f"{status.st_size} {status.st_mtime_ns} {samples.hexdigest()}"
 
 
 def read_text(path: Path) -> str:

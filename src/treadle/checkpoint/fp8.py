@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends.weights import SCALE_GROUP, TensorSlice
-from treadle.checkpoint.config import Config
 from treadle.checkpoint.stored import StoredTensor
 from treadle.errors import LoadError
 
@@ -20,38 +19,6 @@ class Fp8Config:
     """Says how a checkpoint's FP8 scales are laid out: by block, by channel or by tensor."""
 
     block_size: tuple[int, int] | None  # rows and columns, if the config names a block size
-
-    @classmethod
-    def from_config(cls, config: Config) -> "Fp8Config | None":
-        """Parse a model's quantization_config, or return None if it has none.
-
-        Raises LoadError unless it is FP8 E4M3, by the fp8 or the compressed-tensors method.
-        """
-        if not config.has("quantization_config"):
-            return None
-        settings = config.section("quantization_config")
-        method = settings.get("quant_method", str)
-        if method == "fp8":
-            schemes, block_key = [settings], "weight_block_size"
-            is_e4m3 = [settings.get("fmt", str, "e4m3") == "e4m3"]
-        else:
-            groups = settings.section("config_groups")
-            schemes = [groups.section(name).section("weights") for name in groups.keys]
-            block_key = "block_structure"
-            is_e4m3 = [_is_fp8_scheme(scheme) for scheme in schemes]
-        if method not in ("fp8", "compressed-tensors") or not all(is_e4m3):
-            raise config.error(
-                f"this checkpoint is quantised with {method}, and Treadle reads only the FP8 E4M3 "
-                "of fp8 and compressed-tensors. Use the unquantised one"
-            )
-        block_sizes = {
-            scheme.get(block_key, tuple[int, int]) for scheme in schemes if scheme.has(block_key)
-        }
-        if len(block_sizes) > 1 or any(
-            min(size) < 1 or size[1] % SCALE_GROUP for size in block_sizes
-        ):
-            raise config.error(f"FP8 blocks must all be one size, a multiple of {SCALE_GROUP} wide")
-        return cls(block_sizes.pop() if block_sizes else None)
 
     def tile_shape(self, name: str, shape: tuple[int, ...], scale: StoredTensor) -> tuple[int, int]:
         """Return how many rows and columns of a tensor each of its scales covers.
@@ -89,10 +56,3 @@ class Fp8Config:
             raise LoadError(f"The scales of {rows.name} are not all finite.")
         by_row: NDArray[np.float32] = grid[tile_rows - tile_rows[0]]
         return by_row[:, np.arange(0, rows.width, SCALE_GROUP) // tile_width]
-
-
-def _is_fp8_scheme(scheme: Config) -> bool:
-    """Return whether a compressed-tensors weight scheme is FP8, with scales that can be read."""
-    number_type, num_bits = scheme.get("type", str, "int"), scheme.get("num_bits", int, 8)
-    is_fp8 = number_type == "float" and num_bits == 8
-    return is_fp8 and scheme.get("strategy", str) in ("tensor", "channel", "block")

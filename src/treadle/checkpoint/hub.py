@@ -1,8 +1,12 @@
 """Finds a model's files: in a folder, in the Hugging Face cache, or on the hub."""
 
+import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from treadle.checkpoint.quantization import MODELOPT_FILE
 from treadle.checkpoint.tensors import (
     INDEX_SUFFIX,
     PYTORCH_FILE,
@@ -24,8 +28,94 @@ METADATA_FILES = [
     "chat_template.json",
     "preprocessor_config.json",
     "processor_config.json",
+    MODELOPT_FILE,
     SAFETENSORS_FILE + INDEX_SUFFIX,
 ]
+
+
+def is_hub_name(name: str) -> bool:
+    """Return whether a name has the form of a repository's on the hub."""
+    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name))
+
+
+class HubRepository:
+    """Lists, reads and downloads the files of a repository on the hub, or raises LoadError."""
+
+    def __init__(self, name: str, revision: str | None, cache_dir: str | None) -> None:
+        self.name = name
+        self._revision = revision
+        self._cache_dir = cache_dir
+
+    def cached_folder(self) -> Path | None:
+        """Return the revision's folder in the Hugging Face cache, if it has one."""
+        from huggingface_hub import constants
+
+        cache = Path(self._cache_dir or constants.HF_HUB_CACHE).expanduser()
+        root, commit = cache / f"models--{self.name.replace('/', '--')}", self._revision or "main"
+        with suppress(OSError):
+            commit = (root / "refs" / commit).read_text().strip()
+        folder = root / "snapshots" / commit
+        return folder if os.path.isdir(folder) else None  # noqa: PTH112 (it may be too long)
+
+    def list_files(self) -> set[str]:
+        """Return the paths of all the files."""
+        from huggingface_hub import list_repo_files
+
+        with self._reporting_failure():
+            return set(list_repo_files(self.name, revision=self._revision))
+
+    def download(self, names: list[str], commit: str | None = None) -> list[Path]:
+        """Download those of the named files that the repository has, and return their paths.
+
+        snapshot_download would list the files by commit hash, which some mirrors cannot do.
+        """
+        from treadle.checkpoint.download import download_files
+
+        present = sorted(set(names) & self.list_files())
+        with self._reporting_failure():
+            return download_files(self.name, present, commit or self._revision, self._cache_dir)
+
+    def file_size(self, name: str) -> int:
+        """Return the bytes in a file."""
+        from huggingface_hub import get_hf_file_metadata
+
+        with self._reporting_failure():
+            return get_hf_file_metadata(self._url(name)).size or 0
+
+    def read_bytes(self, name: str, offset: int, num_bytes: int) -> bytes:
+        """Return a part of a file, without downloading the rest."""
+        from huggingface_hub import constants, get_session
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + num_bytes - 1}"}
+        data, timeout = bytearray(), constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with (
+            self._reporting_failure(),
+            get_session().stream("GET", self._url(name), headers=headers, timeout=timeout) as reply,
+        ):
+            reply.raise_for_status()
+            num_to_skip = 0 if reply.status_code == 206 else offset  # a mirror may ignore Range
+            for chunk in reply.iter_bytes():
+                data += chunk[num_to_skip:]
+                num_to_skip = max(num_to_skip - len(chunk), 0)
+                if len(data) >= num_bytes:
+                    return bytes(data[:num_bytes])
+        raise LoadError(f"{self.name}/{name} was cut off while it was being read.")
+
+    def _url(self, name: str) -> str:
+        from huggingface_hub import hf_hub_url
+
+        return hf_hub_url(self.name, name, revision=self._revision)
+
+    @contextmanager
+    def _reporting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the hub client lets its HTTP library's errors through
+            reason = " ".join(str(error).split())
+            raise LoadError(
+                f"{self.name} is not a folder, and downloading it from the hub failed: {reason}"
+            ) from None
 
 
 class Repository:
@@ -39,22 +129,23 @@ class Repository:
         self, model: str, revision: str | None = None, cache_dir: str | None = None
     ) -> None:
         self.name = model
-        self._revision = revision
-        self._cache_dir = cache_dir
+        self._hub = HubRepository(model, revision, cache_dir)
         self.folder = Path(model).expanduser()
         self._on_hub = not self.folder.is_dir()
         if not self._on_hub:
             return
         if self.folder.exists():
             raise LoadError(f"{model} is a file. Give the folder that holds config.json.")
-        if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model):
+        if not is_hub_name(model):
             raise LoadError(f"There is no folder {model}, nor is that a name on the hub.")
-        cached = self._find_cached_folder()
+        cached = self._hub.cached_folder()
+        if cached and not (cached / "config.json").exists():
+            cached = None
         if cached and has_tokenizer(cached) and _has_weights(cached):
             self.folder = cached  # starts without the network
             return
         try:
-            paths = self._download(METADATA_FILES, revision)
+            paths = self._hub.download(METADATA_FILES)
         except LoadError:
             if not cached:
                 raise
@@ -69,6 +160,11 @@ class Repository:
         """Return whether all the weight files are in the folder already."""
         return _has_weights(self.folder)
 
+    @property
+    def weight_paths(self) -> list[Path]:
+        """Return where the weight files are, or will be."""
+        return [self.folder / name for name in weight_file_names(self.folder)]
+
     def download_weights(self) -> None:
         """Download any missing weight files, from the same commit as the config.
 
@@ -77,38 +173,10 @@ class Repository:
         if not self._on_hub or self.has_weights:
             return
         commit = self.folder.name  # the cache names a snapshot's folder after its commit
-        self._download(weight_file_names(self.folder), revision=commit)
+        self._hub.download(weight_file_names(self.folder), commit)
         if not self.has_weights:
-            self._download([PYTORCH_FILE, PYTORCH_FILE + INDEX_SUFFIX], revision=commit)
-            self._download(weight_file_names(self.folder), revision=commit)
-
-    def _find_cached_folder(self) -> Path | None:
-        """Return the folder in the Hugging Face cache that has the model's config, if any."""
-        from huggingface_hub import try_to_load_from_cache
-
-        try:
-            path = try_to_load_from_cache(self.name, "config.json", self._cache_dir, self._revision)
-        except ValueError:  # an invalid name, which the download reports
-            return None
-        return Path(path).parent if isinstance(path, str) else None
-
-    def _download(self, names: list[str], revision: str | None) -> list[Path]:
-        """Download those of the named files that the repository has, and return their paths.
-
-        snapshot_download would list the files by commit hash, which some mirrors cannot do.
-        """
-        from huggingface_hub import list_repo_files
-
-        from treadle.checkpoint.download import download_files
-
-        try:
-            present = set(names) & set(list_repo_files(self.name, revision=self._revision))
-            return download_files(self.name, sorted(present), revision, self._cache_dir)
-        except Exception as error:  # the hub client lets its HTTP library's errors through
-            reason = " ".join(str(error).split())
-            raise LoadError(
-                f"{self.name} is not a folder, and downloading it from the hub failed: {reason}"
-            ) from None
+            self._hub.download([PYTORCH_FILE, PYTORCH_FILE + INDEX_SUFFIX], commit)
+            self._hub.download(weight_file_names(self.folder), commit)
 
 
 def _has_weights(folder: Path) -> bool:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from treadle.checkpoint.files import open_binary
-from treadle.checkpoint.stored import DTYPES, StoredTensor
+from treadle.checkpoint.stored import ALL_DTYPES, DTYPES, StoredTensor
 from treadle.errors import LoadError
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -61,7 +61,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
         raise LoadError(f"{path} is cut off: it has {file_bytes:,} of {expected_bytes:,} bytes.")
     for name, entry in entries.items():
         begin, end = entry.data_offsets
-        dtype = DTYPES.get(entry.dtype)
+        dtype = ALL_DTYPES.get(entry.dtype)
         if dtype is not None and end - begin != math.prod(entry.shape) * dtype.itemsize:
             raise LoadError(f"{path} has a broken header: {name}'s bytes do not fit its shape.")
     return {

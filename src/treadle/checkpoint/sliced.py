@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.backends.quantized import QuantizedTensor
 from treadle.backends.weights import FLOAT8, SCALE_GROUP, TensorSlice, TensorSource, read_floats
 
 
@@ -32,6 +33,12 @@ class SlicedTensors:
         else:
             values = read_floats(self._source, full_rows)
         return np.ascontiguousarray(values[:, rows.columns.start : rows.columns.stop])
+
+    def quantized(self, rows: TensorSlice, transposed: bool = False) -> QuantizedTensor | None:
+        if not rows.columns:
+            return self._source.quantized(rows, transposed)
+        tensor = self._source.quantized(replace(rows, columns=None))
+        return tensor.slice_inputs(rows.columns) if tensor and not transposed else None
 
     def scales(self, rows: TensorSlice) -> NDArray[np.float32]:
         scales = self._source.scales(replace(rows, columns=None))

@@ -13,12 +13,17 @@ from treadle.backends.weights import FLOAT8
 from treadle.checkpoint.files import open_binary
 from treadle.errors import LoadError
 
-# The dtypes that Treadle reads, by their names in safetensors.
+# The dtypes of weights that stand alone, by their names in safetensors.
 DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F16": np.dtype(np.float16),
     "F32": np.dtype(np.float32),
     "F8_E4M3": FLOAT8,
+}
+# With these, they are all that Treadle reads. Packed weights are made of them.
+ALL_DTYPES = DTYPES | {
+    name: np.dtype(code)
+    for name, code in {"U8": "u1", "F8_E8M0": "u1", "I8": "i1", "I32": "i4", "I64": "i8"}.items()
 }
 
 
@@ -28,7 +33,7 @@ class StoredTensor:
 
     path: Path
     offset: int  # in bytes, from the start of the file
-    dtype: str  # as safetensors names it; only those in DTYPES can be read
+    dtype: str  # as safetensors names it; only those in ALL_DTYPES can be read
     shape: tuple[int, ...]
 
     @property
@@ -42,9 +47,14 @@ class StoredTensor:
         It copies them instead of mapping the file, so the file never counts as the process's
         memory.
         """
-        values = np.empty(num_values, DTYPES[self.dtype])
+        values = np.empty(num_values, ALL_DTYPES[self.dtype])
         with open_binary(self.path) as file:
             file.seek(self.offset + start * values.itemsize)
             if file.readinto(values.view(np.uint8).data) != values.nbytes:
                 raise LoadError(f"{self.path} was cut off while it was being read.")
         return values
+
+    def map(self) -> NDArray[Any]:
+        """Return the whole tensor, mapped while the result lives, to read a few columns of."""
+        with open_binary(self.path) as file:
+            return np.asarray(np.memmap(file, ALL_DTYPES[self.dtype], "r", self.offset, self.shape))

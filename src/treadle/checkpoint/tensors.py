@@ -10,10 +10,13 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.backends.quantized import QuantizedTensor
 from treadle.backends.weights import FLOAT8, TensorSlice, read_floats
 from treadle.checkpoint import safetensors, torch_zip
 from treadle.checkpoint.files import open_binary, read_json
 from treadle.checkpoint.fp8 import SCALE_SUFFIXES, Fp8Config
+from treadle.checkpoint.packed import PackedWeight
+from treadle.checkpoint.quantization import Quantization
 from treadle.checkpoint.stored import DTYPES, StoredTensor
 from treadle.errors import LoadError
 
@@ -22,7 +25,7 @@ PYTORCH_FILE = "pytorch_model.bin"
 INDEX_SUFFIX = ".index.json"  # after either name, it is the index of a sharded checkpoint
 VALUES_PER_COMPARISON = 1 << 18  # few enough to stay in the processor's cache
 # Matches the tensors that no layer declares: buffers that Treadle computes, and FP8's scales.
-AUXILIARY_TENSOR = re.compile(r"rotary_emb|_(scale|scale_inv|zero_point)$")
+AUXILIARY_TENSOR = re.compile(r"rotary_emb|(?<!pre_quant)_(scale|scale_inv|zero_point)$")
 
 
 def weight_file_names(folder: Path) -> list[str]:
@@ -50,9 +53,11 @@ def _canonical_name(name: str) -> str:
 class CheckpointTensors:
     """A TensorSource that reads a checkpoint's files. `stored` locates each tensor by name."""
 
-    def __init__(self, folder: Path, fp8: Fp8Config | None) -> None:
+    def __init__(self, folder: Path, quantization: Quantization) -> None:
         self._folder = folder
-        self._fp8 = fp8 or Fp8Config(None)
+        self._quantization = quantization
+        self._fp8 = quantization.fp8 or Fp8Config(None)
+        self._packed: dict[tuple[str, tuple[int, ...]], PackedWeight] = {}
         self.stored: dict[str, StoredTensor] = {}
         for name in weight_file_names(folder):
             for tensor_name, tensor in _read_header(folder / name).items():
@@ -66,11 +71,14 @@ class CheckpointTensors:
         for rows in declared:
             if self.dtype(rows) == FLOAT8:
                 self._fp8.tile_shape(rows.name, rows.shape, self._find_scale(rows.name))
+        used = {rows.name for rows in declared}.union(
+            *(item.names for item in self._packed.values())
+        )
         # A layer's tensor that the model ignores means a wrong config, and wrong answers.
-        for name in sorted(self.stored.keys() - {rows.name for rows in declared}):
+        for name in sorted(self.stored.keys() - used):
             in_a_layer = name.startswith(("model.layers.", "visual.blocks."))
             may_be_unused = name.startswith(unused_prefixes) or AUXILIARY_TENSOR.search(name)
-            if in_a_layer and not may_be_unused:
+            if in_a_layer and not may_be_unused and not self._is_empty_bias(name):
                 raise LoadError(
                     f"The checkpoint in {self._folder} has {name}, "
                     "which the model that config.json describes would not use."
@@ -78,6 +86,8 @@ class CheckpointTensors:
 
     def dtype(self, rows: TensorSlice) -> np.dtype[Any]:
         """Return a tensor's stored dtype. Raise LoadError unless it has the declared shape."""
+        if self.quantized(rows):
+            return np.dtype(np.float32)
         stored = self.find(rows.name)
         if stored.shape != rows.shape:
             raise LoadError(
@@ -89,8 +99,18 @@ class CheckpointTensors:
         return DTYPES[stored.dtype]
 
     def read(self, rows: TensorSlice) -> NDArray[Any]:
+        if quantized := self.quantized(rows):
+            return quantized.dequantize()
         flat = self.find(rows.name).read(rows.first_row * rows.width, rows.num_rows * rows.width)
         return flat.reshape(rows.num_rows, rows.width)
+
+    def quantized(self, rows: TensorSlice, transposed: bool = False) -> QuantizedTensor | None:
+        if transposed or len(rows.shape) < 2 or rows.num_column_axes > 1:
+            return None
+        if (key := (rows.name, rows.shape)) not in self._packed:
+            self._packed[key] = PackedWeight(self.stored, *key, self._quantization)
+        tensor = self._packed[key].tensor
+        return tensor and tensor.slice_rows(rows.first_row, rows.num_rows)
 
     def scales(self, rows: TensorSlice) -> NDArray[np.float32]:
         return self._fp8.read_scales(rows, self._find_scale(rows.name))
@@ -130,6 +150,12 @@ class CheckpointTensors:
         if stored.dtype not in DTYPES:
             raise LoadError(f"{name} is {stored.dtype}; Treadle reads {', '.join(DTYPES)}.")
         return stored
+
+    def _is_empty_bias(self, name: str) -> bool:
+        """Return whether a tensor is a bias of zeros, which AutoGPTQ gives to every module."""
+        if name.removesuffix("bias") + "qweight" not in self.stored:
+            return False
+        return not self.find(name).read(0, self.stored[name].size).any()
 
     def _find_scale(self, name: str) -> StoredTensor:
         """Locate the scales of the FP8 tensor with this name, or raise LoadError."""

@@ -41,6 +41,12 @@ HELP = {
     "load_format": (
         "auto and safetensors read the checkpoint; dummy makes random weights from config.json."
     ),
+    "weight_cache_dir": "Keep the packed weights in this folder, for later starts to map.",
+    "weight_cache_size": "The most GiB to keep in --weight-cache-dir.",
+    "max_weight_memory": (
+        "The most bytes of weights in each rank's memory, such as 8G. Other experts are read from "
+        "--weight-cache-dir. Default: what is free."
+    ),
     "max_model_len": "The most tokens of prompt and answer. Default: the model's context.",
     "max_num_seqs": "The most requests that run at once.",
     "max_num_batched_tokens": "The most tokens in a step. Longer prompts are read in chunks.",
@@ -106,13 +112,18 @@ def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
         """Collect the model flags into a ModelFlags, and call the command with it."""
         model_name = name or model
         if not model_name or (name and model):
-            raise typer.BadParameter("Name one model: a hub name or a folder.", param_hint="MODEL")
+            raise typer.BadParameter(
+                "Name one model: a hub name, a folder or a GGUF file.", param_hint="MODEL"
+            )
         options = EngineOptions(**{option: flags.pop(option) for option in HELP})
         command(ModelFlags(model_name, options, chat_template), **flags)
 
     field_types = get_type_hints(EngineOptions)
     _, *command_parameters = inspect.signature(command).parameters.values()
-    model_argument = typer.Argument(metavar="MODEL", help="The model: a hub name or a folder.")
+    model_argument = typer.Argument(
+        metavar="MODEL",
+        help="The model: a folder, a GGUF file, or a hub name such as ORG/REPO or ORG/REPO:Q4_K_M.",
+    )
     template_help = "Replace the model's chat template with this Jinja file or text."
     parameters = [
         _make_parameter("name", model_argument),

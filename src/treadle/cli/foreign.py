@@ -24,7 +24,7 @@ class Rule(NamedTuple):
         if (
             (self.harmless_values != "-" and re.fullmatch(self.harmless_values, value, re.I))
             or value in ("", settings.get(self.own_flag or ""))
-            or (self.consequence == DOWNLOADS and _is_folder(settings.get("--model")))
+            or (self.consequence == DOWNLOADS and _is_local(settings.get("--model")))
         ):
             return
         # A value is shown only where it is one of a few words, since others may be secrets.
@@ -35,9 +35,9 @@ class Rule(NamedTuple):
         )
 
 
-def _is_folder(model: str | None) -> bool:
-    """Return whether a model is named by its folder."""
-    return bool(model and Path(model).expanduser().is_dir())
+def _is_local(model: str | None) -> bool:
+    """Return whether a model is named by its folder or its file."""
+    return bool(model and Path(model).expanduser().exists())
 
 
 def _read_sections() -> dict[str, list[list[str]]]:
@@ -85,22 +85,52 @@ ALIASES = {
     "--structured-outputs-config.reasoning_parser": "--reasoning-parser",
     "--rope-scaling": "--hf-overrides.rope_scaling",
     "--rope-theta": "--hf-overrides.rope_theta",
+    # These are llama.cpp's.
+    **dict.fromkeys(("-m", "-hf", "-hfr", "--hf-repo"), "--model"),
+    **dict.fromkeys(("-md", "--model-draft", "-hfd", "--hf-repo-draft"), "--speculative-model"),
+    **dict.fromkeys(("-ngl", "--gpu-layers"), "--n-gpu-layers"),
+    **dict.fromkeys(("-a", "--alias"), "--served-model-name"),
+    "-hff": "--hf-file",
+    "-c": "--ctx-size",
+    "-np": "--parallel",
+    "-t": "--threads",
+    "-tb": "--threads-batch",
+    "-b": "--batch-size",
+    "-ub": "--ubatch-size",
+    "-cb": "--cont-batching",
+    "-fa": "--flash-attn",
+    "-kvu": "--kv-unified",
+    "-ctk": "--cache-type-k",
+    "-ctv": "--cache-type-v",
+    "--chat-template-file": "--chat-template",
+    "--chat-template-kwargs": "--default-chat-template-kwargs",
+    "--temp": "--override-generation-config.temperature",
+    "--top-k": "--override-generation-config.top_k",
+    "--top-p": "--override-generation-config.top_p",
+    "--min-p": "--override-generation-config.min_p",
+    "--presence-penalty": "--override-generation-config.presence_penalty",
+    "--repeat-penalty": "--override-generation-config.repetition_penalty",
 }
 # These settings mean the same as one of Treadle's switches.
 EQUIVALENT_SWITCHES = {("--limit-mm-per-prompt.image", "0"): "--language-model-only"}
 # For each flag, this maps other engines' values to Treadle's. None leaves the flag out.
-# The FP8 methods need no flag, because a checkpoint says for itself whether it is FP8.
+# The other methods need no flag, because a checkpoint says for itself how it is quantised.
 _TRANSLATED_VALUES: dict[str, dict[str, str | None]] = {
     "--quantization": {
         **{"wint8": "int8", "wint4": "int4", "None": None},
         **dict.fromkeys(("fp8", "block_wise_fp8", "compressed-tensors", "inc", "ascend")),
+        **dict.fromkeys(("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "gguf")),
+        **dict.fromkeys(("modelopt", "modelopt_fp4", "mxfp4")),
     },
     "--kv-cache-dtype": {
         **dict.fromkeys(("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc"), "int8"),
         "bfloat16": None,
     },
-    "--load-format": dict.fromkeys(("pt", "hf", "fastsafetensors", "runai_streamer", "mistral")),
+    "--load-format": dict.fromkeys(
+        ("pt", "hf", "fastsafetensors", "runai_streamer", "mistral", "gguf")
+    ),
     "--max-model-len": {"-1": None, "auto": None},
+    "--threads": {"-1": None},
     "--kv-role": {
         "kv_producer": "prefill",
         "kv_consumer": "decode",
@@ -119,10 +149,11 @@ _SIZE_SUFFIXES = dict(
 def translate_value(flag_name: str, value: str) -> str | None:
     """Return Treadle's equivalent of a flag's value, or None if the flag should be left out.
 
-    A size such as 32K is expanded for the --max-* and --*-bytes flags.
+    A size such as 32K, 8GiB or 8GB is expanded for the --max-* and --*-bytes flags.
     """
-    size = re.fullmatch(r"(\d{1,20}(?:\.\d+)?)([kKmMgGtT])", value)
+    size = re.fullmatch(r"(\d{1,20}(?:\.\d+)?)([kKmMgGtT])(i?B)?", value)
     if size and (flag_name.startswith("--max-") or flag_name.endswith("-bytes")):
-        number, suffix = size.groups()
+        number, suffix, unit = size.groups()
+        suffix = {"iB": suffix.upper(), "B": suffix.lower()}.get(unit, suffix)
         return str(int(float(number) * _SIZE_SUFFIXES[suffix]))
     return _TRANSLATED_VALUES.get(flag_name, {}).get(value, value)

@@ -1,4 +1,4 @@
-"""Translates a command line that was written for vLLM or FastDeploy into Treadle's flags."""
+"""Translates a command line written for vLLM, llama.cpp or FastDeploy into Treadle's flags."""
 
 import difflib
 import json
@@ -19,7 +19,9 @@ Options = Mapping[str, TyperOption]  # the command's options, under each of thei
 Settings = Mapping[str, str]  # all of a line's values as text, by flag: see `_flag_settings`
 
 BOOLEANS = {"1": True, "true": True, "0": False, "false": False}
-EXPANDED_FLAGS = "--config", "--kv-transfer-config", "--speculative-config"  # into Treadle's
+LLAMA_CPP_FLAGS = "--ctx-size", "--parallel", "--hf-file"
+# These are expanded into Treadle's.
+EXPANDED_FLAGS = "--config", "--kv-transfer-config", "--speculative-config", *LLAMA_CPP_FLAGS
 NEVER_NULL = "--api-key", "--ssl-certfile", "--ssl-keyfile"  # their defaults leave a server open
 NEVER_BLANK = *NEVER_NULL, "--host"  # a blank host is every address
 NEVER_EMPTY_LIST = "--api-key", "--allowed-methods", "--allowed-headers"  # defaults allow more
@@ -34,7 +36,7 @@ class Flag(NamedTuple):
 
 
 class LaunchCommand(TyperCommand):
-    """A Typer command that also accepts the command lines of vLLM and FastDeploy."""
+    """A Typer command that also accepts the command lines of vLLM, llama.cpp and FastDeploy."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Translate the arguments into Treadle's flags, and then let Typer parse them."""
@@ -65,7 +67,7 @@ def translate_args(args: list[str], options: Options) -> list[str]:
         flags = [flag for flag in config_flags if flag.name not in already_set] + flags
     if len(models) > 1:
         raise TreadleError(f"Name one model, not {' and '.join(models)}.")
-    flags = _merge_dotted_flags(flags)
+    flags = _merge_dotted_flags(_expand_llama_cpp_flags(flags))
     settings = {"--revision": "main"} | ({"--model": models[0]} if models else {})
     for flag in flags:
         settings |= _flag_settings(flag)
@@ -136,6 +138,31 @@ def _accepts_value(flag: Flag, arg: str, options: Options) -> bool:
         return not flag.values and arg.lower() in BOOLEANS
     is_list = option.multiple if option else flag.name in foreign.LISTS
     return not flag.values or is_list
+
+
+def _expand_llama_cpp_flags(flags: list[Flag]) -> list[Flag]:
+    """Replace those of llama.cpp's flags whose meaning depends on another flag."""
+    given = {flag.name: "".join(flag.values) for flag in flags}
+    flags = [flag for flag in flags if flag.name not in LLAMA_CPP_FLAGS]
+    numbers = []
+    for name in ("--ctx-size", "--parallel"):
+        if not re.fullmatch(r"-1|\d{1,10}", given.get(name, "0")):
+            raise TreadleError(f"{name} takes a whole number, not {given[name]!r}.")
+        numbers.append(max(int(given.get(name, 0)), 0))  # 0 and -1 leave the default
+    context, num_slots = numbers
+    if num_slots:
+        flags.append(Flag("--max-num-seqs", [str(num_slots)]))
+    if context:  # llama.cpp divides it among its slots, unless they share a cache
+        context //= 1 if "--kv-unified" in given else num_slots or 1
+        log.info("--ctx-size %s is taken as --max-model-len %d", given["--ctx-size"], context)
+        flags.append(Flag("--max-model-len", [str(context)]))
+    if "--hf-file" in given:
+        if not (given["--hf-file"] and given.get("--model")):
+            raise TreadleError("--hf-file needs a file's name, and --hf-repo.")
+        flags.append(
+            Flag("--model", [f"{given['--model'].partition(':')[0]}:{given['--hf-file']}"])
+        )
+    return flags
 
 
 def _merge_dotted_flags(flags: list[Flag]) -> list[Flag]:

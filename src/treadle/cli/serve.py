@@ -184,7 +184,7 @@ def serve(
 ) -> None:
     """Serve a model over the OpenAI API.
 
-    Launch lines for vLLM and FastDeploy work too, as does --config FILE.yaml.
+    Launch lines for vLLM, llama.cpp and FastDeploy work too, as does --config FILE.yaml.
     """
     if log_request_text and not log_requests:
         raise TreadleError("Give --log-request-text or --no-log-requests, not both.")

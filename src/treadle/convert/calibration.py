@@ -2,8 +2,8 @@
 
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.weights import Matrix, TensorSource
-from treadle.engine.loading.loader import load_weights
-from treadle.engine.loading.memory import plan_kv_cache
+from treadle.engine.loading.memory import plan_kv_cache, plan_weights
+from treadle.engine.loading.weights import load_weights
 from treadle.engine.options import EngineOptions
 from treadle.engine.runner import ModelRunner
 from treadle.layers.decoder import Decoder
@@ -23,7 +23,8 @@ def measure_input_amax(
     backend = CpuBackend()
     window_size = min(MAX_WINDOW_TOKENS, model.context_length)
     options = EngineOptions(max_model_len=window_size)
-    num_blocks, _ = plan_kv_cache(backend, model, source, options, backend.free_memory())
+    weights = plan_weights(backend, model, source, options, backend.free_memory())
+    num_blocks, _ = plan_kv_cache(backend, model, weights, options, backend.free_memory())
     load_weights(backend, model.weights, source)
     backend.allocate_cache(model.cache_shape, num_blocks, options.block_size)
     matrices = [

@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from treadle.backends.weights import Matrix, Precision
 from treadle.checkpoint.config import Config
 from treadle.checkpoint.files import read_json, read_text
+from treadle.checkpoint.find import find_model
 from treadle.checkpoint.hub import METADATA_FILES, Repository
+from treadle.checkpoint.quantization import MODELOPT_FILE, Quantization
 from treadle.checkpoint.tensors import (
     AUXILIARY_TENSOR,
     INDEX_SUFFIX,
@@ -33,6 +35,7 @@ COPY_CHUNK_VALUES = 1 << 22
 # These are copied as they are. The config and the shard index are written anew.
 COPIED_FILES = {*METADATA_FILES, "vocab.json", "merges.txt", "LICENSE"} - {
     "config.json",
+    MODELOPT_FILE,
     SAFETENSORS_FILE + INDEX_SUFFIX,
 }
 
@@ -45,7 +48,9 @@ def convert_checkpoint(
     Weights have a scale for each block if `by_block`, and otherwise for each output channel. They
     are scaled to reach `fp8_max`. A `calibration` text file adds static activation scales.
     """
-    repository = Repository(name)
+    repository = find_model(name, None, None)
+    if not isinstance(repository, Repository):
+        raise TreadleError(f"{name} is a GGUF model. Serve it as it is, or convert its source.")
     scheme = Fp8Scheme(by_block, fp8_max, static_activations=calibration is not None)
     folder, target = repository.folder, target.resolve()
     if by_block and calibration:
@@ -55,6 +60,10 @@ def convert_checkpoint(
         )
     _check_target(target, folder)
     config = Config.read(folder / "config.json")
+    if scheme_in_file := Quantization.from_config(config).typical_scheme:
+        raise TreadleError(
+            f"{name} is already quantised, to {scheme_in_file.name}. Serve it as it is."
+        )
     model = build_model(config)
     tokens = _read_calibration_tokens(calibration, folder, model) if calibration else []
     tensors = open_tensors(repository, config, model)

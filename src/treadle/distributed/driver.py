@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from treadle.backends.base import Backend, Batch, KVBlocks, ProcessGroupInfo
+from treadle.checkpoint.find import split_quant
 from treadle.distributed.messages import (
     AllReduceMin,
     BlockData,
@@ -223,8 +224,8 @@ def load_distributed_engine(
     """
     checkpoint.model_shard(0, options)  # a split that cannot work is refused before any rank starts
     model = checkpoint.repository.name
-    if (folder := Path(model).expanduser()).is_dir():
-        model = str(folder.absolute())
+    if Path(split_quant(model)[0]).expanduser().exists():
+        model = str(Path(model).expanduser().absolute())
     driver = Driver(model, options, vocab_size, resources)
     log.info("%d ranks share the model. The first has:", options.tensor_parallel_size)
     try:

@@ -51,6 +51,9 @@ class EngineOptions:
     arithmetic: str = "auto"
     kv_cache_dtype: str = "auto"
     load_format: str = "auto"
+    weight_cache_dir: str | None = None
+    weight_cache_size: float = 200
+    max_weight_memory: int | None = None
     max_model_len: int | None = None
     max_num_seqs: int = 128
     max_num_batched_tokens: int = 512
@@ -92,12 +95,19 @@ class EngineOptions:
                 raise LoadError(f"{flag(name)} must be one of {listed}, not {value!r}.")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise LoadError("--gpu-memory-utilization must be above 0, and at most 1.")
+        if not 0 < self.weight_cache_size <= 2**20:
+            raise LoadError("--weight-cache-size must be above 0, and at most 1,048,576 GiB.")
+        if self.weight_cache_dir == "":
+            raise LoadError("--weight-cache-dir needs a folder.")
+        if self.weight_cache_size != EngineOptions.weight_cache_size and not self.weight_cache_dir:
+            raise LoadError("--weight-cache-size needs --weight-cache-dir.")
         if self.speculative_model and self.speculation is False:
             raise LoadError("Give --speculative-model or --no-speculation, not both.")
         optional_maxima = {
             "max_model_len": 2**30,
             "num_gpu_blocks_override": 2**30,
             "kv_cache_memory_bytes": 2**50,
+            "max_weight_memory": 2**50,
             "threads": MAX_THREADS,
         }
         required_maxima = {

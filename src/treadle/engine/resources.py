@@ -17,6 +17,7 @@ class WorkerResources:
     memory_bytes: int
     first_device: int = 0  # an index among the visible accelerators
     slow_cores: list[list[int]] = field(default_factory=list)  # left out of parts
+    num_replicas: int = 1  # on this machine, which share the pages of a weight cache
 
     @classmethod
     def of_machine(cls) -> "WorkerResources":
@@ -43,6 +44,7 @@ class WorkerResources:
             self.memory_bytes // num_parts,
             self.first_device + index * num_devices,
             self.slow_cores,
+            self.num_replicas,
         )
 
     def pin_thread(self) -> None:

@@ -1,16 +1,12 @@
 """Summarises what two engines must share for the KV blocks of one to serve the other."""
 
 import hashlib
-import importlib
-import inspect
 import json
-from pathlib import Path
 from typing import Any
 
 from treadle.backends.base import Backend
-from treadle.backends.cpu import _kernels
+from treadle.backends.cpu.build import build_digest
 from treadle.backends.weights import read_floats
-from treadle.checkpoint.tensors import weight_file_names
 from treadle.engine.loading.checkpoint import Checkpoint
 from treadle.engine.options import EngineOptions
 
@@ -51,22 +47,10 @@ def bitwise_fingerprint(
 
     Blocks on disk must match this too.
     """
-    folder = checkpoint.repository.folder
-    shards = [] if options.load_format == "dummy" else weight_file_names(folder)
-    paths = [(folder / name).resolve() for name in shards]
-    # In the hub's cache, a file's own name is its hash. Elsewhere its time shows an edit.
-    files = [(path.name, path.parent.name == "blobs" or path.stat().st_mtime_ns) for path in paths]
     layout = options.tensor_parallel_size, options.enable_expert_parallel
     return {
-        "files": repr(files),
+        "files": checkpoint.source_id(options),
         "layout": repr(layout),
-        "build": _build_digest(),
+        "build": build_digest(),
         "arithmetic": backend.arithmetic_id(),
     }
-
-
-def _build_digest() -> str:
-    """Return a hash of the compiled kernels and of every Python file in the package."""
-    package_folder = Path(inspect.getfile(importlib.import_module("treadle"))).parent
-    paths = [Path(_kernels.__file__), *sorted(package_folder.rglob("*.py"))]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

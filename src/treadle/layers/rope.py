@@ -30,6 +30,11 @@ def build_rope(config: Config, head_dim: int) -> Rope:
     match rope_type := settings.get("rope_type", str, "default"):
         case "default" | "mrope":
             return Rope(tuple(frequencies.tolist()), axes=axes)
+        case "divisors":  # GGUF's form of llama3
+            divisors = np.array(settings.get("divisors", list[float]))
+            if divisors.shape != frequencies.shape or not (divisors > 0).all():
+                raise config.error(f"rope needs {len(frequencies)} positive divisors")
+            return Rope(tuple((frequencies / divisors).tolist()), axes=axes)
         case "linear":
             unscaled = 0.0
         case "llama3":

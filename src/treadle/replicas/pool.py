@@ -255,6 +255,7 @@ def load_replicas(
     machine, inits = WorkerResources.of_machine(), []
     for index in range(num_replicas):
         resources = machine.partition(index, num_replicas, options.tensor_parallel_size)
+        resources = replace(resources, num_replicas=num_replicas)
         inits.append(
             InitReplica(model, options, chat_template, kv_options, index, resources, is_alone)
         )

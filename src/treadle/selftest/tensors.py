@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.backends.quantized import QuantizedTensor
 from treadle.backends.weights import FLOAT8, SCALE_GROUP, TensorSlice
 from treadle.checkpoint.dummy import PROJECTION
 
@@ -38,6 +39,9 @@ class RandomTensors:
         else:
             values = values * rows.width**-0.5
         return np.asarray(values, self.dtype(rows))
+
+    def quantized(self, rows: TensorSlice, transposed: bool = False) -> QuantizedTensor | None:
+        return None
 
     def scales(self, rows: TensorSlice) -> NDArray[np.float32]:
         row, column = np.indices((rows.num_rows, -(-rows.width // SCALE_GROUP)))

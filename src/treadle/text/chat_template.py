@@ -51,20 +51,20 @@ class ChatTemplate:
 
     @classmethod
     def load(
-        cls, folder: Path, tokenizer: Tokenizer, override: str | None
+        cls, folder: Path | None, tokenizer: Tokenizer, override: str | None
     ) -> "ChatTemplate | None":
         """Load a checkpoint's chat template, or return None if it has none.
 
-        `override` is the path or the text of a template to use instead.
+        `override` is the path or the text of a template to use instead. GGUF has no `folder`.
         """
         source = tokenizer.settings.get("chat_template")
         if override is not None:
             # Path.is_file raises on a text that is too long for a file name.
             is_text = "{" in override and not os.path.isfile(override)  # noqa: PTH113
             source = override if is_text else read_text(Path(override).expanduser())
-        elif (folder / "chat_template.jinja").exists():
+        elif folder and (folder / "chat_template.jinja").exists():
             source = read_text(folder / "chat_template.jinja")
-        elif (folder / "chat_template.json").exists():
+        elif folder and (folder / "chat_template.json").exists():
             source = read_json(folder / "chat_template.json").get("chat_template")
         elif isinstance(source, list):
             entries = (entry for entry in source if isinstance(entry, dict))

@@ -53,9 +53,8 @@ class GenerationConfig:
     max_new_tokens: int | None  # no answer is longer, whatever its request asks for
 
     @classmethod
-    def load(cls, folder: Path, options: EngineOptions) -> "GenerationConfig":
-        """Read the checkpoint's generation_config.json, or the one that the options name."""
-        published = Config.read(folder / "generation_config.json", optional=True)
+    def load(cls, published: Config, options: EngineOptions) -> "GenerationConfig":
+        """Combine the model's generation_config.json with the options, which may name another."""
         overrides = options.override_generation_config or {}
         for key, value in overrides.items():
             if value not in (None, UNSUPPORTED_KEYS.get(key, value)):

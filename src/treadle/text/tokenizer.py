@@ -5,6 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol
 
+from treadle.checkpoint.config import Config
+from treadle.checkpoint.files import open_binary
+from treadle.checkpoint.gguf.repository import GgufRepository
+from treadle.checkpoint.hub import Repository
 from treadle.text.tokenizer_config import TokenizerConfig
 from treadle.text.tokenizer_json import JsonVocabulary
 
@@ -44,8 +48,11 @@ class Vocabulary(Protocol):
 class Tokenizer:
     """A model's tokenizer, with the settings from its tokenizer_config.json."""
 
-    def __init__(self, vocabulary: Vocabulary, settings: dict[str, Any]) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, settings: dict[str, Any], stop_ids: Iterable[int] = ()
+    ) -> None:
         self._vocabulary = vocabulary
+        self._stop_ids = list(stop_ids)
         self.settings = settings
         self.named_tokens = TokenizerConfig(settings).named_tokens()
         self.special_ids = {id for id, special in vocabulary.added_tokens.items() if special}
@@ -61,7 +68,20 @@ class Tokenizer:
             return cls(JsonVocabulary.load(json_path, config), config.settings)
         from treadle.text.tokenizer_sentencepiece import SentencePieceVocabulary
 
-        return cls(SentencePieceVocabulary(model_path, config), config.settings)
+        with open_binary(model_path) as file:
+            return cls(
+                SentencePieceVocabulary(file.read(), config, str(model_path)), config.settings
+            )
+
+    @classmethod
+    def of_model(cls, repository: Repository | GgufRepository) -> "Tokenizer":
+        """Load the tokenizer in a checkpoint's folder, or in a GGUF file's metadata."""
+        if isinstance(repository, Repository):
+            return cls.load(repository.folder)
+        from treadle.text.tokenizer_gguf import GgufTokenizer
+
+        gguf = GgufTokenizer(Config(repository.header.metadata, repository.files[0].name))
+        return cls(gguf.vocabulary, gguf.settings, gguf.stop_ids)
 
     @classmethod
     def bytewise(cls) -> "Tokenizer":
@@ -70,9 +90,9 @@ class Tokenizer:
 
     @property
     def eos_ids(self) -> list[int]:
-        """Return a list with the id of the settings' `eos_token`, or an empty one without it."""
+        """Return the id of the settings' `eos_token`, and of any others that end a text."""
         eos = self._vocabulary.piece_to_id(self.named_tokens.get("eos_token", ""))
-        return [] if eos is None else [eos]
+        return self._stop_ids + ([] if eos is None else [eos])
 
     def token_ids(self, pieces: Iterable[str]) -> set[int]:
         """Return the ids of those pieces that are single tokens, and ignore the others."""

@@ -1,7 +1,6 @@
 """Reads a vocabulary from SentencePiece's tokenizer.model, plus the tokens that configs add."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 import sentencepiece
@@ -13,29 +12,32 @@ from treadle.text.tokenizer_config import AddedToken, TokenizerConfig
 NO_LEADING_SPACE = b"\x1a\x02\x18\x00"
 
 
-def _load_processor(path: Path, add_prefix_space: bool) -> Any:
+def _load_processor(proto: bytes, origin: str, add_prefix_space: bool) -> Any:
     """Load a SentencePiece model. Without `add_prefix_space`, it puts no space before a text."""
     try:
-        proto = path.read_bytes() + (b"" if add_prefix_space else NO_LEADING_SPACE)
+        proto += b"" if add_prefix_space else NO_LEADING_SPACE
         processor = sentencepiece.SentencePieceProcessor(model_proto=proto)
         processor.encode("a")  # an empty file fails only here
-    except (OSError, RuntimeError, ValueError):
-        raise LoadError(f"{path} is not a valid SentencePiece model.") from None
+    except (RuntimeError, ValueError):
+        raise LoadError(f"{origin} is not a valid SentencePiece model.") from None
     return processor
 
 
 class SentencePieceVocabulary:
-    """Implements Vocabulary with the `sentencepiece` library."""
+    """Implements Vocabulary with the `sentencepiece` library.
+
+    `proto` is the content of a tokenizer.model, and `origin` names that in errors.
+    """
 
     byte_level = False
 
-    def __init__(self, path: Path, config: TokenizerConfig) -> None:
+    def __init__(self, proto: bytes, config: TokenizerConfig, origin: str) -> None:
         # One processor encodes the start of a text, and the other each part after an added token.
         # They can differ in whether they put a space first.
         add_prefix_space = config.get_bool("add_prefix_space", True)
-        self._first_processor = _load_processor(path, add_prefix_space)
+        self._first_processor = _load_processor(proto, origin, add_prefix_space)
         self._later_processor = _load_processor(
-            path, add_prefix_space and config.get_bool("legacy", True)
+            proto, origin, add_prefix_space and config.get_bool("legacy", True)
         )
 
         num_pieces = self._first_processor.get_piece_size()

@@ -32,6 +32,29 @@ class Format(Enum):
     int6 = ...
     int4 = ...
     precise_int8 = ...
+    quantized = ...
+
+class FactorType(Enum):
+    """The types in which the scales, offsets and zeros of quantised weights can be stored."""
+
+    float32 = ...
+    float16 = ...
+    bfloat16 = ...
+    float8_e4m3fn = ...
+    int8 = ...
+    uint4 = ...
+
+class QuantScheme:
+    """Mirrors backends.quantized.QuantScheme. `factors` has a type and a span for each role."""
+
+    def __init__(
+        self,
+        bits: int,
+        zero_point: int,
+        levels: Sequence[int],
+        factors: Sequence[tuple[FactorType, int] | None],
+        /,
+    ) -> None: ...
 
 class Arithmetic(Enum):
     """The types in which float weights and attention can be multiplied. bfloat16 needs AMX."""
@@ -49,6 +72,27 @@ class KvDtype(Enum):
 
 class PackedMatrix:
     """Holds a weight matrix, or one for each expert, in the layout that the kernels read."""
+
+    def __init__(
+        self,
+        format: Format,
+        num_experts: int,
+        out_features: int,
+        in_features: int,
+        gated: bool,
+        arithmetic: Arithmetic,
+        scheme: QuantScheme | None = None,
+    ) -> None:
+        """Describe a matrix that has no memory yet. A gated one has two rows for each output."""
+
+    def set_input_order(self, order: NDArray[np.int32], /) -> None:
+        """Give the input that each column of each expert multiplies, or -1 for none."""
+
+    def set_next(self, part: PackedMatrix, is_up_proj: bool, /) -> None:
+        """Append a copy of a finished part: the following outputs, or else this gate's up rows."""
+
+    def set_expert_loader(self, loader: Callable[[list[int]], list[tuple[int, int]]], /) -> None:
+        """Have experts come from `loader`, which csrc/runtime/matrix.h describes."""
 
     def set_shard_offset(self, offset: int, /) -> None:
         """Mark this as one rank's shard, which starts at this expert or embedding row."""
@@ -146,29 +190,26 @@ class Device:
     def take_trace(self) -> list[tuple[str, float, float, list[list[list[float]]]]]:
         """End the trace, and return the fields of a backends.base.TracedOp for each operation."""
 
-    def matrix_bytes(
-        self,
-        format: Format,
-        num_experts: int,
-        out_features: int,
-        in_features: int,
-        gated: bool,
-        arithmetic: Arithmetic,
-        /,
-    ) -> int:
-        """Return the bytes that such a matrix takes once it is packed."""
+    def expert_bytes(self, matrix: PackedMatrix, /) -> int:
+        """Return the bytes that one expert of a matrix takes once it is packed."""
 
-    def allocate_matrix(
+    def allocate_matrix(self, matrix: PackedMatrix, /) -> None:
+        """Give a matrix zeroed memory of its own."""
+
+    def attach_matrix(self, matrix: PackedMatrix, slots: NDArray[np.uint8], /) -> None:
+        """Make the rows of `slots` a matrix's memory, with one expert in each."""
+
+    def pack_quantized(
         self,
-        format: Format,
-        num_experts: int,
-        out_features: int,
-        in_features: int,
-        gated: bool,
-        arithmetic: Arithmetic,
+        matrix: PackedMatrix,
+        codes: NDArray[np.uint8],
+        factors: Sequence[NDArray[np.uint8]],
+        expert: int,
+        first_row: int,
+        is_up_proj: bool,
         /,
-    ) -> PackedMatrix:
-        """Allocate a matrix for `pack` to fill. A gated one has a gate and an up row per output."""
+    ) -> None:
+        """Store quantised rows in `matrix`. `factors` has each role's bytes, or an empty array."""
 
     def pack(
         self,

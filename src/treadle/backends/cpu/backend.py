@@ -1,10 +1,10 @@
 """Implements Backend with Treadle's C++ kernels."""
 
 import copy
-import math
 import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,17 +23,20 @@ from treadle.backends.base import (
     SamplingMetadata,
     TokenLogprobs,
     TracedOp,
+    WeightCacheSettings,
 )
 from treadle.backends.cpu import _kernels, machine
+from treadle.backends.cpu.build import build_digest
+from treadle.backends.cpu.matrix_plan import MatrixPlanner
+from treadle.backends.cpu.packing import NO_ROWS
 from treadle.backends.cpu.recorder import AllGather, Recorder, Value
-from treadle.backends.cpu.store import NO_ROWS, WeightStore
+from treadle.backends.cpu.store import WeightStore
 from treadle.backends.ops import Ops, Rope
 from treadle.backends.weights import Matrix, TensorSource, Weight
 from treadle.errors import LoadError
 
 BANDWIDTH_TEST_BYTES = 1 << 30  # more than a processor's caches hold
-THREADS_PER_READER = 4  # they pack weights about as fast as one thread reads them
-MAX_READERS = 8
+MAX_CONCURRENT_LOADS = 32  # each holds up to 64 MiB
 
 
 class CpuBackend:
@@ -48,6 +51,7 @@ class CpuBackend:
     on_host = True
     batch_invariant = True
     supports_quantization = True
+    supports_weight_cache = True
     cache_fraction = 0.5  # the machine has other work to do
 
     def __init__(
@@ -61,14 +65,15 @@ class CpuBackend:
     ) -> None:
         self.instruction_set = _instruction_set()
         self.num_threads = threads or machine.default_num_threads()
-        # One weight is packed while the others are being read.
-        num_readers = min(math.ceil(self.num_threads / THREADS_PER_READER), MAX_READERS)
-        self.max_concurrent_loads = 1 + num_readers
+        # Each thread reads and unpacks a weight. They take turns at packing, on all cores.
+        self.max_concurrent_loads = min(max(self.num_threads, 2), MAX_CONCURRENT_LOADS)
         self.placement = machine.place_threads(self.num_threads)
         self._device = _kernels.Device(self.instruction_set, self.num_threads, *self.placement)
         self._arithmetic = _choose_arithmetic(arithmetic, self.instruction_set)
         self._arithmetic_flag = arithmetic
-        self._weights = WeightStore(self._device, dtype, self._arithmetic, arithmetic == "auto")
+        self._weights = WeightStore(
+            self._device, MatrixPlanner(dtype, self._arithmetic, arithmetic == "auto")
+        )
         self._cache_dtype = cache_dtype
         self._profile = profile
         self._cache: _kernels.KvCache | None = None
@@ -102,13 +107,19 @@ class CpuBackend:
         return machine.available_memory()
 
     def weight_format(self, weight: Weight, source: TensorSource) -> str:
-        return self._weights.choose_format(weight, source).name.removeprefix("precise_")
+        return self._weights.format_name(weight, source)
 
     def weight_bytes(self, weight: Weight, source: TensorSource) -> int:
         return self._weights.num_bytes(weight, source)
 
     def load(self, weight: Weight, source: TensorSource) -> None:
         self._weights.load(weight, source)
+
+    def weight_cache(
+        self, weights: Sequence[Weight], source: TensorSource, settings: WeightCacheSettings
+    ) -> AbstractContextManager[None]:
+        source_id = f"{settings.source_id} {self.instruction_set} {build_digest()}"
+        return self._weights.through_cache(weights, source, settings._replace(source_id=source_id))
 
     def kv_bytes_per_token(self, shape: CacheShape) -> int:
         slot_bytes = _kernels.KvCache.slot_bytes(
@@ -172,7 +183,7 @@ class CpuBackend:
         """Do nothing: a new shape costs the kernels no extra time."""
 
     def counters(self) -> dict[str, int]:
-        return {}
+        return dict(cache.counters) if (cache := self._weights.expert_cache) else {}
 
     def compile_trunk(self, trunk: Callable[[Ops[Value]], Value]) -> Callable[[Batch], Floats]:
         recorder = self._new_recorder()

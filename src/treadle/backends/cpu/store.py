@@ -1,80 +1,48 @@
-"""Streams weights from a checkpoint into the CPU kernels' packed layout."""
+"""Loads weights for the CPU kernels, into memory or through the weight cache, and holds them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from itertools import accumulate, pairwise
-from typing import Any
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.backends.base import WeightCacheSettings
 from treadle.backends.cpu import _kernels
-from treadle.backends.weights import (
-    FLOAT8,
-    Matrix,
-    Precision,
-    TensorSlice,
-    TensorSource,
-    Vector,
-    Weight,
-    read_finite,
-    read_floats,
-)
-from treadle.errors import LoadError
-
-# One read gives work to many threads: it has 128 panels of 16 rows, if they are 4,096 wide. Each
-# thread that is loading a weight holds one or two reads.
-MAX_VALUES_PER_READ = 1 << 23
-NO_ROWS = np.empty((0, 0), np.float32)  # tells the kernels that an optional array is absent
-HIGH_PRECISION_FORMATS = {"int8": _kernels.Format.precise_int8, "int4": _kernels.Format.int6}
+from treadle.backends.cpu.expert_cache import ExpertCache, ExpertLoader
+from treadle.backends.cpu.matrix_plan import MatrixPlanner, PartPlan
+from treadle.backends.cpu.packing import fill_matrix
+from treadle.backends.cpu.weight_cache import WeightFile
+from treadle.backends.weights import Matrix, TensorSource, Vector, Weight, read_finite
 
 
 class WeightStore:
     """Loads weights for the CPU kernels, and holds them by their declarations.
 
-    `matrix_format` names the format for matrices, such as "int8". None keeps the checkpoint's.
-    Floats are multiplied in `arithmetic`, but if `keeps_float32`, float32 weights stay in float32.
     Several threads may load different weights at once. They take turns at the kernels' threads.
     """
 
-    def __init__(
-        self,
-        device: _kernels.Device,
-        matrix_format: str | None,
-        arithmetic: _kernels.Arithmetic,
-        keeps_float32: bool,
-    ) -> None:
+    def __init__(self, device: _kernels.Device, planner: MatrixPlanner) -> None:
         self._device = device
-        self._arithmetic = arithmetic
-        self._keeps_float32 = keeps_float32
-        self._matrix_format = matrix_format
+        self.plan: Callable[[Matrix, TensorSource], list[PartPlan]] = cache(planner.plan)
+        self.expert_cache: ExpertCache | None = None
         self._loaded: dict[Weight, _kernels.PackedMatrix | NDArray[np.float32]] = {}
+        # Within `through_cache`: the file, and the index of each part's region in it.
+        self._file: WeightFile | None = None
+        self._regions: dict[PartPlan, int] = {}
 
     def __getitem__(self, weight: Weight) -> _kernels.PackedMatrix | list[float]:
         """Return a loaded weight as the kernels take it: a packed matrix, or a list of floats."""
         loaded = self._loaded[weight]
         return loaded if isinstance(loaded, _kernels.PackedMatrix) else list(loaded.tolist())
 
-    def choose_format(self, weight: Weight, source: TensorSource) -> _kernels.Format:
-        """Choose a weight's format from `matrix_format`, its precision and its stored dtype."""
-        dtypes = {source.dtype(part).name for part in weight.parts}
+    def format_name(self, weight: Weight, source: TensorSource) -> str:
+        """Return the name of a weight's format, or those of its parts if they differ."""
         if isinstance(weight, Vector):
-            return _kernels.Format.float32
-        if self._matrix_format in HIGH_PRECISION_FORMATS and weight.precision is Precision.HIGH:
-            return HIGH_PRECISION_FORMATS[self._matrix_format]
-        if self._matrix_format and weight.precision is not Precision.EXACT:
-            return _kernels.Format[self._matrix_format]
-        # Scales run along a checkpoint's rows, so transposed FP8 stays exact only as floats.
-        if len(dtypes) > 1 or (weight.transposed and FLOAT8.name in dtypes):
-            return _kernels.Format.float32
-        return _kernels.Format[dtypes.pop()]
-
-    def _choose_arithmetic(self, matrix: Matrix, format: _kernels.Format) -> _kernels.Arithmetic:
-        """Choose how to multiply a matrix, if its format leaves a choice."""
-        is_kept = format is _kernels.Format.float32 and self._keeps_float32
-        if is_kept or matrix.precision is Precision.EXACT:
-            return _kernels.Arithmetic.float32
-        return self._arithmetic
+            return "float32"
+        return "+".join(dict.fromkeys(part.format_name for part in self.plan(weight, source)))
 
     def num_bytes(self, weight: Weight, source: TensorSource) -> int:
         """Return an upper bound on the bytes that a weight will take.
@@ -83,98 +51,99 @@ class WeightStore:
         """
         if isinstance(weight, Vector):
             return 4 * sum(part.width for part in weight.parts)
-        format = self.choose_format(weight, source)
-        arithmetic = self._choose_arithmetic(weight, format)
-        return self._device.matrix_bytes(format, *_dimensions(weight), arithmetic)
+        return len(weight.experts) * sum(map(self._expert_bytes, self.plan(weight, source)))
 
     def load(self, weight: Weight, source: TensorSource) -> None:
-        """Read a weight and keep it. For float32 arithmetic, it tries to compress bfloat16."""
+        """Read a weight and keep it. Within `through_cache`, a matrix goes into the file."""
         if isinstance(weight, Vector):
             parts = [read_finite(source, part)[0] for part in weight.parts]
             self._loaded[weight] = np.concatenate(parts)
-            return
-        format = self.choose_format(weight, source)
-        is_float32 = self._choose_arithmetic(weight, format) is _kernels.Arithmetic.float32
-        if format is _kernels.Format.bfloat16 and is_float32:
-            with suppress(OverflowError):  # its weights are spread too widely, or many are zero
-                self._loaded[weight] = self._pack(weight, source, _kernels.Format.packed_bfloat16)
-                return
-        self._loaded[weight] = self._pack(weight, source, format)
+        elif not self._file:
+            self._keep(weight, [self._pack(part, source) for part in self.plan(weight, source)])
+        elif self._file.is_new:
+            for part in self.plan(weight, source):
+                self._pack(part, source)
+                self._file.finish_region(self._regions[part])
 
-    def _pack(
-        self, weight: Matrix, source: TensorSource, format: _kernels.Format
-    ) -> _kernels.PackedMatrix:
-        """Allocate a matrix in `format`, and fill it from the source, a group of rows at a time."""
-        read = _read_transposed if weight.transposed else _read_row_groups
-        packed = self._device.allocate_matrix(
-            format, *_dimensions(weight), self._choose_arithmetic(weight, format)
-        )
-        if weight.shard_start is not None:
-            packed.set_shard_offset(weight.shard_start)
-        for expert, parts in enumerate(weight.experts):
-            # A gated matrix is packed as its gate half and then its up half.
-            halves = [(False, parts[:1]), (True, parts[1:])] if weight.gated else [(False, parts)]
-            for is_up, half in halves:
-                for first_output, rows, scales in read(half, source):
-                    stored = rows.view(np.uint8), _kernels.Format[rows.dtype.name]
-                    try:
-                        self._device.pack(packed, *stored, expert, first_output, is_up, scales)
-                    except ValueError as error:
-                        for part in half[:-1]:  # finds which of the fused tensors is at fault
-                            read_finite(source, part)
-                        raise LoadError(f"Cannot load {half[-1].name}: {error}.") from None
-        return packed
-
-
-def _dimensions(matrix: Matrix) -> tuple[int, int, int, bool]:
-    """Return a matrix's shape as the kernels take it: experts, outputs, inputs and gatedness."""
-    return len(matrix.experts), matrix.out_features, matrix.in_features, matrix.gated
-
-
-# For each group of rows: the index of its first output, its values, and their scales if FP8.
-RowGroups = Iterator[tuple[int, NDArray[Any], NDArray[np.float32]]]
-
-
-def _read_row_groups(parts: Sequence[TensorSlice], source: TensorSource) -> RowGroups:
-    """Read stacked parts in groups of rows. Parts of different dtypes are all read as float32."""
-    dtypes = {source.dtype(part) for part in parts}
-    for first_output, group_size in _plan_row_groups(parts):
-        pieces = []
-        offset = first_output  # the group's first row, counted from the start of the current part
+    @contextmanager
+    def through_cache(
+        self, weights: Sequence[Weight], source: TensorSource, settings: WeightCacheSettings
+    ) -> Iterator[None]:
+        """Open or make these weights' file while they are loaded, and then use them from there."""
+        matrices = [weight for weight in weights if isinstance(weight, Matrix)]
+        matrices.sort(key=lambda matrix: matrix.is_routed)
+        parts = [part for matrix in matrices for part in self.plan(matrix, source)]
+        on_disk = [] if settings.expert_bytes is None else [m for m in matrices if m.is_routed]
+        shapes = [(len(part.matrix.experts), self._expert_bytes(part)) for part in parts]
+        key = hashlib.sha256(settings.source_id.encode())
         for part in parts:
-            begin, end = max(offset, 0), min(offset + group_size, part.num_rows)
-            if begin < end:
-                pieces.append(part.slice_rows(begin, end - begin))
-            offset -= part.num_rows
-        if len(dtypes) > 1:
-            yield (
-                first_output,
-                _concatenate([read_floats(source, piece) for piece in pieces]),
-                NO_ROWS,
+            key.update(repr((part.matrix, part.format, part.arithmetic)).encode())
+        num_mapped = len(parts) - sum(len(self.plan(matrix, source)) for matrix in on_disk)
+        file = WeightFile(settings.folder, settings.max_bytes, key.digest(), shapes, num_mapped)
+        regions = {part: index for index, part in enumerate(parts)}
+        with file.opened():
+            self._file, self._regions = file, regions
+            try:
+                yield
+            finally:
+                self._file = None
+
+        def attach(
+            part: PartPlan, slots: NDArray[np.uint8], loader: ExpertLoader | None = None
+        ) -> _kernels.PackedMatrix:
+            compressed = part.compressed() if file.is_compressed[regions[part]] else None
+            packed = (compressed or part).new_matrix()
+            if loader:
+                packed.set_expert_loader(loader)
+            self._device.attach_matrix(packed, slots)
+            return packed
+
+        for matrix in matrices[: len(matrices) - len(on_disk)]:
+            self._keep(
+                matrix,
+                [attach(part, file.region(regions[part])) for part in self.plan(matrix, source)],
             )
-        else:
-            scales = _concatenate(list(map(source.scales, pieces))) if FLOAT8 in dtypes else NO_ROWS
-            yield first_output, _concatenate(list(map(source.read, pieces))), scales
+        if not on_disk:
+            return
+        pairs = list(zip(on_disk[::2], on_disk[1::2], strict=True))  # each layer's gate_up and down
+        layers = [
+            [regions[part] for matrix in pair for part in self.plan(matrix, source)]
+            for pair in pairs
+        ]
+        self.expert_cache = experts = ExpertCache(file, layers, settings.expert_bytes or 0)
+        self._device.interleave(experts.slots)
+        for layer, pair in enumerate(pairs):
+            for matrix in pair:
+                packed = [
+                    attach(part, experts.region(regions[part]), experts.loader(layer))
+                    for part in self.plan(matrix, source)
+                ]
+                self._keep(matrix, packed)
 
+    def _expert_bytes(self, part: PartPlan) -> int:
+        return self._device.expert_bytes(part.new_matrix())
 
-def _plan_row_groups(parts: Sequence[TensorSlice]) -> Iterator[tuple[int, int]]:
-    """Yield each group's first row, a multiple of the kernels' panel height, and its row count.
+    def _pack(self, part: PartPlan, source: TensorSource) -> _kernels.PackedMatrix:
+        """Read a part into new memory, or into its region of the file. It tries to compress it."""
 
-    A group spans two parts, which costs a copy, only if they meet in the middle of a panel.
-    """
-    alignment = _kernels.PACK_ROW_ALIGNMENT
-    max_rows = max(MAX_VALUES_PER_READ // parts[0].width // alignment, 1) * alignment
-    *starts, num_rows = accumulate((part.num_rows for part in parts), initial=0)
-    for start, end in pairwise([*(row for row in starts if row % alignment == 0), num_rows]):
-        for first_row in range(start, end, max_rows):
-            yield first_row, min(max_rows, end - first_row)
+        def fill(plan: PartPlan) -> _kernels.PackedMatrix:
+            packed = plan.new_matrix()
+            if self._file:
+                region = self._file.start_region(self._regions[part], plan is not part)
+                self._device.attach_matrix(packed, region)
+            else:
+                self._device.allocate_matrix(packed)
+            fill_matrix(self._device, packed, plan, source)
+            return packed
 
+        compressed = part.compressed()
+        if compressed and self._expert_bytes(compressed) < self._expert_bytes(part):
+            with suppress(OverflowError):  # its weights are spread too widely, or many are zero
+                return fill(compressed)
+        return fill(part)
 
-def _read_transposed(parts: Sequence[TensorSlice], source: TensorSource) -> RowGroups:
-    """Read a part that is stored as [inputs, outputs], as one group of float32 rows."""
-    yield 0, np.ascontiguousarray(read_floats(source, parts[0]).T), NO_ROWS
-
-
-def _concatenate(arrays: list[NDArray[Any]]) -> NDArray[Any]:
-    """Return the arrays' rows as one contiguous array, without a copy if none is needed."""
-    return np.concatenate(arrays) if len(arrays) > 1 else np.ascontiguousarray(arrays[0])
+    def _keep(self, matrix: Matrix, parts: list[_kernels.PackedMatrix]) -> None:
+        """Chain a matrix's packed parts, and hold the first."""
+        for following, part in pairwise(reversed(parts)):
+            part.set_next(following, matrix.gated)
+        self._loaded[matrix] = parts[0]

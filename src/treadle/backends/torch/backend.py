@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -62,6 +62,7 @@ class TorchBackend:
     block_size_multiple = PAGE_SIZE
     batch_invariant = False
     supports_quantization = False
+    supports_weight_cache = False
     max_concurrent_loads = 1
 
     def __init__(
@@ -140,6 +141,9 @@ class TorchBackend:
 
     def load(self, weight: Weight, source: TensorSource) -> None:
         self._weights.load(weight, source)
+
+    def weight_cache(self, *_: object) -> NoReturn:
+        raise LoadError("PyTorch's backend has no weight cache.")
 
     def kv_bytes_per_token(self, shape: CacheShape) -> int:
         num_tensors = shape.num_layers * (1 if shape.latent_dim else 2)

@@ -12,7 +12,14 @@ from treadle.errors import LoadError
 log = logging.getLogger(__name__)
 
 ACCELERATOR_FILES = ("/dev/nvidiactl", "/dev/accel/accel0", "/dev/davinci_manager")
-CPU_ONLY = ("quantization", "arithmetic", "kv_cache_dtype", "profile")
+CPU_ONLY = (
+    "quantization",
+    "arithmetic",
+    "kv_cache_dtype",
+    "profile",
+    "weight_cache_dir",
+    "max_weight_memory",
+)
 TORCH_ONLY = (
     "graph_mode",
     "enforce_eager",

@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from typing import NamedTuple
 
-from treadle.backends.base import Backend, weight_bytes
+from treadle.backends.base import Backend, WeightCacheSettings, weight_bytes
 from treadle.backends.weights import FLOAT8, TensorSource
 from treadle.engine.loading.checkpoint import Checkpoint
 from treadle.engine.options import EngineOptions
@@ -22,6 +22,7 @@ class DraftModel(NamedTuple):
     model: Decoder | MTPLayer
     source: TensorSource
     num_bytes: int  # of its weights and its KV cache
+    weight_cache: WeightCacheSettings | None
 
 
 def is_speculation_enabled(backend: Backend, options: EngineOptions) -> bool:
@@ -38,6 +39,7 @@ def read_draft_checkpoint(name: str, options: EngineOptions) -> Checkpoint:
 
 def choose_draft_model(
     backend: Backend,
+    checkpoint: Checkpoint,
     model: Decoder,
     source: TensorSource,
     options: EngineOptions,
@@ -46,7 +48,7 @@ def choose_draft_model(
 ) -> DraftModel | None:
     """Return this rank's draft model: `--speculative-model`, the checkpoint's MTP layer, or none.
 
-    An MTP layer is sharded as the model is. A separate draft model runs on the first rank alone.
+    An MTP layer is sharded as `model` is. A separate draft model runs on the first rank alone.
     """
     draft_model: Decoder | MTPLayer
     if name := options.speculative_model:
@@ -75,4 +77,4 @@ def choose_draft_model(
         return None
     cache_bytes = NUM_SLOTS * SLOT_TOKENS * backend.kv_bytes_per_token(draft_model.cache_shape)
     num_bytes = weight_bytes(backend, draft_model.weights, source) + cache_bytes
-    return DraftModel(draft_model, source, num_bytes)
+    return DraftModel(draft_model, source, num_bytes, checkpoint.weight_cache(options))

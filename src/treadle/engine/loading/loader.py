@@ -1,20 +1,18 @@
 """Builds an engine: loads the weights onto a backend, and allocates the KV cache."""
 
 import logging
-from collections import Counter
-from collections.abc import Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from treadle.backends.base import Backend, BatchLimits
-from treadle.backends.weights import Matrix, TensorSource, Weight
 from treadle.engine.engine import Engine
 from treadle.engine.loading.backend import choose_backend
 from treadle.engine.loading.checkpoint import Checkpoint
 from treadle.engine.loading.draft_model import choose_draft_model, is_speculation_enabled
-from treadle.engine.loading.memory import format_bytes, plan_kv_cache
+from treadle.engine.loading.memory import format_bytes, plan_kv_cache, plan_weights
+from treadle.engine.loading.weights import load_weights
 from treadle.engine.options import EngineOptions
 from treadle.engine.prefill_budget import PrefillBudget
 from treadle.engine.process_group import ProcessGroup
@@ -25,7 +23,6 @@ from treadle.engine.speculation.draft_model import DraftModelProposer
 from treadle.engine.speculation.speculator import Speculator
 from treadle.errors import LoadError
 from treadle.layers.decoder import Decoder
-from treadle.progress import track
 
 log = logging.getLogger(__name__)
 
@@ -44,21 +41,32 @@ def load_engine(
     log.info("Device: %s", backend.describe())
 
     free_bytes = resources.memory_bytes if resources and backend.on_host else backend.free_memory()
+    num_replicas = resources.num_replicas if resources else 1
     if options.load_format != "dummy" and not checkpoint.repository.has_weights:
         # This refuses a model that is too large before it is downloaded.
-        plan_kv_cache(backend, model, checkpoint.dummy_source(options), options, free_bytes)
+        source = checkpoint.planning_source(options)
+        weights = plan_weights(backend, model, source, options, free_bytes, num_replicas)
+        plan_kv_cache(backend, model, weights, options, free_bytes)
     checkpoint = checkpoint.with_stored_head(options)
     model, source = checkpoint.model_shard(group.rank, options), checkpoint.tensor_source(options)
-    draft = choose_draft_model(backend, model, source, options, vocab_size, group.rank)
-    plan = partial(plan_kv_cache, backend, model, source, options)
+    draft = choose_draft_model(backend, checkpoint, model, source, options, vocab_size, group.rank)
+    draft_bytes = draft.num_bytes if draft and options.speculative_model else 0
+    weights = plan_weights(backend, model, source, options, free_bytes - draft_bytes, num_replicas)
+    plan = partial(plan_kv_cache, backend, model, weights, options)
     if not options.speculative_model:  # all ranks load an MTP layer, or none does
-        fits = bool(draft and _mtp_layer_fits(plan, free_bytes, draft.num_bytes))
+        fits = bool(
+            draft
+            and weights.has_room_for(draft.num_bytes)
+            and _mtp_layer_fits(plan, free_bytes, draft.num_bytes)
+        )
         draft = draft if group.all_reduce_min(int(fits)) else None
     free_bytes -= draft.num_bytes if draft else 0
     num_blocks, max_model_len = map(group.all_reduce_min, plan(free_bytes))
 
     group.init_backend(backend)
-    load_weights(backend, model.weights, source)
+    load_weights(
+        backend, model.weights, source, checkpoint.weight_cache(options, weights.expert_bytes)
+    )
     _allocate_kv_cache(backend, model, options, num_blocks, max_model_len)
     profiler = Profiler(timer) if (timer := backend.op_timer()) else None
     _prepare_backend(backend, model, options, max_model_len, vocab_size)
@@ -68,7 +76,7 @@ def load_engine(
     if draft:
         name = options.speculative_model or "the multi-token-prediction layer"
         log.info("Drafting with %s", name)
-        load_weights(backend, draft.model.weights, draft.source)
+        load_weights(backend, draft.model.weights, draft.source, draft.weight_cache)
         draft_group = ProcessGroup() if options.speculative_model else group
         draft_backend = backend.clone_for_draft_model()
         proposer = DraftModelProposer(draft_backend, draft.model, vocab_size, draft_group)
@@ -87,32 +95,6 @@ def load_engine(
     )
     prefill_budget = PrefillBudget(options.prefill_chunk_ms / 1000)
     return Engine(scheduler, runner, prefill_budget, profiler, speculator), max_model_len
-
-
-def load_weights(backend: Backend, weights: list[Weight], source: TensorSource) -> None:
-    """Load the weights onto the backend, and log the matrices' estimated size by format."""
-    with closing(_load_each(backend, weights, source)) as loads:
-        for _ in track(weights, "Loading weights"):
-            next(loads)
-    bytes_by_format = Counter[str]()
-    for weight in weights:
-        if isinstance(weight, Matrix):
-            format = backend.weight_format(weight, source)
-            bytes_by_format[format] += backend.weight_bytes(weight, source)
-    parts = (f"{format_bytes(size)} in {name}" for name, size in bytes_by_format.most_common())
-    log.info("Weights: %s", ", ".join(parts))
-
-
-def _load_each(
-    backend: Backend, weights: list[Weight], source: TensorSource
-) -> Generator[None, None, None]:
-    """Yield as each weight has loaded, in order. An error, or closing it, cancels those to come."""
-    load = partial(backend.load, source=source)
-    if (num_threads := backend.max_concurrent_loads) == 1:
-        yield from map(load, weights)  # on this thread, since PyTorch's device is thread-local
-        return
-    with ThreadPoolExecutor(num_threads, "loader") as executor:
-        yield from executor.map(load, weights)
 
 
 def _mtp_layer_fits(

@@ -1,23 +1,95 @@
-"""Checks that a model fits in memory, and sizes its KV cache."""
+"""Checks that a model fits in memory, chooses what stays on disk, and sizes the KV cache."""
 
 import os
 import re
+from typing import NamedTuple
 
 from treadle.backends.base import Backend, weight_bytes
-from treadle.backends.weights import TensorSource
+from treadle.backends.weights import Matrix, TensorSource
 from treadle.engine.options import EngineOptions
 from treadle.errors import LoadError
 from treadle.layers.decoder import Decoder
 
 WORKING_MEMORY = 256 << 20  # bytes for activations, logits and requests
+# A model that does not fit leaves its KV cache this many tokens, within this share of the memory.
+RESERVED_TOKENS, MAX_RESERVED_SHARE = 32_768, 0.1
+SPARE_SHARE = 0.05  # and it leaves this share to the rest of the machine
+
+
+class WeightPlan(NamedTuple):
+    """Says how much memory a model's weights take."""
+
+    num_bytes: int  # those that count against this process
+    expert_bytes: int | None = None  # the part for routed experts, if the others stay on disk
+    spare_bytes: int | None = None  # what they leave of --max-weight-memory
+    advice: str = ""  # for when they do not fit
+
+    def has_room_for(self, num_bytes: int) -> bool:
+        """Return whether more weights may stay in memory too."""
+        return self.expert_bytes is None and (
+            self.spare_bytes is None or num_bytes <= self.spare_bytes
+        )
+
+
+def plan_weights(
+    backend: Backend,
+    model: Decoder,
+    source: TensorSource,
+    options: EngineOptions,
+    free_bytes: int,
+    num_replicas: int = 1,
+) -> WeightPlan:
+    """Decide whether all the weights stay in memory. Raises LoadError if they pass their budget."""
+    total = weight_bytes(backend, model.weights, source)
+    routed = [weight for weight in model.weights if isinstance(weight, Matrix) and weight.is_routed]
+    is_cached, budget = bool(options.weight_cache_dir), options.max_weight_memory
+    advice = []
+    is_float = not any(source.quantized(weight.parts[0]) for weight in model.weights)
+    if backend.supports_quantization and options.quantization != "int4" and is_float:
+        advice.append(" Try --quantization int4.")
+    if backend.supports_weight_cache and routed and not is_cached:
+        advice.append(" With --weight-cache-dir DIR, the experts that do not fit stay on disk.")
+    num_sharing = num_replicas if is_cached else 1  # those that map the same pages
+    room = free_bytes - WORKING_MEMORY - _reserved_kv_bytes(backend, model, options, free_bytes)
+    fits = total <= budget if budget else total // num_sharing <= room or not (routed and is_cached)
+    if fits:
+        return WeightPlan(total // num_sharing, None, budget and budget - total, "".join(advice))
+
+    dense = least = total
+    if routed and is_cached:
+        dense -= weight_bytes(backend, routed, source)
+        least = dense + 2 * max(
+            backend.weight_bytes(item, source) // len(item.experts) for item in routed
+        )
+    if budget and budget < least:
+        raise LoadError(
+            f"--max-weight-memory is {format_bytes(budget)}, but the weights that must be in "
+            f"memory take {format_bytes(least)}." + "".join(advice)
+        )
+    room -= int(SPARE_SHARE * free_bytes)
+    expert_bytes = budget - dense if budget else max(room - dense // num_sharing, least - dense)
+    return WeightPlan(dense // num_sharing + expert_bytes, expert_bytes, 0, "".join(advice))
+
+
+def _reserved_kv_bytes(
+    backend: Backend, model: Decoder, options: EngineOptions, free_bytes: int
+) -> int:
+    """Return the memory to leave for the KV cache, before any expert is sent to disk."""
+    token_bytes = backend.kv_bytes_per_token(model.cache_shape)
+    block_bytes = options.block_size * token_bytes
+    if requested := _requested_blocks(options, block_bytes, backend.on_host):
+        return requested[0] * block_bytes
+    usual = min(RESERVED_TOKENS * token_bytes, MAX_RESERVED_SHARE * free_bytes)
+    asked = (options.max_model_len or 0) * token_bytes + block_bytes
+    return max(int(usual / backend.cache_fraction), asked)
 
 
 def plan_kv_cache(
-    backend: Backend, model: Decoder, source: TensorSource, options: EngineOptions, free_bytes: int
+    backend: Backend, model: Decoder, weights: WeightPlan, options: EngineOptions, free_bytes: int
 ) -> tuple[int, int]:
     """Return the number of KV blocks to allocate, and the longest sequence that they allow.
 
-    It reads no weights. Raises LoadError if the model, or the context asked for, does not fit.
+    Raises LoadError if the model, or the context asked for, does not fit.
     """
     block_size, max_len = options.block_size, options.max_model_len or model.context_length
     if block_size % (multiple := backend.block_size_multiple):
@@ -27,16 +99,14 @@ def plan_kv_cache(
             f"--max-model-len is {max_len:,}, but the model's context is {model.context_length:,}."
         )
 
-    model_bytes = weight_bytes(backend, model.weights, source)
+    model_bytes = weights.num_bytes
     block_bytes = block_size * backend.kv_bytes_per_token(model.cache_shape)
     max_blocks = (free_bytes - model_bytes - WORKING_MEMORY) // block_bytes
     if max_blocks < 1:
-        can_shrink = backend.supports_quantization and options.quantization != "int4"
         raise LoadError(
             f"The model is too large for memory: its weights take {format_bytes(model_bytes)} and "
             f"running it {format_bytes(WORKING_MEMORY + block_bytes)} more, but only "
-            f"{format_bytes(free_bytes)} is available."
-            + (" Try --quantization int4." if can_shrink else "")
+            f"{format_bytes(free_bytes)} is available.{weights.advice}"
         )
 
     blocks_per_sequence = -(-max_len // block_size)
