@@ -220,6 +220,12 @@ def test_the_hub_sends_only_the_chosen_files_and_only_once(hub, tiny, small, tmp
     assert hub.downloaded_files == {*parts, "m-Q4_K_M.gguf"}
 
 
+def test_a_cached_gguf_file_does_not_hide_a_repositorys_safetensors(hub, tiny, small):
+    hub.push({path.name: path.read_bytes() for path in (*tiny.iterdir(), small)})
+    assert hub.run_client("test/model:Q4_K_M") == repr(answer(small)) != repr(answer(tiny))
+    assert hub.run_client("test/model") == repr(answer(tiny))
+
+
 def test_a_fault_in_the_header_is_refused_before_the_download(hub, tiny, small, tmp_path):
     data, tensors = small.read_bytes(), convert_tensors(tiny)
     del tensors["blk.1.ffn_up.weight"]

@@ -115,7 +115,7 @@ def test_vllms_spellings_are_translated(line, expected):
         ("-m a.gguf -c 0 -t -1 -np -1 -ngl 99 -fa on -b 2048 -ub 512 --no-mmap -ctk f16", {}),
         ("--alias chat -m a.gguf -fa", {"served_model_name": ["chat"]}),
         (
-            "-m a.gguf --temp 0.6 --top-k 20",
+            "-m a.gguf --temp .6 --top-k 20",
             {"override_generation_config": {"temperature": 0.6, "top_k": 20}},
         ),
         ("-hf org/repo:Q4_K_M", {"model": "org/repo:Q4_K_M"}),
@@ -154,6 +154,7 @@ def test_the_command_line_overrides_a_config_file(tmp_path):
         ("M --max-modl-len 1", "Did you mean --max-model-len?"),
         ("M --kv-cache-ration 1", "Did you mean --kv-cache-ratio?"),
         ("M --lora-modules a=b", "change the answers"),
+        ("-m M -c 8 --max-model-len 9", "not both"),
         ("-m M -c lots", "takes a whole number"),
         ("-m M --no-jinja", "change the answers"),
         ("-m M -ctk q4_0", "--kv-cache-dtype"),

@@ -55,6 +55,11 @@ def generate(llm):
     return [output.outputs for output in llm.generate(PROMPTS, PARAMS)]
 
 
+def swap_pages(path):
+    data = path.read_bytes()
+    path.write_bytes(data[:4096] + data[8192:12288] + data[4096:8192] + data[12288:])
+
+
 def flip_bit(path, position):
     with path.open("rb+") as file:
         file.seek(position % path.stat().st_size)
@@ -106,6 +111,7 @@ def test_whatever_changes_the_bytes_gets_another_file(tiny_copy, cache, monkeypa
         *(lambda path, at=at: flip_bit(path, at) for at in (0, 8, 20, 50, 5000, -5000)),
         lambda path: os.truncate(path, path.stat().st_size - 4096),
         lambda path: os.truncate(path, 0),
+        swap_pages,
     ],
 )
 def test_a_damaged_file_is_made_again(tiny, cache, damage, caplog):
@@ -121,6 +127,14 @@ def test_the_folder_may_be_deleted_under_a_running_model(moe, cache):
     llm = LLM(moe, weight_cache_dir=cache, max_weight_memory=4_000_000)
     shutil.rmtree(cache)
     assert generate(llm) == generate(LLM(moe))
+
+
+def test_the_folder_may_be_deleted_while_its_file_is_written(tiny, cache, monkeypatch):
+    expected, fill = answer(tiny), store.fill_matrix
+    monkeypatch.setattr(
+        store, "fill_matrix", lambda *given: (shutil.rmtree(cache, True), fill(*given))
+    )
+    assert answer(tiny, weight_cache_dir=cache) == expected
 
 
 def test_starts_at_the_same_time_write_the_file_once(moe, cache, packed):
@@ -153,7 +167,9 @@ def test_old_files_make_room_but_those_in_use_and_of_others_stay(tiny, cache):
         False,
     ]
     with pytest.raises(LoadError, match="more than --weight-cache-size"):
-        LLM(tiny, weight_cache_dir=cache, weight_cache_size=size / 2**30, dtype="float32")
+        LLM(
+            tiny, weight_cache_dir=cache, weight_cache_size=1.5 * size / 2**30, quantization="int16"
+        )
     assert len(files(cache)) == 4 and generate(running)
 
 

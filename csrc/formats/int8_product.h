@@ -38,19 +38,25 @@ class Int8Dot {
   }
 
  private:
+  // Adds the products of the quarter that starts at `quad`, from its quad `first` on. As a lambda,
+  // it would make GCC keep the sums on the stack.
+  template <int Rows>
+  static TREADLE_INLINE void dot_quarter(DotAcc (&run_acc)[Rows][kTilePanels],
+                                         const ActivationBlock* activations, int quad, int first,
+                                         const auto& block, Prefetcher& prefetcher) {
+    prefetcher.prefetch<kPrefetchesPerQuarter>();
+    TREADLE_UNROLL for (int q = first; q < 4; ++q) {
+      dot_add<8>(
+          run_acc, [&](int r) { return activations[r].quads[quad + q]; },
+          [&](int p) { return block.get(quad / 4, q, p); });
+    }
+  }
+
   // Writes the products of one run of quads to `run_acc`.
   template <int Rows>
   static TREADLE_INLINE void dot_run(DotAcc (&run_acc)[Rows][kTilePanels],
                                      const ActivationBlock* activations, int run, const auto& block,
                                      Prefetcher& prefetcher) {
-    auto dot_quarter = [&](int quad, int first) {
-      prefetcher.prefetch<kPrefetchesPerQuarter>();
-      TREADLE_UNROLL for (int q = first; q < 4; ++q) {
-        dot_add<8>(
-            run_acc, [&](int r) { return activations[r].quads[quad + q]; },
-            [&](int p) { return block.get(quad / 4, q, p); });
-      }
-    };
     int quad = run * kQuadsPerRun;
     if constexpr (kHas16BitSums) {
       // Adding the first products to the initial sums, rather than the reverse, saves copying
@@ -63,14 +69,15 @@ class Int8Dot {
             DotAcc(multiply_i8(weights[p], VecU32{} + activations[r].quads[quad])) +
             initial_acc(activations[r], run));
       });
-      dot_quarter(quad, 1);
+      dot_quarter(run_acc, activations, quad, 1, block, prefetcher);
       quad += 4;
     } else {
       for_each_in_tile<Rows>(
           [&](int r, int p) { run_acc[r][p] = initial_acc(activations[r], run); });
     }
 #pragma GCC unroll 1
-    for (; quad < (run + 1) * kQuadsPerRun; quad += 4) dot_quarter(quad, 0);
+    for (; quad < (run + 1) * kQuadsPerRun; quad += 4)
+      dot_quarter(run_acc, activations, quad, 0, block, prefetcher);
   }
 
   static TREADLE_INLINE DotAcc initial_acc(const ActivationBlock& activations, int run) {

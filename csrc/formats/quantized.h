@@ -164,19 +164,11 @@ struct QuantizedFormat {
     for (int k = 0; k < num_blocks; ++k, activations += Rows) {
       CodeReader<Block, HasLevels> codes{&blocks[k], slice.levels};
       prefetcher.next_block();
-      // Only the shifts of 1-bit fields depend on the group, but they must be constants.
-      constexpr bool kUnrolls = requires { codes.block->high; };
-      auto multiply_group = [&](int group) {
+      TREADLE_UNROLL for (int group = 0; group < kNumGroups; ++group) {
         VecI32 sums[Rows][kTilePanels];
         Groups::template dot<Rows, kPrefetchesPerQuarter>(sums, activations, codes, group,
                                                           prefetcher);
         add_group(acc, sums, *scales++, activations, group);
-      };
-      if constexpr (kUnrolls) {
-        TREADLE_UNROLL for (int group = 0; group < kNumGroups; ++group) multiply_group(group);
-      } else {
-#pragma GCC unroll 1
-        for (int group = 0; group < kNumGroups; ++group) multiply_group(group);
       }
     }
   }
@@ -186,13 +178,15 @@ struct QuantizedFormat {
   static TREADLE_INLINE void add_group(StripAcc* acc, VecI32 (&sums)[Rows][kTilePanels],
                                        const GroupScales& scales,
                                        const ActivationBlock* activations, int group) {
-    for_each_in_tile<Rows>([&](int r, int p) {
-      VecF32 total = acc[r][p];
-      if constexpr (Groups::kHasOffsets)
-        total = fma(broadcast(activations[r].group_sums[group]), scales.offset.get(p), total);
-      acc[r][p] = fma(to_floats(sums[r][p]),
-                      scales.scale.get(p) * activations[r].group_scale(group), total);
-    });
+    TREADLE_UNROLL for (int r = 0; r < Rows; ++r) {
+      VecF32 row_scale = broadcast(activations[r].group_scale(group)), row_sum{};
+      if constexpr (Groups::kHasOffsets) row_sum = broadcast(activations[r].group_sums[group]);
+      TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) {
+        VecF32 total = acc[r][p];
+        if constexpr (Groups::kHasOffsets) total = fma(row_sum, scales.offset.get(p), total);
+        acc[r][p] = fma(to_floats(sums[r][p]), scales.scale.get(p) * row_scale, total);
+      }
+    }
     compiler_barrier();
   }
 };

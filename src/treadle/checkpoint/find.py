@@ -5,7 +5,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from treadle.checkpoint.gguf.repository import (
-    DEFAULT_QUANTS,
     GgufRepository,
     choose_file,
     is_complete,
@@ -29,8 +28,12 @@ def find_model(
     A folder or repository is read as GGUF if its name ends in :QUANT, or if it has no other model.
     """
     place, quant = split_quant(model)
-    path = Path(place).expanduser()
-    if os.path.isfile(path) and not quant:  # noqa: PTH113 (Path.is_file raises on too long a name)
+    path = Path(os.path.expanduser(place))  # noqa: PTH111 (Path's raises for an unknown user)
+    if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on too long a name)
+        if quant:
+            raise LoadError(
+                f"{place} is a file, and :{quant} must follow a folder or a repository."
+            )
         with_magic = path.suffix.lower() == ".gguf" or _starts_as_gguf(path)
         if not with_magic:
             raise LoadError(
@@ -55,7 +58,7 @@ def find_model(
 def split_quant(model: str) -> tuple[str, str | None]:
     """Return a model's name without any :QUANT at its end, and that QUANT."""
     place, colon, quant = model.rpartition(":")
-    is_path = os.path.exists(Path(model).expanduser())  # noqa: PTH110
+    is_path = os.path.exists(os.path.expanduser(model))  # noqa: PTH110, PTH111
     return (place, quant) if colon and place and quant and not is_path else (model, None)
 
 
@@ -70,7 +73,7 @@ def _find_gguf_on_hub(
     cached = [
         name for name in model_file_names(cached_files) if folder and is_complete(folder / name)
     ]
-    if folder and (name := match_quant(cached, quant or DEFAULT_QUANTS[0])):
+    if folder and quant and (name := match_quant(cached, quant)):
         return GgufRepository(model, str(folder / name))
     try:
         files = hub.list_files()

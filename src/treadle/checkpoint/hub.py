@@ -130,7 +130,7 @@ class Repository:
     ) -> None:
         self.name = model
         self._hub = HubRepository(model, revision, cache_dir)
-        self.folder = Path(model).expanduser()
+        self.folder = Path(os.path.expanduser(model))  # noqa: PTH111 (for an unknown user)
         self._on_hub = not self.folder.is_dir()
         if not self._on_hub:
             return

@@ -150,10 +150,14 @@ def _expand_llama_cpp_flags(flags: list[Flag]) -> list[Flag]:
             raise TreadleError(f"{name} takes a whole number, not {given[name]!r}.")
         numbers.append(max(int(given.get(name, 0)), 0))  # 0 and -1 leave the default
     context, num_slots = numbers
+    for theirs, ours in {"--ctx-size": "--max-model-len", "--parallel": "--max-num-seqs"}.items():
+        if theirs in given and ours in given:
+            raise TreadleError(f"Give {theirs} or {ours}, not both.")
     if num_slots:
         flags.append(Flag("--max-num-seqs", [str(num_slots)]))
     if context:  # llama.cpp divides it among its slots, unless they share a cache
-        context //= 1 if "--kv-unified" in given else num_slots or 1
+        is_shared = BOOLEANS.get(given.get("--kv-unified", "0").lower(), True)
+        context = -(-context // (1 if is_shared else num_slots or 1))
         log.info("--ctx-size %s is taken as --max-model-len %d", given["--ctx-size"], context)
         flags.append(Flag("--max-model-len", [str(context)]))
     if "--hf-file" in given:
@@ -187,6 +191,8 @@ def _set_nested(target: Any, keys: tuple[str, ...], value: Any) -> Any:
 
 def _parse_json_or_text(text: str) -> Any:
     """Parse text as JSON, with booleans in any case. Text that is not JSON is returned as it is."""
+    if re.fullmatch(r"\.\d+", text):  # as in --temp .6
+        return float(text)
     try:
         return json.loads(text.lower() if text.lower() in BOOLEANS else text)
     except (ValueError, RecursionError):

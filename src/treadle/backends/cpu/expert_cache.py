@@ -122,7 +122,7 @@ class ExpertCache:
             piece = row[start : start + MAX_READ_BYTES]
             if os.preadv(self._file.descriptor, [piece.data], offset + start) != len(piece):
                 piece.fill(0)  # the file was cut off, which its checksum will show
-            return int(checksum(piece))
+            return int(checksum(piece, start))
 
         return [
             self._readers.submit(read_piece, start) for start in range(0, len(row), MAX_READ_BYTES)

@@ -1,9 +1,8 @@
 """Loads weights for the CPU kernels, into memory or through the weight cache, and holds them."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -26,7 +25,8 @@ class WeightStore:
 
     def __init__(self, device: _kernels.Device, planner: MatrixPlanner) -> None:
         self._device = device
-        self.plan: Callable[[Matrix, TensorSource], list[PartPlan]] = cache(planner.plan)
+        self._planner = planner
+        self._plans: dict[tuple[Matrix, TensorSource], list[PartPlan]] = {}
         self.expert_cache: ExpertCache | None = None
         self._loaded: dict[Weight, _kernels.PackedMatrix | NDArray[np.float32]] = {}
         # Within `through_cache`: the file, and the index of each part's region in it.
@@ -37,6 +37,12 @@ class WeightStore:
         """Return a loaded weight as the kernels take it: a packed matrix, or a list of floats."""
         loaded = self._loaded[weight]
         return loaded if isinstance(loaded, _kernels.PackedMatrix) else list(loaded.tolist())
+
+    def plan(self, matrix: Matrix, source: TensorSource) -> list[PartPlan]:
+        """Return the formats of a matrix's parts, which are chosen only once."""
+        if (matrix, source) not in self._plans:
+            self._plans[matrix, source] = self._planner.plan(matrix, source)
+        return self._plans[matrix, source]
 
     def format_name(self, weight: Weight, source: TensorSource) -> str:
         """Return the name of a weight's format, or those of its parts if they differ."""

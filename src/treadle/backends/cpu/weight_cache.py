@@ -3,6 +3,8 @@
 A file is named by a key, which covers all that decides its bytes. It has a header, a checksum for
 each expert of each region, a flag for each region, and then the regions. A region is one packed
 matrix, as [experts, bytes]. A file gets its name only once it is whole, and is never changed.
+
+A process holds an exclusive lock on a file while it writes it, and a shared one while it uses it.
 """
 
 import fcntl
@@ -10,8 +12,8 @@ import logging
 import mmap
 import os
 import re
+import secrets
 import struct
-import tempfile
 import weakref
 import zlib
 from collections.abc import Iterator
@@ -36,9 +38,14 @@ MAX_CHECK_THREADS = 16
 Bytes = NDArray[np.uint8]
 
 
-def checksum(data: Bytes) -> NDArray[np.uint64]:
-    """Return the sum of the 64-bit words in each row, which costs no more than reading them."""
-    return np.asarray(data.view(np.uint64).sum(-1))
+def checksum(data: Bytes, offset: int = 0) -> NDArray[np.uint64]:
+    """Return each row's share of a checksum, if the rows start `offset` bytes into their experts.
+
+    It adds up each page's words, times an odd number for its place. That is as fast as reading.
+    """
+    pages = data.view(np.uint64).reshape(*data.shape[:-1], -1, ALIGNMENT // 8).sum(-1)
+    places = np.arange(pages.shape[-1], dtype=np.uint64) + offset // ALIGNMENT
+    return np.asarray((pages * (2 * places + 1)).sum(-1))
 
 
 def map_memory(descriptor: int, num_bytes: int, access: int) -> Bytes:
@@ -81,21 +88,16 @@ class WeightFile:
     def opened(self) -> Iterator[None]:
         """Open the file, or else set `is_new` and make it from the regions that the block fills.
 
-        Processes take turns at making files, so that those of one model make it only once.
+        If another process is making the same file, it waits for that.
         """
         folder = self.path.parent
         try:
-            if self._open():
-                yield
-                return
-            folder.mkdir(parents=True, exist_ok=True)
-            with (folder / "lock").open("a") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                if self._open():
-                    yield
-                else:
-                    with self._writing():
+            while not self._open():
+                if part := self._claim():
+                    with self._writing(*part):
                         yield
+                    return
+            yield
         except OSError as error:
             raise LoadError(f"Cannot keep weights in {folder}: {error.strerror}.") from None
 
@@ -142,7 +144,7 @@ class WeightFile:
                     log.info("The weights come from %s", self.path)
                     return True
         log.warning("%s is damaged, and will be made again", self.path)
-        self.discard()
+        self.path.unlink(missing_ok=True)
         return False
 
     def _map(self, descriptor: int) -> None:
@@ -165,16 +167,35 @@ class WeightFile:
             fcntl.flock(self.descriptor, fcntl.LOCK_SH)
             os.utime(self.descriptor)
 
+    def _claim(self) -> tuple[Path, int] | None:
+        """Return a new, locked file under a temporary name, or None once another's has ended."""
+        folder = self.path.parent
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / "lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if self.path.exists():
+                return None
+            other = next(filter(_is_in_use, folder.glob(f"{self.path.name}.*.part")), None)
+            if other is None and not self.path.exists():
+                self._make_room()
+                path = folder / f"{self.path.name}.{secrets.token_hex(4)}.part"
+                descriptor = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                os.ftruncate(descriptor, self.offsets[-1])
+                return path, descriptor
+        if other:
+            log.info("Waiting for another process to write %s", self.path)
+            with suppress(FileNotFoundError), other.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH)
+        return None
+
     @contextmanager
-    def _writing(self) -> Iterator[None]:
-        """Map a new file under a temporary name, and give it its own once the block has ended."""
-        self._make_room()
+    def _writing(self, temporary: Path, descriptor: int) -> Iterator[None]:
+        """Map a new file, and give it its own name once the block has ended."""
         log.info("Writing the weights to %s", self.path)
         self._tables.fill(0)
         self.is_new = True
-        descriptor, name = tempfile.mkstemp(".part", f"{self.path.name}.", self.path.parent)
         try:
-            os.ftruncate(descriptor, self.offsets[-1])
             if hasattr(os, "posix_fallocate"):  # or a full disk would be a fault in mid-write
                 os.posix_fallocate(descriptor, 0, self.offsets[-1])
             self._memory = map_memory(descriptor, self.offsets[-1], mmap.ACCESS_WRITE)
@@ -182,31 +203,49 @@ class WeightFile:
             os.pwrite(descriptor, self._header() + self._tables.tobytes(), 0)
             self._map(descriptor)
             os.fsync(descriptor)
-            Path(name).replace(self.path)
+            with suppress(FileNotFoundError):  # the folder was deleted
+                temporary.replace(self.path)
             self._hold(descriptor)
             self._is_intact()
+        except BaseException:
+            temporary.unlink(missing_ok=True)
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a mapping may outlive the descriptor
+            raise
         finally:
             os.close(descriptor)
-            Path(name).unlink(missing_ok=True)
 
     def _make_room(self) -> None:
-        """Delete unfinished files, and then the least recently used until this one fits."""
-        paths = [path for path in self.path.parent.iterdir() if FILE_NAME.fullmatch(path.name)]
-        needed = self.offsets[-1]
-        excess = needed + sum(path.stat().st_size for path in paths) - self._max_bytes
-        for path in sorted(
-            paths, key=lambda path: (path.suffix != ".part", path.stat().st_mtime_ns)
-        ):
-            if path.suffix == ".part" or (excess > 0 and needed <= self._max_bytes):
-                with suppress(BlockingIOError), path.open("rb+") as file:  # skips a file in use
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    excess -= path.stat().st_size
-                    path.unlink()
-        if excess > 0:
+        """Delete abandoned files, and the least recently used until this one fits."""
+        statuses = {}
+        for path in self.path.parent.iterdir():
+            with suppress(FileNotFoundError):
+                if FILE_NAME.fullmatch(path.name):
+                    statuses[path] = path.stat()
+        excess = (
+            self.offsets[-1] + sum(status.st_size for status in statuses.values()) - self._max_bytes
+        )
+        idle = [path for path in statuses if not _is_in_use(path)]
+        if excess > sum(statuses[path].st_size for path in idle):
             raise LoadError(
-                f"The weights take {needed / 2**30:,.2f} GiB, which with any files that are in use "
+                f"The weights take {self.offsets[-1] / 2**30:,.2f} GiB, which with files in use "
                 f"is more than --weight-cache-size, {self._max_bytes / 2**30:g} GiB."
             )
+        for path in sorted(
+            idle, key=lambda path: (path.suffix != ".part", statuses[path].st_mtime_ns)
+        ):
+            if path.suffix == ".part" or excess > 0:
+                excess -= statuses[path].st_size
+                path.unlink(missing_ok=True)
+
+
+def _is_in_use(path: Path) -> bool:
+    """Return whether any process has a lock on a file."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def _align(num_bytes: int) -> int:

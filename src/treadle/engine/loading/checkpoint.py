@@ -107,7 +107,9 @@ class Checkpoint(NamedTuple):
         settings = self.config.get("quantization_config", Any, {})
         if options.load_format == "dummy":
             return repr((self.config.dtype, options.dtype, settings, self._quantization().method))
-        return repr((list(map(file_id, self.repository.weight_paths)), settings))
+        # These say how GGUF's rows are reordered and split.
+        heads = [self.config.get(key, Any, 0) for key in ("head_dim", "num_attention_heads")]
+        return repr((list(map(file_id, self.repository.weight_paths)), settings, heads))
 
     def weight_cache(
         self, options: EngineOptions, expert_bytes: int | None = None

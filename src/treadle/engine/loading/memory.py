@@ -43,6 +43,11 @@ def plan_weights(
     total = weight_bytes(backend, model.weights, source)
     routed = [weight for weight in model.weights if isinstance(weight, Matrix) and weight.is_routed]
     is_cached, budget = bool(options.weight_cache_dir), options.max_weight_memory
+    if is_cached and total > options.weight_cache_size * 2**30:
+        raise LoadError(
+            f"The weights take {format_bytes(total)}, which is more than --weight-cache-size, "
+            f"{options.weight_cache_size:g} GiB."
+        )
     advice = []
     is_float = not any(source.quantized(weight.parts[0]) for weight in model.weights)
     if backend.supports_quantization and options.quantization != "int4" and is_float:
