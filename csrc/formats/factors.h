@@ -21,11 +21,11 @@ struct FactorArray {
   FactorType type;
   int span_bytes, log2_groups_per_span;
 
-  // Returns the values for one panel of the span that holds `group`. `Type` must be `type`.
+  // Returns the values for one panel of a span. `Type` must be `type`.
   template <FactorType Type>
-  TREADLE_INLINE VecF32 get(int group, int panel) const {
+  TREADLE_INLINE VecF32 get(size_t index, int panel) const {
     constexpr int kPanelBytes = kLanes * Factor{Type, 0}.bits() / 8;
-    const std::byte* span = data + (group >> log2_groups_per_span) * kTilePanels * kPanelBytes;
+    const std::byte* span = data + index * kTilePanels * kPanelBytes;
     auto halves = reinterpret_cast<const uint16_t*>(span) + panel * kLanes;
     auto bytes = reinterpret_cast<const int8_t*>(span);
     if constexpr (Type == FactorType::kFloat32) return load(span + panel * kPanelBytes);
@@ -62,65 +62,63 @@ struct FactorArray {
       body(std::integral_constant<FactorType, FactorType(number() - 1)>{});
     });
   }
-
-  // Prefetches the values of the `count` groups that come `distance` after `first`. Arrays are
-  // contiguous, so those may be the next strip's.
-  TREADLE_INLINE void prefetch(int first, int count, int distance) const {
-    if (!data) return;
-    auto address = [&](int group) {
-      return uintptr_t(data) + ((group + distance) >> log2_groups_per_span) * span_bytes;
-    };
-    for (uintptr_t at = address(first); at < address(first + count); at += kCacheLineBytes)
-      __builtin_prefetch(reinterpret_cast<const void*>(at));
-  }
 };
 
 // Locates all the factors of one strip.
 struct StripFactors {
   FactorArray arrays[kNumFactorRoles];
 
-  // Writes the scales and offsets of `count` groups from `first` on, for integers that are their
-  // levels less the zero point less `shift`.
+  // Writes the scales of `count` groups from `first` on. If `HasOffsets`, it writes their offsets
+  // too, for integers that are their levels less the zero point less `shift`.
+  template <bool HasOffsets>
   __attribute__((noinline, flatten)) void decode(GroupScales* out, int first, int count,
                                                  float shift) const {
-    for_each_product(arrays[kScale], arrays[kSuperScale], first, count,
-                     [=](int i, int p, VecF32 scale) {
-                       out[i].scale.values[p] = scale, out[i].offset.values[p] = scale * shift;
+    for_each_product(arrays[kScale], &arrays[kSuperScale], out, first, count,
+                     [=](GroupScales& group, int p, VecF32 scale) {
+                       group.scale.values[p] = scale;
+                       if constexpr (HasOffsets) group.offset.values[p] = scale * shift;
                      });
-    for_each_product(arrays[kOffset], arrays[kSuperOffset], first, count,
-                     [=](int i, int p, VecF32 offset) { out[i].offset.values[p] += offset; });
-    for_each_product(arrays[kZero], {}, first, count, [=](int i, int p, VecF32 zero) {
-      out[i].offset.values[p] -= zero * out[i].scale.values[p];
-    });
+    if constexpr (HasOffsets) {
+      for_each_product(arrays[kOffset], &arrays[kSuperOffset], out, first, count,
+                       [](GroupScales& group, int p, VecF32 x) { group.offset.values[p] += x; });
+      for_each_product(arrays[kZero], nullptr, out, first, count,
+                       [](GroupScales& group, int p, VecF32 zero) {
+                         group.offset.values[p] -= zero * group.scale.values[p];
+                       });
+    }
   }
 
  private:
-  static constexpr int kPrefetchDistanceGroups = 64;
-
-  // Calls body(i, panel, product) for each group first + i, unless there is no `fine` factor.
-  static TREADLE_INLINE void for_each_product(const FactorArray fine, const FactorArray coarse,
-                                              int first, int count, auto body) {
+  // Calls body(out[i], panel, product) for each group first + i, unless there is no `fine` factor.
+  static TREADLE_INLINE void for_each_product(const FactorArray& fine, const FactorArray* coarse,
+                                              GroupScales* out, size_t first, size_t count,
+                                              auto body) {
     if (!fine.data) return;
-    fine.prefetch(first, count, kPrefetchDistanceGroups);
-    coarse.prefetch(first, count, kPrefetchDistanceGroups);
-    for (int group = first, end = first + count; group < end;) {
-      VecF32 multipliers[kTilePanels];
-      int span_end = end;
-      if (coarse.data) {
-        span_end = std::min(end, (group | ((1 << coarse.log2_groups_per_span) - 1)) + 1);
-        coarse.dispatch([&](auto type) {
-          for_each_in_tile<1>([&](int, int p) { multipliers[p] = coarse.get<type()>(group, p); });
-        });
-      } else {
-        for_each_in_tile<1>([&](int, int p) { multipliers[p] = broadcast(1); });
-      }
-      fine.dispatch([&](auto type) {
-        for (; group < span_end; ++group)
-          for_each_in_tile<1>([&](int, int p) {
-            body(group - first, p, fine.get<type()>(group, p) * multipliers[p]);
+    fine.dispatch([=, fine = fine](auto fine_type) mutable {
+      for (size_t group = first, end = first + count; group < end;) {
+        VecF32 multipliers[kTilePanels];
+        size_t span_end = end;
+        TREADLE_UNROLL for (VecF32& multiplier : multipliers) multiplier = broadcast(1);
+        if (coarse && coarse->data) {
+          size_t index = group >> coarse->log2_groups_per_span;
+          span_end = std::min(end, (index + 1) << coarse->log2_groups_per_span);
+          coarse->dispatch([&](auto type) {
+            TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) multipliers[p] =
+                coarse->get<type()>(index, p);
           });
-      });
-    }
+        }
+        auto emit = [&](size_t index) {
+          TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p)
+              body(*out, p, fine.get<fine_type()>(index, p) * multipliers[p]);
+          ++out;
+        };
+        // The usual case has a loop of its own, since one client's speed depends on it.
+        if (!fine.log2_groups_per_span)
+          for (; group + 4 <= span_end; group += 4)
+            emit(group), emit(group + 1), emit(group + 2), emit(group + 3);
+        for (; group < span_end; ++group) emit(group >> fine.log2_groups_per_span);
+      }
+    });
   }
 };
 

@@ -16,8 +16,6 @@ inline constexpr float kMaxInt16WeightNorm = 65000, kMaxInt16ActivationNorm = 32
 struct Int16ActivationBlock {
   int16_t values[kGroupSize];
   float scale;
-
-  float group_scale(int) const { return scale; }
 };
 
 // A format that multiplies the weights that `Codec` stores by int16 activations. Up to kMaxRows

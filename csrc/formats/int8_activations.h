@@ -5,7 +5,9 @@
 // products, and another its last two. A run is the quads that are added in this way. Scales keep
 // the norm of a sum's weights times the norm of its activations below 2^15, so by Cauchy-Schwarz
 // the sum is exact for any input whose squares fit in float32. Widening a sum to 32 bits takes a
-// multiply, so each sum's activations get an integer sub-scale for free.
+// multiply, so each sum's activations get an integer sub-scale for free. Weights that came
+// quantised can have any norm, so there the largest weight times the sum of the magnitudes is
+// bounded.
 #pragma once
 
 #include <array>
@@ -23,7 +25,8 @@ struct IntegerLayout {
   int zero_point;  // the number that is added to each weight to make its byte
   int max_byte;
   int quads_per_run;
-  int max_norm;                          // of the weights in one 16-bit sum
+  int max_norm;  // of the weights in one 16-bit sum: Euclidean if they are rotated, or else the
+                 // largest
   int quads_per_group = kQuadsPerBlock;  // a group of weights shares a scale, and any offset
   bool is_rotated = true, has_offsets = false;
 
@@ -32,20 +35,23 @@ struct IntegerLayout {
 };
 
 // Returns the smallest scale at which the values of one 16-bit sum round to within 127 and, if this
-// instruction set has such sums, to a norm within `max_norm`. They are the first two of every four
-// from `values` on. If `Saturates`, two neighbours must also add up to no more than 128.
-template <int NumQuads, bool Saturates = false>
+// instruction set has such sums, to a norm within `max_norm`, which is Euclidean or else L1. They
+// are the first two of every four from `values` on. If `Saturates`, two neighbours must also add up
+// to no more than 128.
+template <int NumQuads, bool Saturates = false, bool IsEuclidean = true>
 TREADLE_INLINE VecF32 min_int8_scale(const VecF32* values, float max_norm) {
   constexpr float kRounding = NumQuads <= 4 ? 1.42 : NumQuads <= 8 ? 2 : 2.83;  // sqrt(terms) / 2
-  VecF32 absmaxes[2] = {}, squares[2] = {};
+  VecF32 absmaxes[2] = {}, totals[2] = {};
   TREADLE_UNROLL for (int q = 0; q < NumQuads; ++q) {
     VecF32 a = values[4 * q], b = values[4 * q + 1], larger = max(abs(a), abs(b));
     absmaxes[q % 2] = max(absmaxes[q % 2], Saturates ? max(larger, abs(a + b)) : larger);
-    squares[0] += a * a, squares[1] += b * b;
+    totals[0] += IsEuclidean ? a * a : abs(a), totals[1] += IsEuclidean ? b * b : abs(b);
   }
   VecF32 scale = max(absmaxes[0], absmaxes[1]) * (1.f / 127);
   if constexpr (!kHas16BitSums) return scale;
-  return max(scale, sqrt(squares[0] + squares[1]) * (1 / (max_norm - kRounding)));
+  if constexpr (!IsEuclidean)
+    return max(scale, (totals[0] + totals[1]) * (1 / (max_norm - NumQuads - 0.5f)));
+  return max(scale, sqrt(totals[0] + totals[1]) * (1 / (max_norm - kRounding)));
 }
 
 // Packs the low bytes of byte(0) to byte(3) into each lane, lowest first.
@@ -119,7 +125,7 @@ struct Int8ActivationBlock {
     constexpr bool kSaturates = kHas16BitSums && Layout.max_byte > 128;
     VecF32 scale{}, nan_or_zero{};
     TREADLE_UNROLL for (int i = 0; i < 2 * kNumRuns; ++i) {
-      steps[i / 2][i % 2] = min_int8_scale<kQuadsPerRun, kSaturates>(
+      steps[i / 2][i % 2] = min_int8_scale<kQuadsPerRun, kSaturates, Layout.is_rotated>(
           values + i / 2 * 4 * kQuadsPerRun + i % 2 * 2, 32767.f / Layout.max_norm);
       scale = max(scale, steps[i / 2][i % 2]);
     }

@@ -1,11 +1,11 @@
 // The formats of weights that came quantised, which runtime/quant_scheme.h describes. They keep the
 // checkpoint's codes and scales. A format is a block of codes (code_blocks.h) and one of three
-// products. Its scales lie apart from its blocks, and are decoded a slice at a time (factors.h).
+// kinds of group. Its scales lie apart from its blocks, and are decoded a slice at a time
+// (factors.h).
 #pragma once
 
 #include "formats/code_blocks.h"
 #include "formats/factors.h"
-#include "formats/int16.h"
 #include "formats/int8_product.h"
 
 namespace treadle::TREADLE_ISA {
@@ -29,106 +29,33 @@ struct CodeReader {
   }
 };
 
-// Multiplies groups of `GroupSize` bytes by int8 activations. The integer is the byte less
-// `Center`, and is within `Center` of zero.
-template <int GroupSize, int Center>
-struct Int8Groups {
-  static constexpr Arithmetic kArithmetic = Arithmetic::kInt8;
-  static constexpr int kSize = GroupSize, kCenter = Center;
-  static constexpr bool kHasOffsets = Center < 128, kStoresSigned = kSignedWeights && Center == 128;
-  static constexpr IntegerLayout kLayout{kStoresSigned ? 0 : Center,
-                                         2 * Center - 1,
-                                         GroupSize / 4,
-                                         GroupSize == 16 ? 3 * Center : 4 * Center,
-                                         GroupSize / 4,
-                                         false,
-                                         kHasOffsets};
-  using ActivationBlock = Int8ActivationBlock<kLayout>;
-  using ExpandedBlock = CodeBlock<8>;
-
-  static VecU32 order_bytes(VecU32 quad) { return quad; }
-
-  static TREADLE_INLINE void expand(ExpandedBlock& expanded, auto codes) {
-    TREADLE_UNROLL for (int quad = 0; quad < kQuadsPerBlock; ++quad) {
-      for_each_in_tile<1>(
-          [&](int, int p) { expanded.vectors[quad][p] = codes.get(quad / 4, quad % 4, p); });
-    }
-  }
-
-  template <int Rows, int PrefetchesPerQuarter>
-  static TREADLE_INLINE void dot(VecI32 (&sums)[Rows][kTilePanels],
-                                 const ActivationBlock* activations, auto codes, int group,
-                                 Prefetcher& prefetcher) {
-    Int8Dot<kLayout, PrefetchesPerQuarter>::template dot_group<Rows>(sums, activations, codes,
-                                                                     group, prefetcher);
-  }
+// Describes groups of `Size` bytes. Each byte less `Center` is an integer within `Center` of zero.
+// Only the widest have no offsets, since a checkpoint's zero point is theirs too.
+template <int Size, int Center>
+struct ByteGroups {
+  static constexpr int kSize = Size, kCenter = Center;
+  static constexpr bool kIsWide = Center == 128, kStoresSigned = kSignedWeights && kIsWide;
+  static constexpr IntegerLayout kLayout{.zero_point = kStoresSigned ? 0 : Center,
+                                         .max_byte = 2 * Center - 1,
+                                         .quads_per_run = kIsWide ? 4 : Size / 4,
+                                         .max_norm = Center,
+                                         .quads_per_group = Size / 4,
+                                         .is_rotated = false,
+                                         .has_offsets = !kIsWide};
 };
 
-// Multiplies groups of 32 signed bytes by int16 activations. Without an int8 dot product
-// instruction, such large weights would leave int8 activations only 6 bits of a 16-bit sum.
-struct Int16Groups {
-  static constexpr Arithmetic kArithmetic = Arithmetic::kInt16;
-  static constexpr int kSize = 32, kCenter = 128;
-  static constexpr bool kHasOffsets = false, kStoresSigned = true;
-  using ActivationBlock = Int16ActivationBlock;
-  using ExpandedBlock = std::array<Int16Codec, kGroupSize / 8>;
-
-  // Swaps the middle bytes, so that the even bytes hold one pair of columns and the odd the next.
-  static VecU32 order_bytes(VecU32 quad) {
-    return (quad & 0xff0000ff) | (quad << 8 & 0x00ff0000) | (quad >> 8 & 0x0000ff00);
-  }
-
-  static TREADLE_INLINE void expand(ExpandedBlock& expanded, auto codes) {
-    TREADLE_UNROLL for (int step = 0; step < kGroupSize / 8; ++step) {
-      for_each_in_tile<4>(
-          [&](int i, int p) { expanded[step].pairs[i][p] = pair(codes, step, i, p); });
-    }
-  }
-
-  template <int Rows, int PrefetchesPerQuarter>
-  static TREADLE_INLINE void dot(VecI32 (&sums)[Rows][kTilePanels],
-                                 const ActivationBlock* activations, auto codes, int group,
-                                 Prefetcher& prefetcher) {
-    for_each_in_tile<Rows>([&](int r, int p) { sums[r][p] = VecI32{}; });
-#pragma GCC unroll 1
-    for (int quarter = 2 * group; quarter < 2 * group + 2; ++quarter) {
-      prefetcher.prefetch<PrefetchesPerQuarter>();
-      TREADLE_UNROLL for (int i = 0; i < 8; ++i) {
-        dot_add<16>(
-            sums,
-            [&](int r) { return load<uint32_t>(activations[r].values + 16 * quarter + 2 * i); },
-            [&](int p) { return pair(codes, 2 * quarter + i / 4, i % 4, p); });
-      }
-    }
-  }
-
- private:
-  // These return columns 2 * i and 2 * i + 1 of a step of eight.
-  static TREADLE_INLINE VecU32 pair(auto codes, unsigned step, int i, int panel) {
-    VecU32 bytes = codes.get(step / 2, step % 2 * 2 + i / 2, panel);
-    return VecU32(VecI16(i % 2 ? bytes : bytes << 8) >> 8);
-  }
-  static TREADLE_INLINE VecU32 pair(CodeReader<ExpandedBlock, false> codes, unsigned step, int i,
-                                    int panel) {
-    return (*codes.block)[step].get(i, panel);
-  }
-};
-
-using WideGroups = std::conditional_t<kHas16BitSums, Int16Groups, Int8Groups<32, 128>>;
-
-// A format that multiplies the codes in `Block` as `Groups` says. Up to kMaxRows rows unpack them
-// in registers. More rows share a copy that is unpacked once.
-template <class Block, class Groups, bool HasLevels = false>
+// A format that multiplies codes of `Bits` bits, in `Groups`, by int8 activations. Up to kMaxRows
+// rows unpack them in registers. More rows share a copy that is unpacked to bytes once.
+template <int Bits, class Groups, bool HasLevels = false>
 struct QuantizedFormat {
-  using WeightBlock = Block;
-  using ActivationBlock = typename Groups::ActivationBlock;
-  using ExpandedFormat = QuantizedFormat<typename Groups::ExpandedBlock, Groups>;
-  static constexpr Arithmetic kArithmetic = Groups::kArithmetic;
+  using WeightBlock = CodeBlock<Bits>;
+  using ActivationBlock = Int8ActivationBlock<Groups::kLayout>;
+  using ExpandedFormat = QuantizedFormat<8, Groups>;
+  static constexpr Arithmetic kArithmetic = Arithmetic::kInt8;
+  static constexpr bool kHasOffsets = Groups::kLayout.has_offsets;
   static constexpr int kBlockK = kGroupSize, kNumGroups = kBlockK / Groups::kSize,
-                       kMaxRows =
-                           std::is_same_v<Block, typename Groups::ExpandedBlock> ? kTileRows : 4;
-  static constexpr int kPrefetchesPerQuarter =
-                           Prefetcher::num_lines(std::min(sizeof(Block), sizeof(CodeBlock<8>)) / 4),
+                       kMaxRows = Bits == 8 ? kTileRows : 4;
+  static constexpr int kPrefetchesPerQuarter = Prefetcher::num_lines(sizeof(WeightBlock) / 4),
                        kPrefetchesPerBlock = 4 * kPrefetchesPerQuarter;
 
   // Returns how much more a level less the zero point is than the integer that is multiplied.
@@ -143,31 +70,30 @@ struct QuantizedFormat {
 
   // Converts a quad of the checkpoint's codes to the bytes that are stored, or back again.
   static VecU32 convert_quad(VecU32 quad) {
-    return Groups::order_bytes(quad) ^ (Groups::kStoresSigned && !HasLevels ? 0x80808080 : 0);
+    return quad ^ (Groups::kStoresSigned && !HasLevels ? 0x80808080 : 0);
   }
 
-  static TREADLE_INLINE void pack_activations(ActivationBlock& activations, const float* values,
-                                              int count) {
-    Int16Format<Int16Codec>::pack_activations(activations, values, count);
-  }
-
-  static TREADLE_INLINE void expand(typename Groups::ExpandedBlock& expanded, const Block& block,
-                                    const SliceScales& scales) {
-    Groups::expand(expanded, CodeReader<Block, HasLevels>{&block, scales.levels});
+  static TREADLE_INLINE void expand(CodeBlock<8>& expanded, const WeightBlock& block,
+                                    const SliceScales& slice) {
+    CodeReader<WeightBlock, HasLevels> codes{&block, slice.levels};
+    TREADLE_UNROLL for (int quad = 0; quad < kQuadsPerBlock; ++quad) {
+      TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) expanded.vectors[quad][p] =
+          codes.get(quad / 4, quad % 4, p);
+    }
   }
 
   template <int Rows>
   static TREADLE_INLINE void multiply(StripAcc* acc, const ActivationBlock* activations,
-                                      BlockStream<Block> blocks, int num_blocks,
+                                      BlockStream<WeightBlock> blocks, int num_blocks,
                                       Prefetcher prefetcher, const SliceScales& slice) {
     const GroupScales* scales = slice.groups;
     for (int k = 0; k < num_blocks; ++k, activations += Rows) {
-      CodeReader<Block, HasLevels> codes{&blocks[k], slice.levels};
+      CodeReader<WeightBlock, HasLevels> codes{&blocks[k], slice.levels};
       prefetcher.next_block();
       TREADLE_UNROLL for (int group = 0; group < kNumGroups; ++group) {
         VecI32 sums[Rows][kTilePanels];
-        Groups::template dot<Rows, kPrefetchesPerQuarter>(sums, activations, codes, group,
-                                                          prefetcher);
+        Int8Dot<Groups::kLayout, kPrefetchesPerQuarter>::template dot_group<Rows>(
+            sums, activations, codes, group, prefetcher);
         add_group(acc, sums, *scales++, activations, group);
       }
     }
@@ -180,10 +106,10 @@ struct QuantizedFormat {
                                        const ActivationBlock* activations, int group) {
     TREADLE_UNROLL for (int r = 0; r < Rows; ++r) {
       VecF32 row_scale = broadcast(activations[r].group_scale(group)), row_sum{};
-      if constexpr (Groups::kHasOffsets) row_sum = broadcast(activations[r].group_sums[group]);
+      if constexpr (kHasOffsets) row_sum = broadcast(activations[r].group_sums[group]);
       TREADLE_UNROLL for (int p = 0; p < kTilePanels; ++p) {
         VecF32 total = acc[r][p];
-        if constexpr (Groups::kHasOffsets) total = fma(row_sum, scales.offset.get(p), total);
+        if constexpr (kHasOffsets) total = fma(row_sum, scales.offset.get(p), total);
         acc[r][p] = fma(to_floats(sums[r][p]), scales.scale.get(p) * row_scale, total);
       }
     }
@@ -196,20 +122,21 @@ concept Quantized = requires { &F::convert_quad; };
 
 // Calls body(F{}), where F is the format for a valid scheme, and returns its result.
 inline auto dispatch_quantized_format(const QuantScheme& scheme, auto body) {
-  using Groups16 = Int8Groups<16, 32>;
-  using Groups32 = Int8Groups<32, 16>;
+  using Groups16 = ByteGroups<16, 32>;
+  using Groups32 = ByteGroups<32, 16>;
+  using WideGroups = ByteGroups<32, 128>;
   if (!scheme.levels.empty()) {
-    if (scheme.is_wide()) return body(QuantizedFormat<CodeBlock<4>, WideGroups, true>{});
-    if (scheme.group_size() == 16) return body(QuantizedFormat<CodeBlock<4>, Groups16, true>{});
-    return body(QuantizedFormat<CodeBlock<4>, Groups32, true>{});
+    if (scheme.is_wide()) return body(QuantizedFormat<4, WideGroups, true>{});
+    if (scheme.group_size() == 16) return body(QuantizedFormat<4, Groups16, true>{});
+    return body(QuantizedFormat<4, Groups32, true>{});
   }
   switch (scheme.bits) {
-    case 2: return body(QuantizedFormat<CodeBlock<2>, Groups16>{});
-    case 3: return body(QuantizedFormat<CodeBlock<3>, Groups16>{});
-    case 4: return body(QuantizedFormat<CodeBlock<4>, Groups32>{});
-    case 5: return body(QuantizedFormat<CodeBlock<5>, Groups32>{});
-    case 6: return body(QuantizedFormat<CodeBlock<6>, Groups16>{});
-    default: return body(QuantizedFormat<CodeBlock<8>, WideGroups>{});
+    case 2: return body(QuantizedFormat<2, Groups16>{});
+    case 3: return body(QuantizedFormat<3, Groups16>{});
+    case 4: return body(QuantizedFormat<4, Groups32>{});
+    case 5: return body(QuantizedFormat<5, Groups32>{});
+    case 6: return body(QuantizedFormat<6, Groups16>{});
+    default: return body(QuantizedFormat<8, WideGroups>{});
   }
 }
 

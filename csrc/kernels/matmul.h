@@ -223,8 +223,8 @@ void multiply_strip(StripAcc* acc, const typename F::ActivationBlock* activation
     SliceScales scales;
     F::set_levels(scales, layout.scheme());
     split_evenly(num_blocks, product.kSliceBlocks, [&](int k, int count) {
-      factors.decode(scales.groups, k * F::kNumGroups, count * F::kNumGroups,
-                     float(F::shift(layout.scheme())));
+      factors.decode<F::kHasOffsets>(scales.groups, k * F::kNumGroups, count * F::kNumGroups,
+                                     float(F::shift(layout.scheme())));
       if (num_rows <= F::kMaxRows) product.stream(k, count, scales);
       else product.multiply_slice(k, count, scales);
     });

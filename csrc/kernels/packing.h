@@ -185,7 +185,7 @@ void decode_block(float* values, const PackedLayout<F>& layout, int row, int k) 
   if constexpr (Quantized<F>) {
     const QuantScheme& scheme = layout.scheme();
     GroupScales groups[F::kNumGroups];
-    layout.factors(0, strip).decode(groups, k * F::kNumGroups, F::kNumGroups, 0);
+    layout.factors(0, strip).template decode<true>(groups, k * F::kNumGroups, F::kNumGroups, 0);
     for (int i = 0; i < F::kBlockK; ++i) {
       int code = F::convert_quad(block.get(i / 4, panel))[lane] >> i % 4 * 8 & 0xff;
       int level = scheme.levels.empty() ? code - scheme.zero_point : scheme.levels[code];
