@@ -34,8 +34,7 @@ def find_model(
             raise LoadError(
                 f"{place} is a file, and :{quant} must follow a folder or a repository."
             )
-        with_magic = path.suffix.lower() == ".gguf" or _starts_as_gguf(path)
-        if not with_magic:
+        if path.suffix.lower() != ".gguf" and not _starts_as_gguf(path):
             raise LoadError(
                 f"{model} is a file. Give a GGUF file, or the folder that holds config.json."
             )
@@ -44,10 +43,8 @@ def find_model(
         if quant or _is_gguf_only(_list_folder(path), needs_weights):
             name = choose_file(model_file_names(_list_folder(path)), quant, place)
             return GgufRepository(model, str(path / name))
-    elif place.lower().endswith(".gguf") and not (
-        is_hub_name(place) and "/" in place and not path.parent.exists()
-    ):
-        raise LoadError(f"There is no file {place}.")
+    elif place.lower().endswith(".gguf") and (path.parent.exists() or not is_hub_name(place)):
+        raise LoadError(f"There is no file {place}.")  # a repository's name may end so too
     elif is_hub_name(place):
         hub = HubRepository(place, revision, cache_dir)
         if repository := _find_gguf_on_hub(model, hub, quant, needs_weights):
