@@ -9,7 +9,8 @@ import threading
 from itertools import islice
 from types import SimpleNamespace
 
-from test_loading import MockHub, MockHubHandler, read_files
+from mock_hub import MockHub, MockHubHandler
+from test_loading import read_files
 
 from treadle import progress
 

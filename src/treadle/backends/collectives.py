@@ -5,8 +5,8 @@ import os
 import socket
 import struct
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import torch
@@ -27,13 +27,14 @@ def init_process_group(info: ProcessGroupInfo, library: str) -> Callable[[], Non
     """
     if distributed.is_initialized():
         raise LoadError("This process already uses torch.distributed, so it cannot lead ranks.")
-    if sys.platform == "linux":  # Gloo would take the address of the host's name
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_name(info.host))
     listener = None if info.listener_fd is None else os.dup(info.listener_fd)
-    store = TCPStore(
-        *info.store_address, info.world_size, info.rank == 0, master_listen_fd=listener
-    )
-    distributed.init_process_group(library, store=store, rank=info.rank, world_size=info.world_size)
+    with _gloo_interface(info.host):
+        store = TCPStore(
+            *info.store_address, info.world_size, info.rank == 0, master_listen_fd=listener
+        )
+        distributed.init_process_group(
+            library, store=store, rank=info.rank, world_size=info.world_size
+        )
 
     def leave() -> None:
         if library == "nccl":  # destroying would wait for a rank that is gone
@@ -54,6 +55,22 @@ def all_gather(tensor: Tensor) -> list[Tensor]:
 def all_gather_arrays(array: NDArray[np.float32]) -> list[NDArray[np.float32]]:
     """Return every rank's numpy array, in order of rank. All must call it with the same shape."""
     return [part.numpy() for part in all_gather(torch.from_numpy(array))]
+
+
+@contextmanager
+def _gloo_interface(address: str) -> Iterator[None]:
+    """Have Gloo use this address's interface, and not that of the host's name, within the block.
+
+    The variable must not stay, or later groups and child processes would take the same interface.
+    """
+    if sys.platform != "linux" or "GLOO_SOCKET_IFNAME" in os.environ:
+        yield
+        return
+    os.environ["GLOO_SOCKET_IFNAME"] = _interface_name(address)
+    try:
+        yield
+    finally:
+        del os.environ["GLOO_SOCKET_IFNAME"]
 
 
 def _interface_name(address: str) -> str:
