@@ -82,7 +82,11 @@ def test_fused_tensors_are_taken_apart(tmp_path):
 
 @pytest.fixture(
     scope="module",
-    params=[("llama", WIDE), ("granitemoe", WIDE | {"attention_multiplier": 64**-0.5}), ("deepseek_v3", WIDE_EXPERTS | LATENT)],
+    params=[
+        ("llama", WIDE),
+        ("granitemoe", WIDE | {"attention_multiplier": 64**-0.5}),
+        ("deepseek_v3", WIDE_EXPERTS | LATENT),
+    ],
     ids=lambda param: param[0],
 )
 def mixed(request, tmp_path_factory):
