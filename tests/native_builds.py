@@ -1,5 +1,6 @@
 """Builds and runs the native code for tests."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,13 @@ ROOT = Path(__file__).parents[1]
 def require_program(name):
     """Return a program's path, or skip the test if it is not installed."""
     return shutil.which(name) or pytest.skip(f"{name} is not installed")
+
+
+def emulator(cpu):
+    """Return the command that runs a program on this x86 CPU, or skip if NumPy cannot run there."""
+    if cpu == "Nehalem" and "OPENBLAS_CORETYPE" in os.environ:
+        pytest.skip("OPENBLAS_CORETYPE makes NumPy use instructions that this CPU may lack")
+    return [require_program("qemu-x86_64"), "-cpu", cpu]
 
 
 def run(*command, timeout=None):

@@ -14,6 +14,7 @@ from native_builds import (
     ROOT,
     build_extension,
     check_output,
+    emulator,
     python_with_extension,
     require_program,
     run,
@@ -98,25 +99,34 @@ def test_asking_for_a_missing_set_says_how_to_rebuild(monkeypatch):
         CpuBackend()
 
 
-@pytest.mark.slow
-def test_a_build_for_one_set_on_other_cpus(tmp_path, monkeypatch):
-    qemu = require_program("qemu-x86_64")
+@pytest.fixture(scope="module")
+def describe_avx2_build(tmp_path_factory):
+    """Return a command that describes the backend of a build that has only AVX2's kernels."""
     # Unoptimised, nothing is inlined, so the linker has the most copies of functions to pick from.
-    library = build_extension(tmp_path, "TREADLE_BUILD_ISAS=avx2", "CMAKE_CXX_FLAGS_RELEASE=-O0")
+    library = build_extension(
+        tmp_path_factory.mktemp("avx2"), "TREADLE_BUILD_ISAS=avx2", "CMAKE_CXX_FLAGS_RELEASE=-O0"
+    )
     code = "from treadle.backends.cpu.backend import CpuBackend; print(CpuBackend().describe())"
-    python = python_with_extension(library, code)
-    monkeypatch.delenv("TREADLE_ISA", raising=False)
+    return python_with_extension(library, code)
 
-    older = run(qemu, "-cpu", "Nehalem", *python)
+
+@pytest.mark.slow
+def test_a_build_for_one_set_is_refused_on_an_older_cpu(describe_avx2_build, monkeypatch):
+    monkeypatch.delenv("TREADLE_ISA", raising=False)
+    older = run(*emulator("Nehalem"), *describe_avx2_build)
     assert older.returncode == 1
     assert "no kernels that this CPU can run. Rebuild with" in older.stderr
 
-    matching = run(qemu, "-cpu", "Haswell", *python)
+
+@pytest.mark.slow
+def test_a_build_for_one_set_runs_on_matching_and_newer_cpus(describe_avx2_build, monkeypatch):
+    monkeypatch.delenv("TREADLE_ISA", raising=False)
+    matching = run(*emulator("Haswell"), *describe_avx2_build)
     assert "avx2 kernels" in matching.stdout and "Rebuild" not in matching.stderr
 
     if "avx512" in _kernels.instruction_sets():
-        newer = run(*python)
+        newer = run(*describe_avx2_build)
         assert "avx2 kernels" in newer.stdout and "only slower ones. Rebuild" in newer.stderr
         monkeypatch.setenv("TREADLE_ISA", "avx2")
-        chosen = run(*python)
+        chosen = run(*describe_avx2_build)
         assert "avx2 kernels" in chosen.stdout and "Rebuild" not in chosen.stderr

@@ -11,6 +11,7 @@ import huggingface_hub
 import pytest
 import torch
 from helpers import GRANITE, SMOLLM, answer, edit_json, run_python, shared_file
+from native_builds import emulator
 from safetensors.torch import load_file
 from tiny_models import save_tiny
 
@@ -253,9 +254,7 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])""")
     assert int(output) * 1024 < 1.1 * 2 * 1_334_628_352 + 300e6
 
 
-@pytest.mark.skipif(
-    platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-user"
-)
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates from x86-64")
 @pytest.mark.parametrize(
     ("cpu", "isa"),
     [("Nehalem", "portable"), pytest.param("Haswell", "avx2", marks=pytest.mark.slow)],
@@ -268,6 +267,6 @@ llm = treadle.LLM({str(tiny)!r}, quantization="int4")
 params = treadle.SamplingParams(seed=1, top_k=9, top_p=0.9, logprobs=2, ignore_eos=True)
 [output] = llm.generate("Hello", params)
 print(llm._engine.runner.backend.instruction_set, output.outputs[0].token_ids)"""
-    emulated = run_python(code, "qemu-x86_64", "-cpu", cpu)
+    emulated = run_python(code, *emulator(cpu))
     monkeypatch.setenv("TREADLE_ISA", isa)
     assert emulated == run_python(code)

@@ -24,6 +24,7 @@ from serving import launch
 
 import treadle
 from treadle import LLM, LoadError, RequestError, SamplingParams, TreadleError
+from treadle.backends.collectives import _gloo_interface
 from treadle.backends.torch import Device
 from treadle.cli import app
 from treadle.engine.options import EngineOptions
@@ -356,13 +357,17 @@ def test_gaudi_gets_its_variables_before_its_software_loads(monkeypatch):
     assert os.environ["PT_HPU_ENABLE_LAZY_COLLECTIVES"] == "true"
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has its interface chosen")
+@pytest.mark.parametrize(("given", "used"), [({}, "lo"), ({"GLOO_SOCKET_IFNAME": "ib0"}, "ib0")])
+def test_gloo_takes_the_users_interface_or_that_of_the_address(given, used, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(given))
+    with _gloo_interface("127.0.0.1"):
+        assert os.environ["GLOO_SOCKET_IFNAME"] == used
+    assert os.environ == given
+
+
 @pytest.mark.parametrize(
-    ("files", "text"),
-    [
-        ("compose.yaml", "${LLM_MODEL_ID:-HuggingFaceTB/SmolLM2-135M-Instruct}"),
-        ("compose.yaml", "${LLM_ENDPOINT_PORT:-8000}"),
-        ("src/treadle/**/*.py", 'setdefault("GLOO_SOCKET_IFNAME"'),
-    ],
+    "text", ["${LLM_MODEL_ID:-HuggingFaceTB/SmolLM2-135M-Instruct}", "${LLM_ENDPOINT_PORT:-8000}"]
 )
-def test_variables_that_take_docker_or_several_ranks_to_observe(files, text):
-    assert any(text in path.read_text() for path in ROOT.glob(files))
+def test_variables_that_take_docker_to_observe(text):
+    assert text in (ROOT / "compose.yaml").read_text()
