@@ -1,6 +1,6 @@
 """Estimates how near the peak each format's register tile runs, on CPUs that are not at hand.
 
-It compiles the loop over one block of weights, fully unrolled and without prefetches, and has
+It compiles the loop over four blocks of weights, fully unrolled and without prefetches, and has
 llvm-mca count its cycles. The peak is the same model's count for the bare multiply-adds. All data
 are assumed to be in the L1 cache. It needs g++, aarch64-linux-gnu-g++, and llvm-mca 18 or later.
 """
@@ -42,16 +42,18 @@ FORMATS = {
     "int4": ("SubByteFormat<Int4Codec>::ExpandedFormat", "DotAcc", "dot_i8", 4),
 }
 SOURCE = """
-#include "formats/formats.h"
+#define noinline always_inline
+#include "kernels/matmul.h"
 using namespace treadle::TREADLE_ISA;
 using F = {format};
+constexpr int kRows = F::kMaxRows, kBlocks = 4;
 extern "C" __attribute__((flatten)) void tile(StripAcc* acc, const F::ActivationBlock* x,
                                               F::WeightBlock* weights) {{
-  F::multiply<kTileRows>(acc, x, {{weights, 0}}, 1, {{}});
+  multiply_tile<F, kRows>(acc, x, {{weights, 1}}, kBlocks, {{}});
 }}
 extern "C" __attribute__((flatten)) void peak(VecU32 x) {{
   {sum} sums[kTileRows][kTilePanels] = {{}};
-  TREADLE_UNROLL for (int i = 0; i < 64 / {inputs} * kTileRows * kTilePanels; ++i) {{
+  TREADLE_UNROLL for (int i = 0; i < kBlocks * 64 / {inputs} * kRows * kTilePanels; ++i) {{
     {sum}& sum = sums[i / kTilePanels % kTileRows][i % kTilePanels];
     x = keep_in_register(x);
     sum = keep_in_register({dot}(sum, x, x));
@@ -69,21 +71,23 @@ def count_cycles(assembly: str, function: str, target: Target) -> float:
     """Return the cycles that a function without branches takes, when it is repeated."""
     body = assembly.split(f"\n{function}:\n")[1].split("\tret")[0]
     instructions = re.findall(r"^\s*(?!vzeroupper)[a-z{].*\n", body, re.MULTILINE)
+    assert not re.search(r"^\s*(j[a-z]+|b\.?ne|call|bl)\s", body, re.MULTILINE), "it has a branch"
     triple = "aarch64" if target.header == "neon" else "x86_64"
     report = run(f"llvm-mca -mtriple={triple} -mcpu={target.cpu}", "".join(instructions))
     return float(re.findall(r"Total Cycles: +(\d+)", report)[0]) / 100
 
 
 def main() -> None:
-    """Print each tile's cycles for a block, and the peak's cycles as a share of those."""
+    """Print each tile's cycles, and the peak's cycles as a share of those."""
     print(f"{'':28}" + "".join(f"{name:>12}" for name in FORMATS))
     with tempfile.TemporaryDirectory() as folder:
         for path in Path(shutil.copytree(CSRC, f"{folder}/csrc")).rglob("*.h"):
-            path.write_text(re.sub(r"GCC unroll \d+", "GCC unroll 1024", path.read_text()))
+            path.write_text(re.sub(r"GCC unroll \d+", "GCC unroll 4096", path.read_text()))
         for name, target in TARGETS.items():
             compiler = "aarch64-linux-gnu-g++" if target.header == "neon" else "g++"
             command = (
                 f"{compiler} -std=c++20 -O3 -ffp-contract=off -S -o - -x c++ - -I{folder}/csrc "
+                "-w --param max-completely-peeled-insns=100000 "
                 f'{target.flags} -DTREADLE_ISA=isa -DTREADLE_SIMD_HEADER="simd/{target.header}.h"'
             )
             cells = []

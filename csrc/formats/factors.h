@@ -40,6 +40,14 @@ struct FactorArray {
     }
   }
 
+  // Prefetches the values of `count` groups from `first` on, which may be a later strip's.
+  TREADLE_INLINE void prefetch(int first, int count) const {
+    if (!data) return;
+    for (int byte = (first >> log2_groups_per_span) * span_bytes;
+         byte < ((first + count) >> log2_groups_per_span) * span_bytes; byte += kCacheLineBytes)
+      __builtin_prefetch(data + byte, 0, 2);
+  }
+
   // Stores values[0] to values[count - 1] in one output's spans, which must still be zero.
   void set(int panel, int lane, const std::byte* values, int count) const {
     auto copy = [&]<class T>(T) {

@@ -8,6 +8,11 @@
 
 namespace treadle::TREADLE_ISA {
 
+// With AVX-512 VNNI, a group's products take so little time that loading and storing a tile's float
+// totals shows. There a tile has half the rows, which leaves registers for the totals.
+inline constexpr bool kTotalsInRegisters = kLanes == 16 && !kHas16BitSums;
+inline constexpr int kInt8TileRows = kTotalsInRegisters ? kTileRows / 2 : kTileRows;
+
 // The integer part of the product. `block.get(quarter, quad, panel)` must return one of a quarter's
 // four quads as bytes, each an integer weight plus the zero point.
 template <IntegerLayout Layout, int kPrefetchesPerQuarter>
@@ -127,7 +132,7 @@ struct Int8Product {
 #ifdef TREADLE_AMX
   static constexpr int kMaxRows = kAmxRows;
 #else
-  static constexpr int kMaxRows = kTileRows;
+  static constexpr int kMaxRows = kInt8TileRows;
 #endif
   static constexpr int kBlockK = kGroupSize,
                        kPrefetchesPerQuarter = Prefetcher::num_lines(sizeof(Codec));

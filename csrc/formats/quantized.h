@@ -54,7 +54,7 @@ struct QuantizedFormat {
   static constexpr Arithmetic kArithmetic = Arithmetic::kInt8;
   static constexpr bool kHasOffsets = Groups::kLayout.has_offsets;
   static constexpr int kBlockK = kGroupSize, kNumGroups = kBlockK / Groups::kSize,
-                       kMaxRows = Bits == 8 ? kTileRows : std::min(kTileRows, 4);
+                       kMaxRows = Bits == 8 ? kInt8TileRows : std::min(kTileRows, 4);
   static constexpr int kPrefetchesPerQuarter = Prefetcher::num_lines(sizeof(WeightBlock) / 4),
                        kPrefetchesPerBlock = 4 * kPrefetchesPerQuarter;
 

@@ -159,7 +159,15 @@ __attribute__((noinline, flatten)) void multiply_tile(
     StripAcc* acc, const typename F::ActivationBlock* activations,
     const BlockStream<typename F::WeightBlock>& blocks, int num_blocks,
     const Prefetcher& prefetcher, const auto&... scales) {
-  F::template multiply<Rows>(acc, activations, blocks, num_blocks, prefetcher, scales...);
+  if constexpr (F::kArithmetic == Arithmetic::kInt8 && kTotalsInRegisters &&
+                Rows <= kInt8TileRows) {
+    StripAcc totals[Rows];
+    for_each_in_tile<Rows>([&](int r, int p) { totals[r][p] = acc[r][p]; });
+    F::template multiply<Rows>(totals, activations, blocks, num_blocks, prefetcher, scales...);
+    for_each_in_tile<Rows>([&](int r, int p) { acc[r][p] = totals[r][p]; });
+  } else {
+    F::template multiply<Rows>(acc, activations, blocks, num_blocks, prefetcher, scales...);
+  }
 }
 
 // Holds a segment's activations and a strip's blocks, whose product is added to acc[num_rows].
@@ -223,6 +231,8 @@ void multiply_strip(StripAcc* acc, const typename F::ActivationBlock* activation
     SliceScales scales;
     F::set_levels(scales, layout.scheme());
     split_evenly(num_blocks, product.kSliceBlocks, [&](int k, int count) {
+      for (const FactorArray& array : factors.arrays)
+        array.prefetch((k + 2 * product.kSliceBlocks) * F::kNumGroups, count * F::kNumGroups);
       factors.decode<F::kHasOffsets>(scales.groups, k * F::kNumGroups, count * F::kNumGroups,
                                      float(F::shift(layout.scheme())));
       if (num_rows <= F::kMaxRows) product.stream(k, count, scales);
