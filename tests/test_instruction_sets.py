@@ -45,7 +45,8 @@ def build_compare(folder, *settings):
 def test_vnni_avx512_and_amx(tmp_path):
     if "avx2" not in _kernels.instruction_sets() or not Path("/usr/include/simde").exists():
         pytest.skip("needs AVX2 and libsimde-dev")
-    program = build_compare(tmp_path, "TREADLE_EMULATE=ON", "CMAKE_CXX_FLAGS=-O1")
+    # Optimising SIMDe takes several times longer than it saves.
+    program = build_compare(tmp_path, "TREADLE_EMULATE=ON", "CMAKE_CXX_FLAGS=-O0")
     assert check_output(program).split() == ["amx", "avx2", "avx512", "avx512_vnni", "avx_vnni"]
 
 
@@ -70,7 +71,7 @@ def test_arm(arm_folder, cpu, built, expected):
         "CMAKE_SYSTEM_NAME=Linux",
         "CMAKE_SYSTEM_PROCESSOR=aarch64",
         f"CMAKE_CXX_COMPILER={require_program('aarch64-linux-gnu-g++')}",
-        "CMAKE_CXX_FLAGS=-O1 -static",
+        "CMAKE_CXX_FLAGS=-Og -static",
         f"TREADLE_BUILD_ISAS={built}",
     )
     assert check_output(qemu, "-cpu", cpu, program).split() == expected

@@ -52,7 +52,8 @@ double relative_error(const Floats& actual, const Floats& expected) {
 // name. The constructor throws if a row's result depends on the rest of its batch.
 class KernelResults {
  public:
-  KernelResults(const Kernels& kernels, bool has_amx) : kernels_(kernels) {
+  KernelResults(const Kernels& kernels, bool has_amx)
+      : kernels_(kernels), max_tile_rows_(has_amx ? 32 : 12) {
     for (Format format : {Format::kFloat32, Format::kFloat16, Format::kBfloat16, Format::kFloat8,
                           Format::kPackedBfloat16, Format::kInt16, Format::kInt8,
                           Format::kPreciseInt8, Format::kInt6, Format::kInt4}) {
@@ -177,7 +178,7 @@ class KernelResults {
     Tensor out(kOutputs);
     kernels_.linear(ctx_, out, make_tensor(kRows, inputs, x), weights, bias);
     Floats full_batch = flatten(out);
-    for (int rows = 1; rows <= 33; ++rows) {
+    for (int rows = 1; rows <= max_tile_rows_ + 1; ++rows) {
       kernels_.linear(ctx_, out, make_tensor(rows, inputs, x), weights, bias);
       require(std::equal(out[0], out[rows], full_batch.begin()), "a product depends on its batch");
     }
@@ -313,6 +314,7 @@ class KernelResults {
   }
 
   const Kernels& kernels_;
+  int max_tile_rows_;
   Arithmetic arithmetic_ = Arithmetic::kFloat32;
   bool is_int8_ = false;
   Floats weights_;
