@@ -89,7 +89,7 @@ ALIASES = {
     **dict.fromkeys(("-m", "-hf", "-hfr", "--hf-repo"), "--model"),
     **dict.fromkeys(("-md", "--model-draft", "-hfd", "--hf-repo-draft"), "--speculative-model"),
     **dict.fromkeys(("-ngl", "--gpu-layers"), "--n-gpu-layers"),
-    **dict.fromkeys(("-a", "--alias"), "--served-model-name"),
+    "-a": "--alias",
     "-hff": "--hf-file",
     "-c": "--ctx-size",
     "-np": "--parallel",

@@ -19,7 +19,7 @@ Options = Mapping[str, TyperOption]  # the command's options, under each of thei
 Settings = Mapping[str, str]  # all of a line's values as text, by flag: see `_flag_settings`
 
 BOOLEANS = {"1": True, "true": True, "0": False, "false": False}
-LLAMA_CPP_FLAGS = "--ctx-size", "--parallel", "--hf-file"
+LLAMA_CPP_FLAGS = "--ctx-size", "--parallel", "--alias", "--hf-file"
 # These are expanded into Treadle's.
 EXPANDED_FLAGS = "--config", "--kv-transfer-config", "--speculative-config", *LLAMA_CPP_FLAGS
 NEVER_NULL = "--api-key", "--ssl-certfile", "--ssl-keyfile"  # their defaults leave a server open
@@ -141,7 +141,7 @@ def _accepts_value(flag: Flag, arg: str, options: Options) -> bool:
 
 
 def _expand_llama_cpp_flags(flags: list[Flag]) -> list[Flag]:
-    """Replace those of llama.cpp's flags whose meaning depends on another flag."""
+    """Replace those of llama.cpp's flags that need more than another name."""
     given = {flag.name: "".join(flag.values) for flag in flags}
     flags = [flag for flag in flags if flag.name not in LLAMA_CPP_FLAGS]
     numbers = []
@@ -160,6 +160,11 @@ def _expand_llama_cpp_flags(flags: list[Flag]) -> list[Flag]:
         context = -(-context // (1 if is_shared else num_slots or 1))
         log.info("--ctx-size %s is taken as --max-model-len %d", given["--ctx-size"], context)
         flags.append(Flag("--max-model-len", [str(context)]))
+    if "--alias" in given:
+        names = [name.strip() for name in given["--alias"].split(",") if name.strip()]
+        if not names:
+            raise TreadleError("--alias needs a value.")
+        flags.append(Flag("--served-model-name", names))
     if "--hf-file" in given:
         if not (given["--hf-file"] and given.get("--model")):
             raise TreadleError("--hf-file needs a file's name, and --hf-repo.")
