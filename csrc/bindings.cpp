@@ -228,6 +228,7 @@ void bind_storage(nb::module_& module) {
 // Exports Device, with the kernels that run at once instead of being recorded.
 void bind_device(nb::module_& module) {
   module.def("instruction_sets", instruction_sets);
+  module.def("preferred_num_planes", preferred_num_planes);
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int, const std::vector<std::vector<int>>&,
                     std::vector<int>>())

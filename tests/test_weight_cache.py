@@ -102,7 +102,9 @@ def test_whatever_changes_the_bytes_gets_another_file(tiny_copy, cache, monkeypa
     assert path.stat().st_size == status.st_size and count_after() == 3
     monkeypatch.setattr(backend, "build_digest", lambda: "an upgrade")
     assert count_after() == 4
-    assert count_after(tensor_parallel_size=2) == 6
+    monkeypatch.setattr(backend._kernels, "preferred_num_planes", lambda: "another CPU's")
+    assert count_after() == 5
+    assert count_after(tensor_parallel_size=2) == 7
 
 
 @pytest.mark.parametrize(

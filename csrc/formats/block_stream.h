@@ -7,17 +7,22 @@
 
 namespace treadle::TREADLE_ISA {
 
-// A view of consecutive weight blocks, from block `first` on. Blocks are interleaved over
-// kNumPlanes regions of memory: block i is in plane i % kNumPlanes.
+// A view of consecutive weight blocks, from block `first` on. They form rounds of kMaxPlanes
+// blocks, which lie either one in each plane or, by default, side by side.
 template <class WeightBlock>
 struct BlockStream {
   WeightBlock* data;
-  size_t blocks_per_plane;
+  size_t block_stride = sizeof(WeightBlock), round_stride = kMaxPlanes * block_stride;  // in bytes
   size_t first = 0;
 
-  BlockStream offset_by(size_t index) const { return {data, blocks_per_plane, first + index}; }
+  BlockStream offset_by(size_t index) const {
+    return {data, block_stride, round_stride, first + index};
+  }
   TREADLE_INLINE WeightBlock& operator[](size_t index) const {
-    return data[(first + index) % kNumPlanes * blocks_per_plane + (first + index) / kNumPlanes];
+    size_t block = first + index;
+    return *reinterpret_cast<WeightBlock*>(reinterpret_cast<std::byte*>(data) +
+                                           block % kMaxPlanes * block_stride +
+                                           block / kMaxPlanes * round_stride);
   }
 };
 
@@ -35,8 +40,8 @@ class Prefetcher {
              int num_parts = 1)
       : stride_(ceil_div(unsigned(sizeof(WeightBlock)), prefetches_per_block * num_parts)),
         start_(uintptr_t(blocks.data) + unsigned(sizeof(WeightBlock)) * part / num_parts),
-        block_bytes_(sizeof(WeightBlock)),
-        plane_bytes_(blocks.blocks_per_plane * block_bytes_),
+        block_stride_(blocks.block_stride),
+        round_stride_(blocks.round_stride),
         block_index_(blocks.first) {}
 
   // Makes a prefetcher that does nothing.
@@ -44,8 +49,8 @@ class Prefetcher {
 
   // Moves to the next block. Call it before each block's prefetches, including the first's.
   TREADLE_INLINE void next_block() {
-    next_address_ = start_ + block_index_ % kNumPlanes * plane_bytes_ +
-                    block_index_ / kNumPlanes * block_bytes_;
+    next_address_ = start_ + block_index_ % kMaxPlanes * block_stride_ +
+                    block_index_ / kMaxPlanes * round_stride_;
     ++block_index_;
   }
 
@@ -60,7 +65,7 @@ class Prefetcher {
   }
 
  private:
-  uintptr_t stride_ = 0, start_ = 0, block_bytes_ = 0, plane_bytes_ = 0, block_index_ = 0,
+  uintptr_t stride_ = 0, start_ = 0, block_stride_ = 0, round_stride_ = 0, block_index_ = 0,
             next_address_ = 0;
 };
 

@@ -18,8 +18,9 @@ class PackedLayout {
       : output_panels_per_strip(matrix.gated ? kTilePanels / 2 : kTilePanels),
         num_strips(ceil_div(matrix.out_features, output_panels_per_strip * kLanes)),
         blocks_per_strip(ceil_div(matrix.in_features, F::kBlockK)),
-        blocks_per_plane(ceil_div(size_t(num_strips) * blocks_per_strip, kNumPlanes)),
-        expert_bytes(sizeof(WeightBlock) * blocks_per_plane * kNumPlanes),
+        expert_bytes(sizeof(WeightBlock) *
+                     round_up(size_t(num_strips) * blocks_per_strip, kMaxPlanes)),
+        plane_bytes(expert_bytes / matrix.num_planes),
         matrix_(matrix) {
     if constexpr (Quantized<F>) {
       for (int role = 0; role < kNumFactorRoles; ++role) {
@@ -35,8 +36,9 @@ class PackedLayout {
 
   // Returns the blocks of one strip of the expert in this slot.
   BlockStream<WeightBlock> strip(int slot, int index) const {
-    return {reinterpret_cast<WeightBlock*>(start(slot)), blocks_per_plane,
-            size_t(index) * blocks_per_strip};
+    BlockStream<WeightBlock> blocks{reinterpret_cast<WeightBlock*>(start(slot))};
+    if (matrix_.num_planes > 1) blocks = {blocks.data, plane_bytes, sizeof(WeightBlock)};
+    return blocks.offset_by(size_t(index) * blocks_per_strip);
   }
 
   // Returns the factors of one strip of the expert in this slot.
@@ -61,7 +63,7 @@ class PackedLayout {
   const QuantScheme& scheme() const { return matrix_.scheme; }
 
   int output_panels_per_strip, num_strips, blocks_per_strip;
-  size_t blocks_per_plane, expert_bytes;
+  size_t expert_bytes, plane_bytes;
 
  private:
   static int span_bytes(Factor factor) { return kStripWidth * factor.bits() / 8; }
@@ -75,8 +77,7 @@ class PackedLayout {
 inline MatrixSize matrix_size(const PackedMatrix& matrix) {
   return dispatch_format(matrix, [&]<class F>(F) {
     PackedLayout<F> layout(matrix);
-    return MatrixSize{round_up(layout.expert_bytes, kCacheLineBytes),
-                      layout.blocks_per_plane * sizeof(typename F::WeightBlock)};
+    return MatrixSize{round_up(layout.expert_bytes, kCacheLineBytes), layout.plane_bytes};
   });
 }
 

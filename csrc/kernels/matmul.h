@@ -196,9 +196,8 @@ struct StripProduct {
 
   // Multiplies a slice by each tile, after expanding it if the format has an ExpandedFormat.
   void multiply_slice(int k, int slice_blocks, const auto&... scales) const {
-    typename SliceFormat::WeightBlock expanded[round_up(kSliceBlocks, kNumPlanes)];
-    BlockStream<typename SliceFormat::WeightBlock> slice{expanded,
-                                                         std::size(expanded) / kNumPlanes};
+    typename SliceFormat::WeightBlock expanded[kSliceBlocks];
+    BlockStream<typename SliceFormat::WeightBlock> slice{expanded};
     if constexpr (std::is_same_v<SliceFormat, F>) slice = strip.offset_by(k);
     else
       for (int i = 0; i < slice_blocks; ++i) F::expand(slice[i], strip[k + i], scales...);

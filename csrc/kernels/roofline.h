@@ -24,10 +24,10 @@ inline double best_rate(ThreadPool& pool, int num_tasks, double work_per_task, a
 }
 
 // Returns the bytes per second that all threads together read from a buffer of `bytes`. Each thread
-// reads several streams at once, which is faster than reading one.
+// reads as many streams at once as a matrix has planes.
 inline double memory_bandwidth(ThreadPool& pool, size_t bytes) {
-  constexpr size_t kTaskBytes = 4 << 20, kStreamBytes = kTaskBytes / kNumPlanes,
-                   kPrefetchBytes = 1 << 10;
+  constexpr size_t kTaskBytes = 4 << 20, kPrefetchBytes = 1 << 10;
+  size_t stream_bytes = kTaskBytes / preferred_num_planes();
   int num_tasks = int(ceil_div(bytes, kTaskBytes));
   Memory memory = reserve_memory(num_tasks * kTaskBytes);
   auto task_memory = [&](int task) { return memory.get() + task * kTaskBytes; };
@@ -35,9 +35,9 @@ inline double memory_bandwidth(ThreadPool& pool, size_t bytes) {
                 [&](int task, Scratch&) { std::memset(task_memory(task), 1, kTaskBytes); });
   return best_rate(pool, num_tasks, kTaskBytes, [&](int task) {
     VecU32 sum{};
-    for (size_t offset = 0; offset < kStreamBytes; offset += kCacheLineBytes) {
-      TREADLE_UNROLL for (int stream = 0; stream < kNumPlanes; ++stream) {
-        const std::byte* line = task_memory(task) + stream * kStreamBytes + offset;
+    for (size_t offset = 0; offset < stream_bytes; offset += kCacheLineBytes) {
+      for (size_t start = 0; start < kTaskBytes; start += stream_bytes) {
+        const std::byte* line = task_memory(task) + start + offset;
         __builtin_prefetch(line + kPrefetchBytes, 0, 2);
         for (size_t i = 0; i < kCacheLineBytes; i += sizeof sum) sum += load<VecU32>(line + i);
       }

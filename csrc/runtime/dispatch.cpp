@@ -132,6 +132,19 @@ void warn_if_best_is_missing() {
 
 }  // namespace
 
+int preferred_num_planes() {
+#if defined(__x86_64__)
+  // Zen 5, which is AMD's family 26, reads a single stream fastest.
+  static const bool is_zen5_or_later = [] {
+    unsigned a, b, c, d;
+    return __builtin_cpu_is("amd") && __get_cpuid(1, &a, &b, &c, &d) &&
+           (a >> 8 & 15) + (a >> 20 & 255) >= 26;
+  }();
+  if (is_zen5_or_later) return 1;
+#endif
+  return kMaxPlanes;
+}
+
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
   for (const char* name : supported_sets())

@@ -30,6 +30,13 @@ enum class Format {
 enum class Arithmetic { kFloat32, kBfloat16, kInt16, kInt8 };
 inline constexpr int kNumArithmetics = 4;
 
+// Most cores read several streams of memory faster than one, so an expert's blocks are interleaved
+// over equal regions of memory, called planes. Their number is this or 1.
+inline constexpr int kMaxPlanes = 4;
+
+// Returns the number of planes that this CPU reads fastest.
+int preferred_num_planes();
+
 // Takes the experts that a layer still needs. Returns one or more of them, each with the slot in
 // which it lies until the next call, and waits for the disk if need be.
 using ExpertLoader = std::function<std::vector<std::pair<int, int>>(const std::vector<int>&)>;
@@ -59,6 +66,7 @@ struct PackedMatrix {
   // If this is set, each matmul updates it with the largest input magnitude that each expert has
   // seen.
   std::shared_ptr<std::vector<float>> input_absmax = nullptr;
+  int num_planes = preferred_num_planes();
 };
 
 // Holds the bytes of one packed expert, and of each of the planes at its start.
@@ -78,10 +86,6 @@ struct CheckpointRows {
 
 // The number of consecutive weights in a row that share one float8 scale.
 inline constexpr int kScaleGroupSize = 64;
-
-// A core reads several streams of memory faster than one, so an expert's blocks are interleaved
-// over this many equal regions of memory, called planes.
-inline constexpr int kNumPlanes = 4;
 
 // CheckpointRows::first_row must be a multiple of this. No instruction set has a wider panel.
 inline constexpr int kPackRowAlignment = 16;

@@ -29,7 +29,7 @@ struct Device {
     matrix.slot_bytes = expert_bytes;
     matrix.memory = arena.allocate(matrix.num_experts * expert_bytes);
     std::span rest(matrix.memory.get(), matrix.num_experts * expert_bytes);
-    for (int plane = 0; matrix.num_experts == 1 && plane < kNumPlanes; ++plane) {
+    for (int plane = 0; matrix.num_experts == 1 && plane < matrix.num_planes; ++plane) {
       divide_among_nodes(rest.first(plane_bytes), numa_nodes);
       rest = rest.subspan(plane_bytes);
     }

@@ -52,12 +52,12 @@ double relative_error(const Floats& actual, const Floats& expected) {
 // name. The constructor throws if a row's result depends on the rest of its batch.
 class KernelResults {
  public:
-  KernelResults(const Kernels& kernels, bool has_amx)
-      : kernels_(kernels), max_tile_rows_(has_amx ? 32 : 12) {
+  KernelResults(const Kernels& kernels, const std::string& set)
+      : kernels_(kernels), max_tile_rows_(set == "amx" ? 32 : 12), has_planes_(set == "portable") {
     for (Format format : {Format::kFloat32, Format::kFloat16, Format::kBfloat16, Format::kFloat8,
                           Format::kPackedBfloat16, Format::kInt16, Format::kInt8,
                           Format::kPreciseInt8, Format::kInt6, Format::kInt4}) {
-      bool uses_tiles = has_amx && format == Format::kBfloat16;
+      bool uses_tiles = set == "amx" && format == Format::kBfloat16;
       run_products(format, uses_tiles ? Arithmetic::kBfloat16 : Arithmetic::kFloat32);
     }
     for (Format format : {Format::kBfloat16, Format::kFloat8})
@@ -107,7 +107,10 @@ class KernelResults {
 
   static Floats flatten(const Tensor& rows) { return {rows[0], rows[rows.rows()]}; }
 
-  void allocate(PackedMatrix& matrix) const {
+  // Gives a matrix memory. Every other one has planes, and then the reference's has none.
+  void allocate(PackedMatrix& matrix) {
+    has_planes_ = !has_planes_;
+    matrix.num_planes = has_planes_ ? kMaxPlanes : 1;
     matrix.slot_bytes = kernels_.matrix_size(matrix).expert_bytes;
     matrix.memory = reserve_memory(matrix.num_experts * matrix.slot_bytes);
   }
@@ -315,6 +318,7 @@ class KernelResults {
 
   const Kernels& kernels_;
   int max_tile_rows_;
+  bool has_planes_;
   Arithmetic arithmetic_ = Arithmetic::kFloat32;
   bool is_int8_ = false;
   Floats weights_;
@@ -346,11 +350,11 @@ int main() {
   sets["amx"] = &amx::kernels;
 #endif
   using Results = std::map<std::string, Result>;
-  Results portable = KernelResults(*sets.extract("portable").mapped(), false).results,
+  Results portable = KernelResults(*sets.extract("portable").mapped(), "portable").results,
           first_with_dot;
   int num_failures = 0;
   for (auto& [set, kernels] : sets) {
-    Results results = KernelResults(*kernels, set == "amx").results;
+    Results results = KernelResults(*kernels, set).results;
     bool has_dot = set != "avx2" && set != "avx512" && set != "neon";
     if (has_dot && first_with_dot.empty()) first_with_dot = results;
     int failures_before = num_failures;

@@ -16,6 +16,9 @@ _LogitAdjustments = tuple[float, _Tokens, _Tokens, _Floats, _Tokens, NDArray[np.
 PACK_ROW_ALIGNMENT: int  # `first_row` in Device.pack must be a multiple of this
 PAGE_SLOTS: int  # positions in a page of the KV cache; block sizes are multiples of this
 
+def preferred_num_planes() -> int:
+    """Return the number of memory regions over which this CPU's weights are interleaved."""
+
 def instruction_sets() -> list[str]:
     """Return the instruction sets that both this build and this CPU support, best first."""
 

@@ -118,7 +118,8 @@ class CpuBackend:
     def weight_cache(
         self, weights: Sequence[Weight], source: TensorSource, settings: WeightCacheSettings
     ) -> AbstractContextManager[None]:
-        source_id = f"{settings.source_id} {self.instruction_set} {build_digest()}"
+        layout = f"{self.instruction_set} {_kernels.preferred_num_planes()} {build_digest()}"
+        source_id = f"{settings.source_id} {layout}"
         return self._weights.through_cache(weights, source, settings._replace(source_id=source_id))
 
     def kv_bytes_per_token(self, shape: CacheShape) -> int:
