@@ -114,6 +114,7 @@ def test_vllms_spellings_are_translated(line, expected):
         ("-m a.gguf -c 8192 --parallel 4 -kvu", {"max_model_len": 8192, "max_num_seqs": 4}),
         ("-m a.gguf -c 0 -t -1 -np -1 -ngl 99 -fa on -b 2048 -ub 512 --no-mmap -ctk f16", {}),
         ("--alias chat -m a.gguf -fa", {"served_model_name": ["chat"]}),
+        ("-a chat -a gpt-4o -m a.gguf", {"served_model_name": ["chat", "gpt-4o"]}),
         ("-a chat,,gpt-4o -m a.gguf", {"served_model_name": ["chat", "gpt-4o"]}),
         (
             "-m a.gguf --temp .6 --top-k 20",

@@ -143,6 +143,7 @@ def _accepts_value(flag: Flag, arg: str, options: Options) -> bool:
 def _expand_llama_cpp_flags(flags: list[Flag]) -> list[Flag]:
     """Replace those of llama.cpp's flags that need more than another name."""
     given = {flag.name: "".join(flag.values) for flag in flags}
+    aliases = ",".join("".join(flag.values) for flag in flags if flag.name == "--alias")
     flags = [flag for flag in flags if flag.name not in LLAMA_CPP_FLAGS]
     numbers = []
     for name in ("--ctx-size", "--parallel"):
@@ -161,7 +162,7 @@ def _expand_llama_cpp_flags(flags: list[Flag]) -> list[Flag]:
         log.info("--ctx-size %s is taken as --max-model-len %d", given["--ctx-size"], context)
         flags.append(Flag("--max-model-len", [str(context)]))
     if "--alias" in given:
-        names = [name.strip() for name in given["--alias"].split(",") if name.strip()]
+        names = [name.strip() for name in aliases.split(",") if name.strip()]
         if not names:
             raise TreadleError("--alias needs a value.")
         flags.append(Flag("--served-model-name", names))
