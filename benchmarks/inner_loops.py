@@ -49,7 +49,7 @@ using F = {format};
 constexpr int kRows = F::kMaxRows, kBlocks = 4;
 extern "C" __attribute__((flatten)) void tile(StripAcc* acc, const F::ActivationBlock* x,
                                               F::WeightBlock* weights) {{
-  multiply_tile<F, kRows>(acc, x, {{weights, 1}}, kBlocks, {{}});
+  multiply_tile<F, kRows>(acc, x, {{weights}}, kBlocks, {{}});
 }}
 extern "C" __attribute__((flatten)) void peak(VecU32 x) {{
   {sum} sums[kTileRows][kTilePanels] = {{}};
