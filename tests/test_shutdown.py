@@ -1,5 +1,6 @@
 """Checks that a server which is told to stop exits cleanly, whatever state its children are in."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -24,6 +25,16 @@ def kill_any_left(pids):
             os.kill(pid, signal.SIGKILL)
 
 
+@pytest.fixture
+def adopt_orphans():
+    """Adopt a dead server's children, as a container's init does. They then get no SIGHUP."""
+    prctl, set_child_subreaper = ctypes.CDLL(None).prctl, 36
+    assert prctl(set_child_subreaper, ctypes.c_ulong(1)) == 0
+    yield
+    prctl(set_child_subreaper, ctypes.c_ulong(0))
+
+
+@pytest.mark.usefixtures("adopt_orphans")
 @pytest.mark.parametrize(
     ("flags", "is_busy", "signum"),
     [

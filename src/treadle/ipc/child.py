@@ -1,5 +1,6 @@
 """Starts child processes that cannot outlive their parent, even if it is killed."""
 
+import ctypes
 import logging
 import os
 import signal
@@ -16,6 +17,8 @@ from treadle.ipc.channel import Channel
 from treadle.ipc.messages import Failure
 
 log = logging.getLogger(__name__)
+
+PR_SET_PDEATHSIG = 1
 
 
 class ChildProcess:
@@ -46,9 +49,7 @@ class ChildProcess:
                 stdin=subprocess.PIPE,
                 pass_fds=[child_socket.fileno(), *pass_fds],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-                # Ctrl-C is for the parent, which may want to drain. In a group but not a session of
-                # its own, a stopped child gets SIGHUP and SIGCONT when the parent dies.
-                process_group=0,
+                process_group=0,  # Ctrl-C is for the parent, which may want to drain
             )
         self.channel = Channel(parent_socket)
 
@@ -90,6 +91,10 @@ def run_child(
         os._exit(0)
 
     threading.Thread(target=exit_with_parent, daemon=True).start()
+    if sys.platform == "linux":
+        # A stopped child must wake to see the parent go. SIGKILL would not do, since the signal
+        # also comes when just the thread that started the child ends.
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager sends it to every process
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it logs to the terminal from the background
     logs.configure(log_level, name)
