@@ -29,7 +29,8 @@ using Array = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using SlotArray = nb::ndarray<const uint8_t, nb::ndim<2>, nb::device::cpu>;
 using FactorFields = std::optional<std::pair<FactorType, int>>;
 // Python passes a SequenceChunk, SamplingMetadata and LogitAdjustments as tuples of their fields.
-using ChunkFields = std::tuple<int, int, std::vector<int>>;
+using StateFields = std::tuple<int, int, int, int, std::vector<std::pair<int, int>>>;
+using ChunkFields = std::tuple<int, int, std::vector<int>, std::vector<int>, StateFields>;
 using SamplingFields = std::tuple<float, int, double, float, double>;
 using AdjustmentFields =
     std::tuple<float, Array<int>, Array<int>, Array<float>, Array<int>, Array<bool>>;
@@ -154,9 +155,17 @@ void bind_storage(nb::module_& module) {
       .value("float32", Arithmetic::kFloat32)
       .value("bfloat16", Arithmetic::kBfloat16)
       .value("int16", Arithmetic::kInt16);
+  nb::enum_<Activation>(module, "Activation")
+      .value("SILU", Activation::kSilu)
+      .value("SIGMOID", Activation::kSigmoid)
+      .value("TANH", Activation::kTanh)
+      .value("GELU", Activation::kGelu)
+      .value("GELU_TANH", Activation::kGeluTanh)
+      .value("CLAMPED_SWIGLU", Activation::kClampedSwiglu);
   nb::class_<PackedMatrix>(module, "PackedMatrix")
       .def("__init__", init_matrix, "format"_a, "num_experts"_a, "out_features"_a, "in_features"_a,
            "gated"_a, "arithmetic"_a, "scheme"_a = nb::none())
+      .def_rw("activation", &PackedMatrix::activation)
       .def("set_input_order",
            [](PackedMatrix& matrix, const Array<int>& order) {
              require(order.size() == size_t(matrix.num_experts) * matrix.in_features,
@@ -210,7 +219,7 @@ void bind_storage(nb::module_& module) {
       .value("int16", KvDtype::kInt16)
       .value("int8", KvDtype::kInt8);
   nb::class_<KvCache>(module, "KvCache")
-      .def(nb::init<int, int, int, int, KvDtype, int, int, Arithmetic>())
+      .def(nb::init<int, int, int, int, KvDtype, int, int, Arithmetic, bool>())
       .def_ro("arithmetic", &KvCache::arithmetic)
       .def(
           "view",
@@ -223,6 +232,17 @@ void bind_storage(nb::module_& module) {
           nb::rv_policy::reference_internal)
       .def_static("slot_bytes", nb::overload_cast<int, int, KvDtype>(&KvCache::slot_bytes));
   module.attr("PAGE_SLOTS") = KvCache::kPageSlots;
+  nb::class_<StateCache>(module, "StateCache")
+      .def(nb::init<const std::vector<size_t>&, int>())
+      .def(
+          "view",
+          [](const StateCache& cache) {
+            return nb::ndarray<nb::numpy, float, nb::ndim<2>>(
+                cache.data(), {size_t(cache.num_slots), cache.slot_size()});
+          },
+          nb::rv_policy::reference_internal)
+      .def_prop_ro("states_size", &StateCache::states_size);
+  module.attr("STRIP_WIDTH") = StateCache::kStripWidth;
 }
 
 // Exports Device, with the kernels that run at once instead of being recorded.
@@ -359,7 +379,14 @@ void bind_program(nb::module_& module) {
       .def("experts", make_recorder(&Kernels::experts))
       .def("concat", make_recorder(&Kernels::concat))
       .def("join_rows", make_recorder(&Kernels::join_rows))
-      .def("gelu", make_recorder(&Kernels::gelu))
+      .def("activate", make_recorder(&Kernels::activate))
+      .def("multiply", make_recorder(&Kernels::multiply))
+      .def("image_features", make_recorder(&Kernels::image_features))
+      .def("layer_norm", make_recorder(&Kernels::layer_norm))
+      .def("shared_attention", make_recorder(&Kernels::shared_attention))
+      .def("causal_conv", make_recorder(&Kernels::causal_conv))
+      .def("delta_rule", make_recorder(&Kernels::delta_rule))
+      .def("scale_by_position", make_recorder(&Kernels::scale_by_position))
       .def("select", make_recorder(&Kernels::select))
       .def("scale", make_recorder(&Kernels::scale))
       .def("add", make_recorder(&Kernels::add))
@@ -368,17 +395,21 @@ void bind_program(nb::module_& module) {
           [](Program& program, std::vector<int> tokens, std::vector<int> rope_positions,
              std::vector<ChunkFields> chunks, std::vector<int> logits_indices,
              std::vector<int> embedding_indices, const ContiguousFloatRows& embeddings,
-             const KvCache* cache) {
+             const KvCache* cache, const KvCache* window_cache, const StateCache* states) {
             Batch batch{
                 std::move(tokens), std::move(rope_positions), {}, std::move(logits_indices)};
             batch.embeddings = {std::move(embedding_indices),
                                 {embeddings.data(), embeddings.size()}};
-            for (auto& [start_pos, num_tokens, block_table] : chunks)
-              batch.chunks.push_back({start_pos, num_tokens, std::move(block_table)});
-            program.run(batch, cache);
+            for (auto& [start_pos, num_tokens, block_table, window_table, state] : chunks)
+              batch.chunks.push_back(
+                  {start_pos, num_tokens, std::move(block_table), std::move(window_table),
+                   std::apply([](auto&... field) { return StatePlan{std::move(field)...}; },
+                              state)});
+            program.run(batch, cache, window_cache, states);
           },
           "tokens"_a, "rope_positions"_a, "chunks"_a, "logits_indices"_a, "embedding_indices"_a,
-          "embeddings"_a, "cache"_a.none(), WithoutGil());
+          "embeddings"_a, "cache"_a.none() = nb::none(), "window_cache"_a.none() = nb::none(),
+          "states"_a.none() = nb::none(), WithoutGil());
 }
 
 }  // namespace

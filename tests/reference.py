@@ -20,10 +20,10 @@ class LogprobGaps(NamedTuple):
     greedy_margin: float
 
 
-def logprob_gaps(llm, model, tokens):
+def logprob_gaps(llm, model, tokens, auto_model=transformers.AutoModelForCausalLM):
     """Score the tokens with `llm` and with transformers' own copy of `model`, and compare."""
     [output] = llm.generate(tokens, SamplingParams(max_tokens=0, prompt_logprobs=5))
-    reference = transformers.AutoModelForCausalLM.from_pretrained(
+    reference = auto_model.from_pretrained(
         model, dtype=torch.float32, experts_implementation="eager"
     )
     with torch.no_grad():

@@ -195,7 +195,11 @@ def count_declared_parameters(config):
     return sum(part.num_rows * part.width for part in parts)
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+# The other names of these families are those of the checkpoints that have towers too.
+WITH_TOWERS = {"gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe"}
+
+
+@pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - WITH_TOWERS))
 def test_a_minimal_config_declares_as_many_parameters_as_transformers(model_type):
     settings = TINY | SHAPES.get(model_type, {})
     auto_model = transformers.AutoModelForCausalLM
@@ -224,6 +228,8 @@ def test_a_minimal_config_declares_as_many_parameters_as_transformers(model_type
         ("ERNIE-4.5-0.3B", 360_748_032),
         ("Qwen3-30B-A3B", 30_532_122_624),
         ("Qwen2.5-VL-7B-Instruct-AWQ", 8_292_166_656),
+        ("gpt-oss-20b", 20_914_757_184),
+        ("granite-4.0-350m", 352_379_904),
         ("DeepSeek-R1", 671_026_419_200),
     ],
 )

@@ -11,6 +11,7 @@ from op_runner import OpRunner
 from treadle.backends.base import Batch, CacheShape, Chunk
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.ops import Rope, Routing
+from treadle.backends.weights import Activation
 
 DTYPES = [ml_dtypes.bfloat16, np.float16, np.float32]
 
@@ -125,7 +126,7 @@ def test_fused_operations_give_the_bits_of_separate_ones(isa, normal, num_rows):
         lambda ops, x: ops.add(x, x, 0.3),
         lambda ops, x: ops.rms_norm(x, gains, 1e-5),
         lambda ops, x: ops.concat(x, x, 4),  # a reused buffer would get another stride
-        lambda ops, x: ops.gelu(ops.split(x, [150, 250])[1]),
+        lambda ops, x: ops.activate(ops.split(x, [150, 250])[1], Activation.GELU),
         lambda ops, x: ops.scale(x, 3),
     ]
 
@@ -135,7 +136,7 @@ def test_fused_operations_give_the_bits_of_separate_ones(isa, normal, num_rows):
         return x
 
     fused = op_runner.apply(chain, x)
-    assert set(op_runner.backend.take_costs()) == {"sample", "add, norm, concat, gelu, scale"}
+    assert set(op_runner.backend.take_costs()) == {"sample", "add, norm, concat, activate, scale"}
     for operation in operations:
         x = op_runner.apply(operation, x)
     assert_array_equal(fused, x)

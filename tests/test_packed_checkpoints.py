@@ -257,10 +257,11 @@ def test_mxfp4_in_blocks_equals_transformers(tmp_path):
     torch.manual_seed(0)
     blocks = torch.randint(256, (3, 8, 2, 16), dtype=torch.uint8)
     scales = torch.randint(110, 130, (3, 8, 2), dtype=torch.uint8)
-    save_file({"down_blocks": blocks, "down_scales": scales}, tmp_path / "model.safetensors")
-    actual = read_floats(
-        CheckpointTensors(tmp_path, Quantization()), TensorSlice("down", (3, 8, 64), 0, 24)
-    )
+    stacked = {"mlp.experts.down_proj_blocks": blocks, "mlp.experts.down_proj_scales": scales}
+    save_file(stacked, tmp_path / "model.safetensors")
+    tensors = CheckpointTensors(tmp_path, Quantization())
+    experts = [TensorSlice(f"mlp.experts.{i}.down_proj.weight", (8, 64), 0, 8) for i in range(3)]
+    actual = np.concatenate([read_floats(tensors, expert) for expert in experts])
     expected = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).mT
     np.testing.assert_array_equal(actual, expected.flatten(0, 1))
 

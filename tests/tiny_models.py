@@ -1,5 +1,6 @@
 """Saves small random checkpoints with transformers."""
 
+import copy
 import json
 
 import tokenizers
@@ -37,7 +38,61 @@ DEEPSEEK = {
     "topk_group": 2,
 }
 QWEN_MOE = {"moe_intermediate_size": 45, "num_experts": 7, "num_experts_per_tok": 3}
+WINDOW = {"sliding_window": 37, "head_dim": 24}
+GEMMA = WINDOW | {
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_hidden_layers": 4,
+}
+GEMMA4 = GEMMA | {
+    "global_head_dim": 48,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 5.0,
+}
+GEMMA4_MOE = {
+    "enable_moe_block": True,
+    "num_experts": 7,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 45,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+}
+GEMMA4_E2B = {
+    "hidden_size_per_layer_input": 10,
+    "vocab_size_per_layer_input": 301,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 24,
+    "linear_key_head_dim": 14,
+    "linear_value_head_dim": 35,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+}
+DELTA_NET_MOE = DELTA_NET | QWEN_MOE | {"shared_expert_intermediate_size": 70}
+LFM2 = {"layer_types": ["conv", "full_attention", "conv"]}
 SHAPES = {
+    "gemma3_text": GEMMA | {"query_pre_attn_scalar": 30},
+    "gemma4_text": GEMMA4,
+    "gemma4_unified_text": GEMMA4,
+    "glm4_moe": QWEN_MOE | {"n_routed_experts": 7, "head_dim": 24},
+    "glm4_moe_lite": DEEPSEEK,
+    "gpt_oss": WINDOW | {"num_local_experts": 7, "num_experts_per_tok": 3},
+    "granitemoehybrid": {
+        "layer_types": ["attention"] * 3,
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "shared_intermediate_size": 70,
+        "position_embedding_type": "rope",
+        "mamba_n_heads": 4,
+    },
+    "lfm2": LFM2 | {"block_multiple_of": 10},
+    "lfm2_moe": LFM2 | QWEN_MOE | {"num_dense_layers": 1},
+    "ministral3": {"head_dim": 24},
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET_MOE,
+    "qwen3_next": DELTA_NET_MOE,
     "deepseek_v2": DEEPSEEK,
     "deepseek_v3": DEEPSEEK,
     "ernie4_5": {"head_dim": 24},
@@ -50,6 +105,7 @@ SHAPES = {
 def save_tiny(folder, model_type="llama", dtype=torch.bfloat16, shard_size="1GB", **settings):
     """Save a small random model of a family, with a byte tokenizer, and return its folder."""
     settings = TINY | SHAPES.get(model_type, {}) | settings
+    settings = copy.deepcopy(settings)
     config = transformers.AutoConfig.for_model(model_type, **settings)
     model = randomise_weights(transformers.AutoModelForCausalLM.from_config(config))
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
@@ -60,8 +116,12 @@ def randomise_weights(model):
     """Fill a model with seeded weights so large that each, even a norm's, moves the logits."""
     torch.manual_seed(0)
     for name, tensor in model.state_dict().items():
-        if "correction_bias" in name:
+        if name.endswith(("correction_bias", "expert_bias")):
             tensor.normal_(0, 0.15)
+        elif name.endswith("A_log"):  # from heads that forget at once, to ones that hardly do
+            tensor.uniform_(-6, 1)
+        elif name.endswith(("scale", "scalar")):
+            tensor.normal_(1, 0.2)
         elif tensor.ndim == 1:
             tensor.normal_(1 if name.endswith("weight") else 0, 0.3)
         else:

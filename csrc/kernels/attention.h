@@ -19,6 +19,16 @@ struct QueryBlock {
   size_t num_partials() const { return queries.size() * (end_span - first_span); }
 };
 
+// Holds the settings of one call of attention.
+struct AttentionArgs {
+  int layer;
+  float scale;
+  int window = 0;  // 0 means no sliding window
+  bool causal = true;
+  std::span<const float> sinks = {};  // if there are any, a score for each query head
+  bool is_selected = false;           // there are queries for only the batch's `logits_indices`
+};
+
 // Computes one layer's attention over a cache that stores elements of type KvT, multiplying them as
 // Operands: float or int16_t. An object serves one call of `run`, and the batch's keys and values
 // must already be in the cache.
@@ -26,20 +36,19 @@ template <class KvT, class Operand>
 class PagedAttention {
  public:
   // `queries` is [tokens][heads * head_dim], and `out` is [tokens][heads * value_dim].
-  PagedAttention(const OpContext& ctx, const Tensor& out, const Tensor& queries, int layer,
-                 float scale)
+  PagedAttention(const OpContext& ctx, const Tensor& out, const Tensor& queries,
+                 const AttentionArgs& args)
       : pool_(ctx.pool),
         batch_(ctx.batch),
         cache_(*ctx.cache),
         out_(out),
         in_(queries),
-        layer_(layer),
-        heads_per_kv_head_(queries.width() / cache_.head_dim / cache_.num_kv_heads),
-        scale_(scale) {}
+        args_(args),
+        heads_per_kv_head_(queries.width() / cache_.head_dim / cache_.num_kv_heads) {}
 
-  // Writes the attention to `out`. A `window` of 0 means no sliding window. `partials` is scratch.
-  void run(int window, bool causal, const Tensor& partials) {
-    plan(window, causal);
+  // Writes the attention to `out`. `partials` is scratch.
+  void run(const Tensor& partials) {
+    plan();
     // With too few query blocks to keep the threads busy, their spans become the tasks.
     bool long_context = std::ranges::any_of(query_blocks_, [](const QueryBlock& block) {
       return block.end_span - block.first_span > 1;
@@ -62,7 +71,7 @@ class PagedAttention {
   bool shares_span(const SequenceChunk& a, const SequenceChunk& b, int span) const {
     if (&a == &b) return true;
     int start = span * kSpanSlots, end = start + kSpanSlots;
-    if (a.start_pos < end || b.start_pos < end) return false;
+    if (cache_.holds_windows || a.start_pos < end || b.start_pos < end) return false;
     int first_block = start / cache_.block_size, end_block = ceil_div(end, cache_.block_size);
     return std::equal(a.block_table.begin() + first_block, a.block_table.begin() + end_block,
                       b.block_table.begin() + first_block);
@@ -70,16 +79,19 @@ class PagedAttention {
 
   // Makes the queries of one KV head, groups them into blocks, and repeats those for the other KV
   // heads. Neighbouring sequences that share their first span may share a block.
-  void plan(int window, bool causal) {
+  void plan() {
     // Blocks point into `queries_`, so it must not reallocate.
     queries_.reserve(size_t(in_.rows()) * heads_per_kv_head_);
     size_t first_unassigned = 0;
-    for (int row = 0; const SequenceChunk& chunk : batch_.chunks) {
+    for (int row = 0, token = 0; const SequenceChunk& chunk : batch_.chunks) {
       int chunk_end = chunk.start_pos + chunk.num_tokens;
-      for (int end = chunk.start_pos + 1; end <= chunk_end; ++end, ++row) {
-        int begin = window > 0 ? std::max(end - window, 0) : 0;
+      for (int end = chunk.start_pos + 1; end <= chunk_end; ++end, ++token) {
+        if (args_.is_selected && (row == in_.rows() || batch_.logits_indices[row] != token))
+          continue;
+        int begin = args_.window > 0 ? std::max(end - args_.window, 0) : 0;
         for (int head = 0; head < heads_per_kv_head_; ++head)
-          queries_.push_back({&chunk, row, head, begin, causal ? end : chunk_end});
+          queries_.push_back({&chunk, row, head, begin, args_.causal ? end : chunk_end});
+        ++row;
       }
       if (&chunk != &batch_.chunks.back() && shares_span(chunk, (&chunk)[1], 0)) continue;
       add_query_blocks(
@@ -142,7 +154,7 @@ class PagedAttention {
       packed.part = part;
       packed.data = reinterpret_cast<Operand*>(memory + workspace.num_parts++ * query_bytes);
       for (int i = 0; i < int(block.queries.size()); ++i)
-        packed.set(i, locate(in_, head_dim, block, i), scale_);
+        packed.set(i, locate(in_, head_dim, block, i), args_.scale);
     }
     return workspace;
   }
@@ -157,7 +169,8 @@ class PagedAttention {
         scales_offset = cache_.scales_offset();
     for (int i = 0; i < num_pages; ++i) {
       int position = std::min(out.start + i * kPageSlots, last_position);
-      out.pages[i] = reinterpret_cast<const KvT*>(cache_.page(layer_, kv_head, chunk, position));
+      out.pages[i] =
+          reinterpret_cast<const KvT*>(cache_.page(args_.layer, kv_head, chunk, position));
       if constexpr (kIsQuantisedKv<KvT>) __builtin_prefetch(out.pages[i] + scales_offset, 0, 2);
     }
     std::fill(out.pages + num_pages, std::end(out.pages), out.pages[num_pages - 1]);
@@ -207,8 +220,11 @@ class PagedAttention {
   }
 
   void write_output(const PartialResults& results, const QueryBlock& block) const {
-    for (int i = 0; i < int(block.queries.size()); ++i)
-      results.write_output(i, locate(out_, cache_.value_dim, block, i));
+    for (int i = 0; i < int(block.queries.size()); ++i) {
+      int head = block.kv_head * heads_per_kv_head_ + block.queries[i].head;
+      results.write_output(i, locate(out_, cache_.value_dim, block, i),
+                           args_.sinks.empty() ? nullptr : &args_.sinks[head]);
+    }
   }
 
   // Runs one task for each query block, which goes through its spans and merges them in order.
@@ -277,14 +293,14 @@ class PagedAttention {
   const Batch& batch_;
   const KvCache& cache_;
   const Tensor &out_, &in_;
-  int layer_, heads_per_kv_head_;
-  float scale_;
+  AttentionArgs args_;
+  int heads_per_kv_head_;
   std::vector<Query> queries_;
   std::vector<QueryBlock> query_blocks_;
 };
 
 // Adds an attention call's cache reads and arithmetic to the profiler's counters.
-inline void count_attention_work(const OpContext& ctx, int window, int num_query_heads) {
+inline void count_attention_work(const OpContext& ctx, int window, double num_query_heads) {
   const KvCache& cache = *ctx.cache;
   auto num_visible = [&](double positions) {
     return window ? std::min<double>(positions, window) : positions;
@@ -299,36 +315,36 @@ inline void count_attention_work(const OpContext& ctx, int window, int num_query
 }
 
 // Writes `keys` and `values`, each [tokens][kv_heads * head_dim], to one layer of the cache, then
-// attends with `queries`.
-inline void cache_and_attend(const OpContext& ctx, const Tensor& out, const Tensor& queries,
-                             const Tensor& keys, const Tensor& values, int layer, float scale,
-                             int window, bool causal) {
-  require(ctx.cache && layer >= 0 && layer < ctx.cache->num_layers,
+// attends with `queries`. Both are null if an earlier call has written them.
+inline void cache_and_attend(OpContext ctx, const Tensor& out, const Tensor& queries,
+                             const Tensor* keys, const Tensor* values, const AttentionArgs& args) {
+  if (args.window && ctx.window_cache) ctx.cache = ctx.window_cache;
+  require(ctx.cache && args.layer >= 0 && args.layer < ctx.cache->num_layers,
           "attention: no such cache layer");
   const KvCache& cache = *ctx.cache;
-  int head_dim = cache.head_dim, kv_width = cache.num_kv_heads * head_dim,
-      num_tokens = int(ctx.batch.tokens.size());
-  require(keys.width() == kv_width && values.width() == kv_width &&
-              queries.width() % kv_width == 0 &&
-              out.width() == queries.width() / head_dim * cache.value_dim,
+  int head_dim = cache.head_dim, kv_width = cache.num_kv_heads * head_dim;
+  int num_rows = int((args.is_selected ? ctx.batch.logits_indices : ctx.batch.tokens).size());
+  require(queries.width() % kv_width == 0 &&
+              out.width() == queries.width() / head_dim * cache.value_dim &&
+              (!keys || (keys->width() == kv_width && values->width() == kv_width)),
           "attention: wrong width");
-  require(queries.rows() == num_tokens && keys.rows() == num_tokens && values.rows() == num_tokens,
+  require(queries.rows() == num_rows &&
+              (!keys || (keys->rows() == num_rows && values->rows() == num_rows)),
           "attention: the rows differ");
-  out.resize(num_tokens);
+  require(args.sinks.empty() || int(args.sinks.size()) == queries.width() / head_dim,
+          "attention: the sinks do not fit");
+  out.resize(num_rows);
+  if (!num_rows) return;
   Tensor partials(PartialResults::stride(cache.value_dim), ctx.temporaries[0]);
   auto run = [&]<class KvT, class Operand>(KvT, Operand) {
-    Tensor final_keys = keys, final_queries = queries;
-    if constexpr (sizeof(KvT) == 1) {
-      final_keys = Tensor(kv_width, ctx.temporaries[1]);
-      rotate_heads(ctx, final_keys, keys, head_dim);
-    }
-    write_cache<KvT, Operand>(ctx, layer, final_keys, values);
-    if constexpr (sizeof(KvT) == 1) {
-      final_queries = Tensor(out.width(), ctx.temporaries[1]);
-      rotate_heads(ctx, final_queries, queries, head_dim);
-    }
-    PagedAttention<KvT, Operand>(ctx, out, final_queries, layer, scale)
-        .run(window, causal, partials);
+    auto rotated = [&](const Tensor& heads) {
+      if constexpr (sizeof(KvT) > 1) return heads;
+      Tensor copy(heads.width(), ctx.temporaries[1]);
+      rotate_heads(ctx, copy, heads, head_dim);
+      return copy;
+    };
+    if (keys) write_cache<KvT, Operand>(ctx, args.layer, rotated(*keys), *values);
+    PagedAttention<KvT, Operand>(ctx, out, rotated(queries), args).run(partials);
   };
   bool is_int16 = cache.arithmetic == Arithmetic::kInt16;
   switch (cache.dtype) {
@@ -336,22 +352,30 @@ inline void cache_and_attend(const OpContext& ctx, const Tensor& out, const Tens
     case KvDtype::kInt16: is_int16 ? run(int16_t{}, int16_t{}) : run(int16_t{}, float{}); break;
     case KvDtype::kInt8: is_int16 ? run(int8_t{}, int16_t{}) : run(int8_t{}, float{}); break;
   }
-  count_attention_work(ctx, window, queries.width() / head_dim);
+  double share_of_rows = double(num_rows) / double(ctx.batch.tokens.size());
+  count_attention_work(ctx, args.window, queries.width() / head_dim * share_of_rows);
 }
 
 // Caches the keys and values, then computes causal attention over the last `window` positions, or
-// over all of them if `window` is 0.
+// over all of them if `window` is 0. `sinks` is empty, or has a score for each query head.
 inline void attention(const OpContext& ctx, const Tensor& out, const Tensor& queries,
-                      const Tensor& keys, const Tensor& values, int layer, float scale,
-                      int window) {
-  cache_and_attend(ctx, out, queries, keys, values, layer, scale, window, true);
+                      const Tensor& keys, const Tensor& values, int layer, float scale, int window,
+                      const Floats& sinks) {
+  cache_and_attend(ctx, out, queries, &keys, &values, {layer, scale, window, true, sinks});
+}
+
+// Computes causal attention over what another layer has cached, for the batch's `logits_indices`.
+inline void shared_attention(const OpContext& ctx, const Tensor& out, const Tensor& queries,
+                             int layer, float scale, int window) {
+  require(std::ranges::is_sorted(ctx.batch.logits_indices), "attention: the rows are out of order");
+  cache_and_attend(ctx, out, queries, nullptr, nullptr, {layer, scale, window, true, {}, true});
 }
 
 // Computes causal multi-head latent attention (MLA). Each token caches one latent, which is the key
 // for every head, and whose first `latent_dim` elements are the value.
 inline void latent_attention(const OpContext& ctx, const Tensor& out, const Tensor& queries,
                              const Tensor& latents, int layer, float scale) {
-  cache_and_attend(ctx, out, queries, latents, latents, layer, scale, 0, true);
+  cache_and_attend(ctx, out, queries, &latents, &latents, {layer, scale});
 }
 
 // Computes a vision encoder's bidirectional attention, within each of the batch's chunks if
@@ -372,7 +396,7 @@ inline void patch_attention(const OpContext& ctx, const Tensor& out, const Tenso
                 kPageSlots);
   cache.validate(batch);
   cache_and_attend({ctx.pool, batch, &cache, ctx.temporaries, ctx.scratch, ctx.counters}, out,
-                   queries, keys, values, 0, scale, 0, false);
+                   queries, &keys, &values, {0, scale, 0, false});
 }
 
 }  // namespace treadle::TREADLE_ISA

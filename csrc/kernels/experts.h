@@ -8,9 +8,10 @@ namespace treadle::TREADLE_ISA {
 
 // Writes each token's weighted sum of its chosen experts' gated MLPs to `out`. The (token, expert)
 // pairs are sorted by expert, so that each expert is read once for all its tokens. Experts that
-// another rank holds add nothing.
+// another rank holds add nothing. Either bias, [expert][output], may be empty.
 inline void experts(const OpContext& ctx, const Tensor& out, const Tensor& in, const Tensor& routes,
-                    const PackedMatrix& gate_up, const PackedMatrix& down) {
+                    const PackedMatrix& gate_up, const PackedMatrix& down,
+                    const Floats& gate_up_bias, const Floats& down_bias) {
   int k = routes.width() / 2, num_pairs = in.rows() * k;
   require(routes.rows() == in.rows(), "experts: the rows differ");
   require(gate_up.num_experts == down.num_experts, "experts: the matrices differ in number");
@@ -60,8 +61,14 @@ inline void experts(const OpContext& ctx, const Tensor& out, const Tensor& in, c
       input_rows[sorted_rows[pair]] = pair / k;
     }
     const int* expert_slots = slots.empty() ? nullptr : slots.data();
-    grouped_matmul(ctx, {hidden, in, gate_up, nullptr, input_rows.data(), expert_slots}, groups);
-    grouped_matmul(ctx, {results, hidden, down, nullptr, nullptr, expert_slots}, groups);
+    grouped_matmul(ctx,
+                   {hidden, in, gate_up, checked_bias(gate_up, gate_up_bias), input_rows.data(),
+                    expert_slots, gate_up_bias.size() / down.num_experts},
+                   groups);
+    grouped_matmul(ctx,
+                   {results, hidden, down, checked_bias(down, down_bias), nullptr, expert_slots,
+                    down_bias.size() / down.num_experts},
+                   groups);
   }
 
   constexpr int kColumnsPerTask = 512;

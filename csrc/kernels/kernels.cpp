@@ -2,6 +2,7 @@
 // namespace that TREADLE_ISA names.
 #include "kernels/attention.h"
 #include "kernels/experts.h"
+#include "kernels/recurrent.h"
 #include "kernels/roofline.h"
 #include "kernels/routing.h"
 #include "kernels/sampling.h"
@@ -14,21 +15,28 @@ extern constinit const Kernels kernels = {
     .pack = pack,
     .pack_quantized = pack_quantized,
     .embed = embed,
+    .image_features = image_features,
     .linear = linear,
     .linear_per_head = linear_per_head,
     .norm = norm,
+    .layer_norm = layer_norm,
     .rotation = rotation,
     .rope = rope,
     .attention = attention,
+    .shared_attention = shared_attention,
     .latent_attention = latent_attention,
     .patch_attention = patch_attention,
+    .causal_conv = causal_conv,
+    .delta_rule = delta_rule,
     .route = route,
     .experts = experts,
     .concat = concat,
     .join_rows = join_rows,
-    .gelu = gelu,
+    .activate = activate,
+    .multiply = multiply,
     .select = select,
     .scale = scale,
+    .scale_by_position = scale_by_position,
     .add = add,
     .sample = sample,
     .sampling_probs = sampling_probs,

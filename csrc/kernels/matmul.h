@@ -34,7 +34,7 @@ inline int num_rows_in(std::span<const Segment> segments) {
 }
 
 // Holds the arguments of out = in * transpose(matrix) + bias. With a gated matrix, the output is
-// silu(gate) * up.
+// activation(gate) * up.
 struct MatmulArgs {
   const Tensor& out;
   const Tensor& in;
@@ -42,6 +42,7 @@ struct MatmulArgs {
   const float* bias = nullptr;      // for a gated matrix, the gate's biases and then the up's
   const int* input_rows = nullptr;  // the input row of each output row, if they differ
   const int* slots = nullptr;       // the slot of each expert, if they differ
+  size_t bias_stride = 0;           // from one expert's biases to the next one's
 };
 
 // Returns the format that multiplies F's weights when there are more than F::kMaxRows rows.
@@ -245,7 +246,7 @@ void multiply_strip(StripAcc* acc, const typename F::ActivationBlock* activation
   }
 }
 
-// Adds the bias, applies the SiLU gate if the matrix is gated, and writes `num_panels` panels of
+// Adds the bias, applies the gate if the matrix is gated, and writes `num_panels` panels of
 // the segment's output rows, from `column` on.
 inline void store_strip(const MatmulArgs& args, Segment segment, const StripAcc* acc, int column,
                         int num_panels) {
@@ -254,7 +255,9 @@ inline void store_strip(const MatmulArgs& args, Segment segment, const StripAcc*
   for (int p = 0; p < num_panels && column < out_features; ++p, column += kLanes) {
     auto load_bias = [&](int half) {
       if (!args.bias) return VecF32{};
-      return load_partial(args.bias + half * out_features + column, out_features - column);
+      return load_partial(
+          args.bias + segment.expert * args.bias_stride + half * out_features + column,
+          out_features - column);
     };
     VecF32 gate_or_plain_bias = load_bias(0), up_bias = args.matrix.gated ? load_bias(1) : VecF32{};
     auto store_rows = [&](auto value) {
@@ -262,13 +265,18 @@ inline void store_strip(const MatmulArgs& args, Segment segment, const StripAcc*
       for (int r = 0; r < segment.num_rows; ++r, target += stride)
         store_partial(target, out_features - column, value(acc[r], target));
     };
-    if (args.matrix.gated)
+    auto store_gated = [&](Activation activation) {
       store_rows([&](const StripAcc& x, const float*) {
-        return silu(x[p] + gate_or_plain_bias) * (x[num_panels + p] + up_bias);
+        return gated(activation, x[p] + gate_or_plain_bias, x[num_panels + p] + up_bias);
       });
+    };
+    if (args.matrix.gated && args.matrix.activation == Activation::kSilu)
+      store_gated(Activation::kSilu);  // as a constant, which takes the choice out of the loop
+    else if (args.matrix.gated) store_gated(args.matrix.activation);
     else if (args.matrix.is_up_proj)
       store_rows([&](const StripAcc& x, const float* gate) {
-        return silu(load_partial(gate, out_features - column)) * (x[p] + gate_or_plain_bias);
+        return gated(args.matrix.activation, load_partial(gate, out_features - column),
+                     x[p] + gate_or_plain_bias);
       });
     else store_rows([&](const StripAcc& x, const float*) { return x[p] + gate_or_plain_bias; });
   }
@@ -375,10 +383,10 @@ inline void grouped_matmul(const OpContext& ctx, const MatmulArgs& args,
   for (const PackedMatrix* part = &args.matrix; part; part = part->next.get()) {
     if (!part->is_up_proj) end_column += part->out_features;
     Tensor out = args.out.columns(end_column - part->out_features, part->out_features);
-    MatmulArgs part_args{out, args.in, *part, bias, args.input_rows, args.slots};
+    MatmulArgs part_args{out, args.in, *part, bias, args.input_rows, args.slots, args.bias_stride};
     if (part->input_order) {
       Tensor in = reorder_inputs(ctx, part_args, groups);
-      multiply_part(ctx, {out, in, *part, bias, nullptr, args.slots}, groups);
+      multiply_part(ctx, {out, in, *part, bias, nullptr, args.slots, args.bias_stride}, groups);
     } else {
       multiply_part(ctx, part_args, groups);
     }
@@ -387,17 +395,22 @@ inline void grouped_matmul(const OpContext& ctx, const MatmulArgs& args,
   require(end_column == args.out.width(), "the output does not fit the matrix");
 }
 
-// Computes a dense layer, out = in * transpose(matrix) + bias. `bias` may be empty. With a gated
-// matrix, the output is silu(gate) * up.
-inline void linear(const OpContext& ctx, const Tensor& out, const Tensor& in,
-                   const PackedMatrix& matrix, const Floats& bias) {
+// Returns the data of a matrix's biases, or null if there are none. Throws if they do not fit it.
+inline const float* checked_bias(const PackedMatrix& matrix, const Floats& bias) {
   size_t num_biases = 0;
   for (const PackedMatrix* part = &matrix; part; part = part->next.get())
-    num_biases += part->out_features * (1 + part->gated);
+    num_biases += size_t(part->num_experts) * part->out_features * (1 + part->gated);
   require(bias.empty() || bias.size() == num_biases, "the bias does not fit the matrix");
+  return bias.empty() ? nullptr : bias.data();
+}
+
+// Computes a dense layer, out = in * transpose(matrix) + bias. `bias` may be empty. With a gated
+// matrix, the output is activation(gate) * up.
+inline void linear(const OpContext& ctx, const Tensor& out, const Tensor& in,
+                   const PackedMatrix& matrix, const Floats& bias) {
   out.resize(in.rows());
   Segment all_rows{0, 0, in.rows()};
-  grouped_matmul(ctx, {out, in, matrix, bias.empty() ? nullptr : bias.data()}, {&all_rows, 1});
+  grouped_matmul(ctx, {out, in, matrix, checked_bias(matrix, bias)}, {&all_rows, 1});
 }
 
 // Multiplies each head's columns by that head's matrix, treating the heads as experts. `in` is

@@ -225,11 +225,12 @@ inline void embed(const OpContext& ctx, const Tensor& out, const PackedMatrix& t
     });
   });
   const auto& [token_indices, embeddings] = ctx.batch.embeddings;
-  require(embeddings.size() == token_indices.size() * out.width(),
+  size_t stride = token_indices.empty() ? out.width() : embeddings.size() / token_indices.size();
+  require(stride >= size_t(out.width()) && embeddings.size() == token_indices.size() * stride,
           "embed: the replacements do not fit");
   for (size_t i = 0; i < token_indices.size(); ++i) {
     require(token_indices[i] >= 0 && token_indices[i] < out.rows(), "embed: no such row");
-    std::copy_n(&embeddings[i * out.width()], out.width(), out[token_indices[i]]);
+    std::copy_n(&embeddings[i * stride], out.width(), out[token_indices[i]]);
   }
 }
 

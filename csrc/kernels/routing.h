@@ -36,12 +36,14 @@ inline void mask_unselected_groups(std::span<float> rank_scores, const RoutingCo
 }
 
 // Chooses k experts and their weights for each row of `logits`, [tokens][experts]. `bias`, which
-// may be empty, affects which experts are chosen but not their weights.
+// may be empty, affects which experts are chosen but not their weights. Those are multiplied by
+// `expert_scales`, unless it is empty.
 inline void route(const OpContext& ctx, const Tensor& out, const Tensor& logits, const Floats& bias,
-                  const RoutingConfig& config) {
+                  const RoutingConfig& config, const Floats& expert_scales) {
   int k = out.width() / 2, num_experts = logits.width();
   require(k > 0 && k <= num_experts, "route: more choices than experts");
-  require(bias.empty() || int(bias.size()) == num_experts, "route: the bias does not fit");
+  for (const Floats* vector : {&bias, &expert_scales})
+    require(vector->empty() || int(vector->size()) == num_experts, "route: a vector does not fit");
   require(
       config.num_groups > 0 && config.topk_groups > 0 && config.group_score_topk > 0 &&
           (config.num_groups == 1 || config.group_score_topk <= num_experts / config.num_groups),
@@ -72,6 +74,8 @@ inline void route(const OpContext& ctx, const Tensor& out, const Tensor& logits,
     float factor = config.scale / (config.renormalise ? std::max(total, config.min_score_sum) : 1);
     for (int i = 0; i < k; ++i)
       out[row][i] = scores[chosen[i]] * factor, out[row][k + i] = float(chosen[i]);
+    if (!expert_scales.empty())
+      for (int i = 0; i < k; ++i) out[row][i] *= expert_scales[chosen[i]];
   };
   // Ranking an expert costs as much as adding this many values.
   constexpr int kValuesPerExpert = 32;

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "kernels/activations.h"
 #include "runtime/kernels.h"
 #include "simd/hadamard.h"
 
@@ -43,6 +44,15 @@ TREADLE_INLINE void map(float* target, int count, auto function, const auto*... 
     store_partial(target + i, count - i, function(load_partial(sources + i, count - i)...));
 }
 
+TREADLE_INLINE float sum_of_squares(const float* values, int count) {
+  VecF32 squares{};
+  for (int i = 0; i < count; i += kLanes) {
+    VecF32 x = load_partial(values + i, count - i);
+    squares = fma(x, x, squares);
+  }
+  return reduce_sum(squares);
+}
+
 // Applies RMS norm to each group of weight.size() columns: the whole row, or each head.
 inline void norm(const OpContext& ctx, const Tensor& out, const Tensor& in, const Floats& weight,
                  float epsilon) {
@@ -52,15 +62,28 @@ inline void norm(const OpContext& ctx, const Tensor& out, const Tensor& in, cons
   parallel_rows(ctx, out, in.rows(), [&](int row) {
     for (int group = 0; group < in.width(); group += group_size) {
       const float* values = in[row] + group;
-      VecF32 squares{};
-      for (int i = 0; i < group_size; i += kLanes) {
-        VecF32 x = load_partial(values + i, group_size - i);
-        squares = fma(x, x, squares);
-      }
-      float inverse_rms = 1 / std::sqrt(reduce_sum(squares) / float(group_size) + epsilon);
+      float inverse_rms =
+          1 / std::sqrt(sum_of_squares(values, group_size) / float(group_size) + epsilon);
       auto normalise = [=](VecF32 x, VecF32 gain) { return x * inverse_rms * gain; };
       map(out[row] + group, group_size, normalise, values, weight.data());
     }
+  });
+}
+
+// Applies layer norm to each row.
+inline void layer_norm(const OpContext& ctx, const Tensor& out, const Tensor& in,
+                       const Floats& weight, const Floats& bias, float epsilon) {
+  int width = in.width();
+  require(int(weight.size()) == width && bias.size() == weight.size() && out.width() == width,
+          "layer_norm: wrong width");
+  parallel_rows(ctx, out, in.rows(), [&](int row) {
+    VecF32 sums{};
+    for (int i = 0; i < width; i += kLanes) sums += load_partial(in[row] + i, width - i);
+    float mean = reduce_sum(sums) / float(width);
+    map(out[row], width, [=](VecF32 x) { return x - mean; }, in[row]);
+    float factor = 1 / std::sqrt(sum_of_squares(out[row], width) / float(width) + epsilon);
+    auto normalise = [=](VecF32 x, VecF32 gain, VecF32 shift) { return x * factor * gain + shift; };
+    map(out[row], width, normalise, out[row], weight.data(), bias.data());
   });
 }
 
@@ -84,21 +107,24 @@ inline void rotation(const OpContext& ctx, const Tensor& out, const Floats& freq
   });
 }
 
-// Applies rotary position embeddings to each head, using a table from `rotation`. Element i is
-// paired with element i + head_dim / 2 or, if `interleaved`, element 2i with 2i + 1.
+// Applies rotary position embeddings to the first 2n elements of each head, using a table of n
+// angles from `rotation`. Element i is paired with element i + n or, if `interleaved`, element 2i
+// with 2i + 1.
 inline void rope(const OpContext& ctx, const Tensor& out, const Tensor& in, const Tensor& rotation,
-                 bool interleaved) {
+                 bool interleaved, int head_dim) {
   int half_dim = rotation.width() / 2;
-  require(half_dim > 0 && in.width() % (2 * half_dim) == 0 && out.width() == in.width(),
+  require(half_dim > 0 && head_dim >= 2 * half_dim && in.width() % head_dim == 0 &&
+              out.width() == in.width(),
           "rope: wrong width");
   require(rotation.rows() == in.rows(), "rope: the rows differ");
   parallel_rows(ctx, out, in.rows(), [&](int row) {
     const float *cosines = rotation[row], *sines = cosines + half_dim;
     auto rotate_first = [](auto a, auto b, auto cos, auto sin) { return a * cos - b * sin; };
     auto rotate_second = [](auto a, auto b, auto cos, auto sin) { return b * cos + a * sin; };
-    for (int head_start = 0; head_start < in.width(); head_start += 2 * half_dim) {
+    for (int head_start = 0; head_start < in.width(); head_start += head_dim) {
       const float* x = in[row] + head_start;
       float* rotated = out[row] + head_start;
+      std::copy(x + 2 * half_dim, x + head_dim, rotated + 2 * half_dim);
       if (interleaved) {
         for (int i = 0; i < half_dim; ++i) {
           float a = x[2 * i], b = x[2 * i + 1];
@@ -138,13 +164,37 @@ inline void join_rows(const OpContext& ctx, const Tensor& out, const Tensor& in)
   });
 }
 
-// Applies the exact GELU, which uses erf rather than the tanh approximation.
-inline void gelu(const OpContext& ctx, const Tensor& out, const Tensor& in) {
-  require(out.width() == in.width(), "gelu: wrong width");
+// Applies an activation function to every value.
+inline void activate(const OpContext& ctx, const Tensor& out, const Tensor& in,
+                     Activation activation) {
+  require(out.width() == in.width(), "activate: wrong width");
   parallel_rows(ctx, out, in.rows(), [&](int row) {
-    for (int i = 0; i < in.width(); ++i)
-      out[row][i] = in[row][i] / 2 * (1 + std::erf(in[row][i] * 0.70710678f));
+    map(out[row], in.width(), [=](VecF32 x) { return activation_of(activation, x); }, in[row]);
   });
+}
+
+// Multiplies two tensors, value by value.
+inline void multiply(const OpContext& ctx, const Tensor& out, const Tensor& left,
+                     const Tensor& right) {
+  require(out.width() == left.width() && right.width() == left.width(), "multiply: wrong width");
+  require(left.rows() == right.rows(), "multiply: the rows differ");
+  parallel_rows(ctx, out, left.rows(), [&](int row) {
+    map(out[row], out.width(), [](VecF32 a, VecF32 b) { return a * b; }, left[row], right[row]);
+  });
+}
+
+// Copies columns of the batch's input embeddings, from `first_column` on. Other tokens get zeros.
+inline void image_features(const OpContext& ctx, const Tensor& out, int first_column) {
+  const auto& [token_indices, embeddings] = ctx.batch.embeddings;
+  out.resize(int(ctx.batch.tokens.size()));
+  std::fill(out[0], out[out.rows()], 0.f);
+  for (size_t i = 0; i < token_indices.size(); ++i) {
+    size_t stride = embeddings.size() / token_indices.size();
+    require(first_column >= 0 && size_t(first_column) + out.width() <= stride,
+            "image_features: no such columns");
+    require(token_indices[i] >= 0 && token_indices[i] < out.rows(), "image_features: no such row");
+    std::copy_n(&embeddings[i * stride + first_column], out.width(), out[token_indices[i]]);
+  }
 }
 
 // Copies the rows of `in` that the batch's `logits_indices` name.
@@ -160,6 +210,18 @@ inline void select(const OpContext& ctx, const Tensor& out, const Tensor& in) {
 inline void scale(const OpContext& ctx, const Tensor& out, const Tensor& in, float factor) {
   require(out.width() == in.width(), "scale: wrong width");
   parallel_rows(ctx, out, in.rows(), [&](int row) {
+    map(out[row], in.width(), [=](VecF32 x) { return x * factor; }, in[row]);
+  });
+}
+
+// Multiplies each token's row by 1 + beta * ln(1 + floor(position / period)).
+inline void scale_by_position(const OpContext& ctx, const Tensor& out, const Tensor& in, float beta,
+                              int period) {
+  const auto& positions = ctx.batch.rope_positions;
+  require(out.width() == in.width() && period > 0 && int(positions.size()) == in.rows(),
+          "scale_by_position: wrong shape");
+  parallel_rows(ctx, out, in.rows(), [&](int row) {
+    float factor = 1 + beta * std::log1p(float(positions[row] / period));
     map(out[row], in.width(), [=](VecF32 x) { return x * factor; }, in[row]);
   });
 }

@@ -43,9 +43,10 @@ class PartialResults {
     }
   }
 
-  // Divides a row by its sum of weights, and writes it to `out`.
-  void write_output(int row, float* out) const {
-    float inverse = 1 / sum_exp(row);
+  // Divides a row by its sum of weights, and writes it to `out`. A `sink` is one more score,
+  // which joins only that sum.
+  void write_output(int row, float* out, const float* sink) const {
+    float inverse = 1 / (sum_exp(row) + (sink ? std::exp(*sink - max_score(row)) : 0));
     map(out, value_dim_, [=](VecF32 x) { return x * inverse; }, values(row));
   }
 

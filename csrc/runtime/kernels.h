@@ -12,6 +12,7 @@
 #include "runtime/batch.h"
 #include "runtime/kv_cache.h"
 #include "runtime/matrix.h"
+#include "runtime/state_cache.h"
 #include "runtime/tensor.h"
 #include "runtime/thread_pool.h"
 
@@ -55,7 +56,9 @@ struct OpContext {
   const std::shared_ptr<Buffer> (&temporaries)[3];  // for tensors that last one operation
   Scratch& scratch;                                 // shared by all threads, unlike a worker's
   WorkCounters& counters;
-  FusedLoop* fused = nullptr;  // is set if the operation shares its loop with others
+  FusedLoop* fused = nullptr;             // is set if the operation shares its loop with others
+  const KvCache* window_cache = nullptr;  // if it is set, attention with a window uses it
+  const StateCache* states = nullptr;
 };
 
 // A read-only view of [num_rows][vocab_size] floats, whose rows start `stride` floats apart.
@@ -115,33 +118,47 @@ struct Kernels {
   // These implement the methods of the same names in backends/ops.py. Each resizes `out` and writes
   // its result there.
   void (*embed)(const OpContext&, const Tensor& out, const PackedMatrix& table);
+  void (*image_features)(const OpContext&, const Tensor& out, int first_column);
   void (*linear)(const OpContext&, const Tensor& out, const Tensor& in, const PackedMatrix& weights,
                  const Floats& bias);
   void (*linear_per_head)(const OpContext&, const Tensor& out, const Tensor& in,
                           const PackedMatrix& weights);
   void (*norm)(const OpContext&, const Tensor& out, const Tensor& in, const Floats& weight,
                float epsilon);
+  void (*layer_norm)(const OpContext&, const Tensor& out, const Tensor& in, const Floats& weight,
+                     const Floats& bias, float epsilon);
   void (*rotation)(const OpContext&, const Tensor& out, const Floats& frequencies,
                    const std::vector<int>& axes, float scale);
   void (*rope)(const OpContext&, const Tensor& out, const Tensor& in, const Tensor& rotation,
-               bool interleaved);
+               bool interleaved, int head_dim);
   void (*attention)(const OpContext&, const Tensor& out, const Tensor& queries, const Tensor& keys,
-                    const Tensor& values, int layer, float scale, int window);
+                    const Tensor& values, int layer, float scale, int window, const Floats& sinks);
+  void (*shared_attention)(const OpContext&, const Tensor& out, const Tensor& queries, int layer,
+                           float scale, int window);
   void (*latent_attention)(const OpContext&, const Tensor& out, const Tensor& queries,
                            const Tensor& latents, int layer, float scale);
   void (*patch_attention)(const OpContext&, const Tensor& out, const Tensor& queries,
                           const Tensor& keys, const Tensor& values, int num_heads, float scale,
                           bool windowed);
+  void (*causal_conv)(const OpContext&, const Tensor& out, const Tensor& in, const Floats& weights,
+                      const Floats& bias, int layer, bool applies_silu);
+  void (*delta_rule)(const OpContext&, const Tensor& out, const Tensor& qkv, const Tensor& gates,
+                     const Floats& a_log, const Floats& dt_bias, const std::vector<int>& key_heads,
+                     int layer);
   void (*route)(const OpContext&, const Tensor& out, const Tensor& logits, const Floats& bias,
-                const RoutingConfig&);
+                const RoutingConfig&, const Floats& expert_scales);
   void (*experts)(const OpContext&, const Tensor& out, const Tensor& in, const Tensor& routes,
-                  const PackedMatrix& gate_up, const PackedMatrix& down);
+                  const PackedMatrix& gate_up, const PackedMatrix& down, const Floats& gate_up_bias,
+                  const Floats& down_bias);
   void (*concat)(const OpContext&, const Tensor& out, const Tensor& left, const Tensor& right,
                  int num_heads);
   void (*join_rows)(const OpContext&, const Tensor& out, const Tensor& in);
-  void (*gelu)(const OpContext&, const Tensor& out, const Tensor& in);
+  void (*activate)(const OpContext&, const Tensor& out, const Tensor& in, Activation);
+  void (*multiply)(const OpContext&, const Tensor& out, const Tensor& left, const Tensor& right);
   void (*select)(const OpContext&, const Tensor& out, const Tensor& in);
   void (*scale)(const OpContext&, const Tensor& out, const Tensor& in, float factor);
+  void (*scale_by_position)(const OpContext&, const Tensor& out, const Tensor& in, float beta,
+                            int period);
   void (*add)(const OpContext&, const Tensor& out, const Tensor& base, const Tensor& update,
               float factor);
 

@@ -47,9 +47,11 @@ class KvCache {
   }
   size_t slot_bytes() const { return slot_bytes(head_dim, latent_dim, dtype); }
 
-  // A cache of integers is multiplied in int16 unless `arithmetic` is float32.
+  // A cache of integers is multiplied in int16 unless `arithmetic` is float32. A cache that
+  // `holds_windows` finds its blocks in the chunks' window tables.
   KvCache(int num_layers, int num_kv_heads, int head_dim, int latent_dim, KvDtype dtype,
-          int num_blocks, int block_size, Arithmetic arithmetic = Arithmetic::kFloat32)
+          int num_blocks, int block_size, Arithmetic arithmetic = Arithmetic::kFloat32,
+          bool holds_windows = false)
       : num_layers(num_layers),
         num_kv_heads(num_kv_heads),
         head_dim(head_dim),
@@ -60,7 +62,8 @@ class KvCache {
                        ? Arithmetic::kFloat32
                        : Arithmetic::kInt16),
         num_blocks(num_blocks),
-        block_size(block_size) {
+        block_size(block_size),
+        holds_windows(holds_windows) {
     require(latent_dim >= 0 && latent_dim % 2 == 0 && latent_dim <= head_dim &&
                 (!latent_dim || dtype != KvDtype::kInt8),
             "an impossible latent cache");
@@ -79,10 +82,14 @@ class KvCache {
     return ceil_div(size_t(num_blocks) * block_size, kPageSlots * kSlabPages);
   }
 
+  const std::vector<int>& block_table(const SequenceChunk& chunk) const {
+    return holds_windows ? chunk.window_table : chunk.block_table;
+  }
+
   // Returns the page that holds `position` of the chunk's sequence.
   std::byte* page(int layer, int head, const SequenceChunk& chunk, int position) const {
     size_t slot =
-        size_t(chunk.block_table[position / block_size]) * block_size + position % block_size;
+        size_t(block_table(chunk)[position / block_size]) * block_size + position % block_size;
     size_t slab = slot / kPageSlots / kSlabPages, page_in_slab = slot / kPageSlots % kSlabPages;
     size_t page_index =
         ((slab * num_layers + layer) * num_kv_heads + head) * kSlabPages + page_in_slab;
@@ -99,8 +106,8 @@ class KvCache {
     for (const SequenceChunk& chunk : batch.chunks) {
       require(chunk.start_pos >= 0 && chunk.num_tokens > 0, "a chunk without positions");
       size_t end = size_t(chunk.start_pos) + chunk.num_tokens;
-      require(end <= chunk.block_table.size() * block_size && end < 1 << 30, "too few blocks");
-      for (int block : chunk.block_table)
+      require(end <= block_table(chunk).size() * block_size && end < 1 << 30, "too few blocks");
+      for (int block : block_table(chunk))
         require(block >= 0 && block < num_blocks, "no such block");
       num_tokens += chunk.num_tokens;
     }
@@ -111,6 +118,7 @@ class KvCache {
   const KvDtype dtype;
   const Arithmetic arithmetic;
   const int num_blocks, block_size;
+  const bool holds_windows;
 
  private:
   Memory memory_;

@@ -30,6 +30,9 @@ enum class Format {
 enum class Arithmetic { kFloat32, kBfloat16, kInt16, kInt8 };
 inline constexpr int kNumArithmetics = 4;
 
+// The activation functions, which backends/weights.py describes.
+enum class Activation { kSilu, kSigmoid, kTanh, kGelu, kGeluTanh, kClampedSwiglu };
+
 // Most cores read several streams of memory faster than one, so an expert's blocks are interleaved
 // over equal regions of memory, called planes. Their number is this or 1.
 inline constexpr int kMaxPlanes = 4;
@@ -67,6 +70,7 @@ struct PackedMatrix {
   // seen.
   std::shared_ptr<std::vector<float>> input_absmax = nullptr;
   int num_planes = preferred_num_planes();
+  Activation activation = Activation::kSilu;  // of the gate
 };
 
 // Holds the bytes of one packed expert, and of each of the planes at its start.

@@ -101,18 +101,21 @@ class Program {
     costs_.back().label = std::move(label);
   }
 
-  // Runs the recorded calls in order, holding the device's lock. `cache` may be null. If the pool
+  // Runs the recorded calls in order, holding the device's lock. Any cache may be null. If the pool
   // has a trace, the calls go into that, and add nothing to their costs.
-  void run(const Batch& batch, const KvCache* cache) {
+  void run(const Batch& batch, const KvCache* cache, const KvCache* window_cache,
+           const StateCache* states) {
     std::lock_guard lock(device_->mutex);
     if (cache) cache->validate(batch);
+    if (window_cache) window_cache->validate(batch);
+    if (states) states->validate(batch);
     auto& trace = device_->pool.trace;
     if (trace) trace->end_pause();
     Stopwatch stopwatch;
     for (size_t i = 0; i < calls_.size(); ++i) {
       WorkCounters traced;
       run_call(calls_[i], {device_->pool, batch, cache, device_->temporaries, device_->scratch,
-                           trace ? traced : costs_[i].counters});
+                           trace ? traced : costs_[i].counters, nullptr, window_cache, states});
       if (trace) trace->end_operation(costs_[i].label, traced.bytes);
       else if (timed_) costs_[i].seconds += stopwatch.lap();
     }

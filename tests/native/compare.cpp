@@ -77,6 +77,7 @@ class KernelResults {
       for (KvDtype dtype : {KvDtype::kFloat16, KvDtype::kInt16}) run_latent_attention(dtype);
     }
     run_rowwise();
+    run_recurrent();
     run_sampling();
   }
 
@@ -243,10 +244,11 @@ class KernelResults {
     int hidden = input_width(format, 70), inner = input_width(format, 45);
     Tensor routes(6), out(hidden);
     kernels_.route(ctx_, routes, make_tensor(40, 7), random_normal(7),
-                   {true, true, 0, 2.5f, 1, 1, 1});
+                   {true, true, 0, 2.5f, 1, 1, 1}, random_normal(7));
     PackedMatrix gate_up = random_matrix(format, 7, inner, hidden, true),
                  down = random_matrix(format, 7, hidden, inner, false);
-    kernels_.experts(ctx_, out, make_tensor(40, hidden), routes, gate_up, down);
+    kernels_.experts(ctx_, out, make_tensor(40, hidden), routes, gate_up, down,
+                     random_normal(7 * 2 * inner), random_normal(7 * hidden));
     bool is_requantised = format >= Format::kInt16 || arithmetic_ == Arithmetic::kInt16;
     record("experts", flatten(out), is_requantised ? kRequantisedTolerance : kRoundingTolerance);
   }
@@ -269,7 +271,7 @@ class KernelResults {
       Tensor out(6 * kHeadDim);
       kernels_.attention({pool_, batch_, &cache, temporaries_, scratch_, counters_}, out,
                          x.columns(0, 6 * kHeadDim), x.columns(6 * kHeadDim, 2 * kHeadDim),
-                         x.columns(8 * kHeadDim, 2 * kHeadDim), 0, 0.1f, 280);
+                         x.columns(8 * kHeadDim, 2 * kHeadDim), 0, 0.1f, 280, {1, -1, 2, 0, 3, 1});
       return flatten(out);
     };
     Floats full_batch = run(0, kLength);
@@ -297,10 +299,40 @@ class KernelResults {
     record("norm", flatten(out));
     batch_.rope_positions = {0, 1, 2, 500, 70000};
     kernels_.rotation(ctx_, angles, random_normal(11), std::vector<int>(11), 1.1f);
-    kernels_.rope(ctx_, out, x, angles, false);
+    kernels_.rope(ctx_, out, x, angles, false, 33);
     record("rope", flatten(out));
     kernels_.add(ctx_, out, x, make_tensor(5, 66), 0.3f);
     record("add", flatten(out));
+    kernels_.layer_norm(ctx_, out, x, random_normal(66), random_normal(66), 1e-5f);
+    record("layer norm", flatten(out));
+    for (Activation activation : {Activation::kTanh, Activation::kGelu, Activation::kGeluTanh}) {
+      kernels_.activate(ctx_, out, x, activation);
+      record("activation", flatten(out));
+    }
+  }
+
+  // Runs a convolution and the delta rule on 12 tokens: at once, and with a snapshot and drafts.
+  void run_recurrent() {
+    constexpr int kKeyDim = 10, kValueDim = 35, kWidth = 2 * kKeyDim + 2 * kValueDim;
+    StateCache states({3 * 96, 2 * kKeyDim * 64, 4 * kWidth, 4 * 2 * (kKeyDim + kValueDim + 2)}, 3);
+    Floats x = random_normal(12 * (kWidth + 4)), taps = random_normal(4 * kWidth);
+    auto run = [&](int start_pos, int num_tokens, StatePlan plan) {
+      batch_.chunks = {{start_pos, num_tokens, {}, {}, plan}};
+      OpContext ctx = ctx_;
+      ctx.states = &states;
+      Tensor in =
+          make_tensor(num_tokens, kWidth + 4, {x.begin() + start_pos * (kWidth + 4), x.end()});
+      Tensor qkv(kWidth), out(2 * kValueDim);
+      kernels_.causal_conv(ctx, qkv, in.columns(0, kWidth), taps, {}, 0, true);
+      kernels_.delta_rule(ctx, out, qkv, in.columns(kWidth, 4), {-2, 0}, {1, -1}, {0, 0}, 1);
+      return flatten(out);
+    };
+    Floats at_once = run(0, 12, {-1, 0, 0, 12, {{4, 1}}});
+    run(4, 5, {1, 4, 2, 5});
+    Floats after_drafts = run(7, 5, {2, 5, 2, 12});
+    require(std::equal(after_drafts.rbegin(), after_drafts.rend(), at_once.rbegin()),
+            "a recurrence depends on its chunks");
+    record("delta rule", at_once);
   }
 
   void run_sampling() {

@@ -28,12 +28,41 @@ NO_TOKENS: TokenIds = np.empty(0, np.int32)
 NO_MASK: NDArray[np.bool_] = np.empty(0, np.bool_)
 
 
+MAX_LOGGED_DRAFTS = 8  # draft tokens in one chunk, for a model with recurrent states
+
+
+class StatePlan(NamedTuple):
+    """Says how a chunk advances its sequence's recurrent states, which lie in numbered slots.
+
+    The states in slot `source` are those after `start` tokens, or zeros if that is 0. They advance
+    to position `end`, and are left in `slot`. The chunk's tokens from `end` on are drafts, which
+    get results but change no state. If some are accepted, the next chunk starts after its `start`,
+    and the backend replays them from the inputs that it has logged.
+    """
+
+    source: int = -1
+    start: int = 0
+    slot: int = -1
+    end: int = 0
+    snapshots: tuple[tuple[int, int], ...] = ()  # rising positions, each with a slot to copy into
+
+
 class Chunk(NamedTuple):
     """Describes one request's run of consecutive tokens in a batch."""
 
     start: int  # the first token's position in its sequence; all before it are in the cache
     num_tokens: int
     block_table: list[int]  # the sequence's blocks, from position 0
+    # The same in the cache for windows. An entry behind the window may be any block.
+    window_table: list[int] = []  # noqa: RUF012 (it is never changed)
+    state: StatePlan = StatePlan()
+
+
+class Snapshot(NamedTuple):
+    """Locates what a sequence needs, besides its full KV blocks, to go on from some position."""
+
+    window_blocks: list[int]
+    state_slots: list[int]  # one, for a model with recurrent states
 
 
 @dataclass(frozen=True)
@@ -71,6 +100,33 @@ class CacheShape:
     head_dim: int
     latent_dim: int = 0  # if set, values are not stored: they are this much of each key (MLA)
     high_precision: bool = False  # a router follows, where a rounding error can change the experts
+    window: int = 0  # if set, its layers read only this many of the latest positions
+
+
+class StateShape(NamedTuple):
+    """Describes the float32 state that one recurrent operation keeps for a sequence, on one rank.
+
+    A convolution has one head, with a row for each earlier input.
+    """
+
+    num_heads: int
+    num_rows: int
+    width: int
+    input_size: int  # the floats that it takes to replay one token
+
+
+class CacheSpec(NamedTuple):
+    """Describes all that a model's layers keep for a sequence, on one rank."""
+
+    full: CacheShape  # grows with the sequence
+    total_kv_heads: int  # of `full` over all ranks, counting a replicated head once
+    window: CacheShape | None = None
+    states: tuple[StateShape, ...] = ()
+
+    @property
+    def needs_snapshots(self) -> bool:
+        """Return whether a prefix can be reused only where its windows and states were kept."""
+        return bool(self.window or self.states)
 
 
 @dataclass(frozen=True)
@@ -84,6 +140,7 @@ class BatchLimits:
     vocab_size: int = 0  # the number of tokens that may be sampled
     max_patches: int = 0  # in one image; 0 for a model without a vision encoder
     patches_per_token: int = 1  # patches that the encoder merges into one token's embedding
+    image_width: int = 0  # of one token's embedding and further features; 0 stands for hidden_size
     takes_hidden_states: bool = False  # batches come with `hidden_states`
 
 
@@ -224,13 +281,15 @@ class Backend(Protocol):
     block_size_multiple: int  # the number of tokens in a KV block must be a multiple of this
     cache_fraction: float  # the KV cache's share of the memory that the weights leave
     max_concurrent_loads: int  # how many weights it may load at once, each on a thread of its own
+    # It can replay accepted draft tokens. If not, a chunk must start where its StatePlan does.
+    logs_draft_inputs: bool
     supports_quantization: bool  # it can quantise float weights at load, for --quantization
     supports_weight_cache: bool
 
     def clone_for_draft_model(self) -> "Backend":
         """Return a backend that shares this one's device, process group and loaded weights.
 
-        The clone is to be given a KV cache of its own, with `allocate_cache`.
+        The clone is to be given caches of its own.
         """
 
     def describe(self) -> str:
@@ -266,7 +325,16 @@ class Backend(Protocol):
         """Return the bytes that one token takes in a KV cache of this shape, over all layers."""
 
     def allocate_cache(self, shape: CacheShape, num_blocks: int, block_size: int) -> None:
-        """Allocate the KV cache, as `num_blocks` blocks of `block_size` tokens each."""
+        """Allocate the KV cache, as `num_blocks` blocks of `block_size` tokens each.
+
+        A shape with a window allocates the cache for windows, which is a second one.
+        """
+
+    def state_bytes(self, shapes: Sequence[StateShape]) -> int:
+        """Return the bytes that one slot of these recurrent states takes."""
+
+    def allocate_states(self, shapes: Sequence[StateShape], num_slots: int) -> None:
+        """Allocate this many slots, each with a state of every shape."""
 
     def cache_format(self) -> str:
         """Return the name of the allocated cache's layout and dtype.
@@ -283,6 +351,12 @@ class Backend(Protocol):
     def write_blocks(self, blocks: Sequence[int], contents: KVBlocks) -> None:
         """Overwrite these KV cache blocks with contents that came from `read_blocks`."""
 
+    def read_snapshot(self, snapshot: Snapshot) -> NDArray[np.uint8]:
+        """Return a flat copy of these window blocks and states, on the terms of `read_blocks`."""
+
+    def write_snapshot(self, snapshot: Snapshot, contents: NDArray[np.uint8]) -> None:
+        """Overwrite these window blocks and states with what `read_snapshot` returned."""
+
     def init_process_group(self, info: ProcessGroupInfo) -> Callable[[], None]:
         """Join the model's other ranks, and return a function that leaves the group.
 
@@ -292,7 +366,7 @@ class Backend(Protocol):
     def prepare(self, limits: BatchLimits, ropes: Sequence[Rope]) -> None:
         """Set up buffers for batches within `limits`, and tables for every Rope that will be used.
 
-        It must come after `allocate_cache`, and before anything is compiled.
+        It must come after the caches are allocated, and before anything is compiled.
         """
 
     def compile_trunk(self, trunk: Callable[[Ops[Any]], Any]) -> Callable[[Batch], Array]:

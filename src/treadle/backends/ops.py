@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from treadle.backends.weights import Matrix, Vector
+from treadle.backends.weights import Activation, Matrix, Vector
 
 T = TypeVar("T")
 
@@ -52,20 +52,35 @@ class Ops(Protocol[T]):
         A token whose row is on another rank gets zeros.
         """
 
+    def image_features(self, first_column: int, width: int) -> T:
+        """Return these columns of the embeddings that the batch gives, and zeros for other tokens.
+
+        `embed` takes only the first columns, so an image may have more for later layers.
+        """
+
     def hidden_states(self, width: int) -> T:
         """Return the hidden state that the batch gives with each token, for an MTP layer."""
 
     def linear(self, x: T, matrix: Matrix, bias: Vector | None = None) -> T:
-        """Return x @ matrix.T + bias. For a gated matrix, return silu(gate) * up of that."""
+        """Return x @ matrix.T + bias. For a gated matrix, return activation(gate) * up of that."""
 
     def linear_per_head(self, x: T, matrix: Matrix) -> T:
         """Multiply each head's columns of x by the matrix's expert of the same index."""
 
-    def gelu(self, x: T) -> T:
-        """Apply the exact (erf) GELU to every value."""
+    def activate(self, x: T, activation: Activation) -> T:
+        """Apply an activation function to every value."""
 
-    def rms_norm(self, x: T, weight: Vector, epsilon: float) -> T:
-        """Apply RMSNorm to each run of as many columns as `weight` has: a row, or each head."""
+    def multiply(self, left: T, right: T) -> T:
+        """Multiply two tensors of one shape, value by value."""
+
+    def rms_norm(self, x: T, weight: Vector | int, epsilon: float) -> T:
+        """Apply RMSNorm to each run of as many columns as `weight` has: a row, or each head.
+
+        A number stands for that many ones.
+        """
+
+    def layer_norm(self, x: T, weight: Vector, bias: Vector, epsilon: float) -> T:
+        """Apply LayerNorm to each row."""
 
     def split(self, x: T, widths: Sequence[int]) -> list[T]:
         """Split the columns of x into consecutive tensors of these widths."""
@@ -79,19 +94,35 @@ class Ops(Protocol[T]):
     def rope_cos_sin(self, rope: Rope) -> T:
         """Return the cosines and sines for each token's position, to be passed to `Ops.rope`."""
 
-    def rope(self, x: T, cos_sin: T, adjacent: bool = False) -> T:
-        """Apply the rotary embedding to each head of x.
+    def rope(self, x: T, cos_sin: T, adjacent: bool = False, head_dim: int = 0) -> T:
+        """Rotate the first 2n values of each head of x by n angles. `head_dim` defaults to 2n.
 
-        Value i pairs with value i + head_dim / 2, or, if `adjacent`, value 2i with value 2i + 1.
+        Value i pairs with value i + n, or, if `adjacent`, value 2i with value 2i + 1.
         """
 
     def attention(
-        self, queries: T, keys: T, values: T, layer: int, scale: float, window: int | None
+        self,
+        queries: T,
+        keys: T,
+        values: T,
+        layer: int,
+        scale: float,
+        window: int | None,
+        sinks: Vector | None = None,
     ) -> T:
         """Write the keys and values to `layer` of the KV cache, and attend causally over it.
 
         `scale` multiplies the scores. With a `window`, a token attends to only that many
-        positions, its own included. Several query heads may share a KV head.
+        positions, its own included. Several query heads may share a KV head. `sinks` has a score
+        for each query head, which joins only the softmax's denominator.
+
+        If a cache for windows has been allocated, a call with a `window` uses `layer` of that one.
+        """
+
+    def shared_attention(self, queries: T, layer: int, scale: float, window: int | None) -> T:
+        """Attend as `attention` does, over what an earlier call has written to `layer`.
+
+        The queries must come from rows that have been through `select_rows`.
         """
 
     def latent_attention(
@@ -110,13 +141,58 @@ class Ops(Protocol[T]):
         It is not causal, and nothing is cached.
         """
 
-    def route(self, logits: T, routing: Routing, bias: Vector | None = None) -> T:
-        """Choose each row's experts and their weights, to be passed to `Ops.experts`."""
+    def causal_conv(self, x: T, taps: Vector, bias: Vector | None, state: int, silu: bool) -> T:
+        """Convolve each column over its sequence's latest tokens, and then apply SiLU if asked.
 
-    def experts(self, x: T, routes: T, gate_up: Matrix, down: Matrix) -> T:
+        `taps` is [columns, taps], oldest first. State number `state` has the earlier inputs.
+        """
+
+    def delta_rule(
+        self,
+        qkv: T,
+        gates: T,
+        a_log: Vector,
+        dt_bias: Vector,
+        key_heads: Sequence[int],
+        value_dim: int,
+        state: int,
+    ) -> T:
+        """Run the gated delta rule on state number `state`, and return each value head's result.
+
+        `qkv` has the query heads, the key heads and the value heads, and value head h uses the
+        query and key at key_heads[h]. Those are divided by sqrt(sum of squares + 1e-6), and the
+        query also by the root of its size. `gates` has all the b, then all the a. For each token:
+
+            S *= exp(-exp(a_log) * softplus(a + dt_bias))
+            S += outer(k, sigmoid(b) * (v - S.T @ k))
+            result = S.T @ q
+        """
+
+    def route(
+        self,
+        logits: T,
+        routing: Routing,
+        bias: Vector | None = None,
+        expert_scales: Vector | None = None,
+    ) -> T:
+        """Choose each row's experts and their weights, to be passed to `Ops.experts`.
+
+        Last of all, each weight is multiplied by its expert's entry in `expert_scales`.
+        """
+
+    def experts(
+        self,
+        x: T,
+        routes: T,
+        gate_up: Matrix,
+        down: Matrix,
+        gate_up_bias: Vector | None = None,
+        down_bias: Vector | None = None,
+    ) -> T:
         """Return the weighted sum of the gated MLPs of each row's chosen experts.
 
-        An expert that is on another rank adds nothing.
+        An expert that is on another rank adds nothing. A bias has an entry for each of its
+        matrix's rows, expert by expert.
         """
 
     def all_reduce(self, x: T) -> T:
@@ -131,11 +207,15 @@ class Ops(Protocol[T]):
     def select_rows(self, x: T) -> T:
         """Keep only the rows at the batch's `logits_indices`.
 
-        A backend may put this off until the trunk's end, so only row-wise operations may follow.
+        A backend may put this off until the trunk's end, so only row-wise operations and
+        `shared_attention` may follow.
         """
 
-    def scale(self, x: T, factor: float) -> T:
-        """Return x * factor."""
+    def scale(self, x: T, factor: float | Vector) -> T:
+        """Return x * factor. A Vector must hold one number."""
+
+    def scale_by_position(self, x: T, beta: float, period: int) -> T:
+        """Multiply each token's row by 1 + beta * ln(1 + floor(position / period))."""
 
     def add(self, x: T, update: T, factor: float = 1.0) -> T:
         """Return x + update * factor."""

@@ -45,6 +45,18 @@ class Precision(Enum):
     EXACT = auto()  # never rounded
 
 
+class Activation(Enum):
+    """Names an activation function."""
+
+    SILU = auto()
+    SIGMOID = auto()
+    TANH = auto()
+    GELU = auto()  # the exact one, with erf
+    GELU_TANH = auto()
+    # gpt-oss's gate: g * sigmoid(1.702 * g) * (u + 1), with g at most 7, and u from -7 to 7.
+    CLAMPED_SWIGLU = auto()
+
+
 @dataclass(frozen=True)
 class TensorSlice:
     """Names a run of consecutive rows of one checkpoint tensor.
@@ -73,7 +85,10 @@ class TensorSlice:
         """Return one rank's part: the inputs at `indices` for Split.ROW, or else the outputs."""
         if split is not Split.ROW and len(self.shape) > 1:
             return self.slice_rows(indices.start, len(indices))
-        return self if len(indices) == self.width else replace(self, columns=indices)
+        if len(indices) == self.width:
+            return self
+        columns = self.columns or range(self.width)
+        return replace(self, columns=columns[indices.start : indices.stop])
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,12 +102,13 @@ class Matrix:
     # to make it: q_proj, k_proj and v_proj, say.
     experts: tuple[tuple[TensorSlice, ...], ...]
     split: Split
-    gated: bool = False  # an expert has two parts, gate and up, and gives silu(gate) * up
+    gated: bool = False  # an expert has two parts, gate and up, and gives activation(gate) * up
     precision: Precision = Precision.NORMAL
     transposed: bool = False  # an expert has one part, which is stored as [inputs, outputs]
     per_head: bool = False  # its experts are attention heads, and not a mixture
     # The index of this rank's first expert, or first row of a table, if other ranks hold the rest.
     shard_start: int | None = None
+    activation: Activation = Activation.SILU
 
     @property
     def parts(self) -> list[TensorSlice]:
@@ -120,10 +136,11 @@ class Matrix:
 
 @dataclass(frozen=True, eq=False)
 class Vector:
-    """Declares a norm's weight or a bias. Backends keep it in float32."""
+    """Declares a short list of numbers, such as a norm's weight or a bias, kept in float32."""
 
-    parts: tuple[TensorSlice, ...]  # slices of one row each, which are laid end to end
+    parts: tuple[TensorSlice, ...]  # their rows are laid end to end
     split: Split
+    offset: float = 0.0  # is added to every value
 
 
 Weight = Matrix | Vector
@@ -166,3 +183,9 @@ def read_finite(source: TensorSource, rows: TensorSlice) -> NDArray[np.float32]:
     if not np.isfinite(values).all():
         raise LoadError(f"Cannot load {rows.name}: it holds NaN or infinity.")
     return values
+
+
+def read_vector(source: TensorSource, vector: Vector) -> NDArray[np.float32]:
+    """Read all of a vector's values. Raises LoadError if one is NaN or infinite."""
+    values = np.concatenate([read_finite(source, part).ravel() for part in vector.parts])
+    return values + np.float32(vector.offset) if vector.offset else values

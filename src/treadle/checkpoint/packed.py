@@ -53,10 +53,6 @@ class PackedWeight:
     def _open(self) -> QuantizedTensor | None:
         if self._has("qweight"):
             return self._open_awq() if self._quantization.method == "awq" else self._open_gptq()
-        if self._has("_blocks"):  # as gpt-oss has its experts
-            groups = self._width // 32
-            codes = self._find("_blocks", ("U8",), (*self._leading, groups, 16))
-            return self._open_mxfp4(codes, "_scales")
         key = "weight_packed" if self._has("weight_packed") else "weight"
         match self._stored[self._prefix + key].dtype if self._has(key) else None:
             case "U8":
@@ -202,7 +198,7 @@ class PackedWeight:
     def _open_fp4(self, codes: StoredTensor) -> QuantizedTensor:
         """Open NVFP4 or MXFP4, as their scales show. A byte holds neighbours, the first below."""
         if self._find("weight_scale", ("F8_E4M3", "U8", "F8_E8M0"), None).dtype != "F8_E4M3":
-            return self._open_mxfp4(codes, "weight_scale")
+            return self._open_mxfp4(codes)
         scales = self._find("weight_scale", ("F8_E4M3",), (*self._leading, -(-self._width // 16)))
         divides = self._has("weight_global_scale")  # as compressed-tensors has it
         key = "weight_global_scale" if divides else "weight_scale_2"
@@ -222,8 +218,10 @@ class PackedWeight:
 
         return QuantizedTensor(NVFP4, self._num_rows, self._width, read)
 
-    def _open_mxfp4(self, codes: StoredTensor, key: str) -> QuantizedTensor:
-        scales = self._find(key, ("U8", "F8_E8M0"), (*self._leading, -(-self._width // 32)))
+    def _open_mxfp4(self, codes: StoredTensor) -> QuantizedTensor:
+        scales = self._find(
+            "weight_scale", ("U8", "F8_E8M0"), (*self._leading, -(-self._width // 32))
+        )
 
         def read(first: int, count: int) -> QuantizedRows:
             nibbles = unpack_fields(self._read_rows(codes)(first, count), 4)

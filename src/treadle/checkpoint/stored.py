@@ -29,12 +29,13 @@ ALL_DTYPES = DTYPES | {
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Says where in a file one contiguous, row-major tensor is stored."""
+    """Says where in a file one tensor is stored."""
 
     path: Path
     offset: int  # in bytes, from the start of the file
     dtype: str  # as safetensors names it; only those in ALL_DTYPES can be read
     shape: tuple[int, ...]
+    strides: tuple[int, ...] | None = None  # in values, unless it is contiguous and row-major
 
     @property
     def size(self) -> int:
@@ -47,6 +48,10 @@ class StoredTensor:
         It copies them instead of mapping the file, so the file never counts as the process's
         memory.
         """
+        if self.strides:
+            width = self.size // self.shape[0]
+            rows = self.map()[start // width : -(-(start + num_values) // width)]
+            return rows.flatten()[start % width :][:num_values]
         values = np.empty(num_values, ALL_DTYPES[self.dtype])
         with open_binary(self.path) as file:
             file.seek(self.offset + start * values.itemsize)
@@ -56,5 +61,13 @@ class StoredTensor:
 
     def map(self) -> NDArray[Any]:
         """Return the whole tensor, mapped while the result lives, to read a few columns of."""
+        dtype = ALL_DTYPES[self.dtype]
         with open_binary(self.path) as file:
-            return np.asarray(np.memmap(file, ALL_DTYPES[self.dtype], "r", self.offset, self.shape))
+            if not self.strides:
+                return np.asarray(np.memmap(file, dtype, "r", self.offset, self.shape))
+            last = sum(
+                (size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)
+            )
+            values = np.memmap(file, dtype, "r", self.offset, last + 1)
+        strides = [step * dtype.itemsize for step in self.strides]
+        return np.ndarray(self.shape, dtype, values.view(np.uint8), strides=strides)

@@ -17,6 +17,7 @@ from treadle.checkpoint.files import open_binary, read_json
 from treadle.checkpoint.fp8 import SCALE_SUFFIXES, Fp8Config
 from treadle.checkpoint.packed import PackedWeight
 from treadle.checkpoint.quantization import Quantization
+from treadle.checkpoint.stacked_experts import unstack_experts
 from treadle.checkpoint.stored import DTYPES, StoredTensor
 from treadle.errors import LoadError
 
@@ -42,12 +43,12 @@ def weight_file_names(folder: Path) -> list[str]:
 
 
 def _canonical_name(name: str) -> str:
-    """Return a tensor's name as published checkpoints have it.
+    """Return a tensor's name as the layers declare it.
 
-    transformers has saved a vision model's halves as model.visual and model.language_model, where
-    the published names are visual and model.
+    A multimodal checkpoint has its halves as model.visual and model.language_model, or has the
+    second under language_model. The layers call them visual and model.
     """
-    return re.sub(r"^model\.(?=visual\.)|(?<=^model\.)language_model\.", "", name)
+    return re.sub(r"^model\.(?=visual\.)|(?<=^model\.)language_model\.|^language_model\.", "", name)
 
 
 class CheckpointTensors:
@@ -62,6 +63,7 @@ class CheckpointTensors:
         for name in weight_file_names(folder):
             for tensor_name, tensor in _read_header(folder / name).items():
                 self.stored[_canonical_name(tensor_name)] = tensor
+        self.stored = unstack_experts(self.stored)
 
     def check(self, declared: Collection[TensorSlice], unused_prefixes: tuple[str, ...]) -> None:
         """Raise LoadError unless the checkpoint has the declared tensors, and its layers no others.

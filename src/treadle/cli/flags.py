@@ -58,6 +58,9 @@ HELP = {
     "kv_cache_memory_bytes": (
         "The KV cache's size on each rank, unless --num-gpu-blocks-override sets it."
     ),
+    "state_cache_memory_bytes": (
+        "The memory on each rank for sliding windows, recurrent states and their snapshots."
+    ),
     "enable_prefix_caching": "Reuse the KV blocks of prompts that start alike.",
     "speculation": "Draft tokens, and check several in a step. Default: on, except with PyTorch.",
     "speculative_model": "The draft model: a smaller model with the same tokenizer.",

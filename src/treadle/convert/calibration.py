@@ -2,6 +2,7 @@
 
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.weights import Matrix, TensorSource
+from treadle.engine.caches import allocate_caches
 from treadle.engine.loading.memory import plan_kv_cache, plan_weights
 from treadle.engine.loading.weights import load_weights
 from treadle.engine.options import EngineOptions
@@ -22,11 +23,11 @@ def measure_input_amax(
     """
     backend = CpuBackend()
     window_size = min(MAX_WINDOW_TOKENS, model.context_length)
-    options = EngineOptions(max_model_len=window_size)
+    options = EngineOptions(max_model_len=window_size, max_num_batched_tokens=window_size)
     weights = plan_weights(backend, model, source, options, backend.free_memory())
-    num_blocks, _ = plan_kv_cache(backend, model, weights, options, backend.free_memory())
+    plan = plan_kv_cache(backend, model, weights, options, backend.free_memory())
     load_weights(backend, model.weights, source)
-    backend.allocate_cache(model.cache_shape, num_blocks, options.block_size)
+    allocate_caches(backend, model.caches, plan, options.block_size)
     matrices = [
         weight for weight in model.weights if isinstance(weight, Matrix) and not weight.transposed
     ]

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from treadle.backends.base import Backend, Batch, KVBlocks, ProcessGroupInfo
+from treadle.backends.base import Backend, Batch, KVBlocks, ProcessGroupInfo, Snapshot
 from treadle.checkpoint.find import split_quant
 from treadle.distributed.messages import (
     AllReduceMin,
@@ -22,6 +23,8 @@ from treadle.distributed.messages import (
     ExecuteModel,
     InitWorker,
     ReadBlocks,
+    ReadSnapshot,
+    SnapshotData,
     WorkerLog,
 )
 from treadle.distributed.mp_executor import start_local_workers
@@ -38,6 +41,8 @@ from treadle.ipc.messages import Failure, Message
 from treadle.layers.shard import ShardSpec
 
 log = logging.getLogger(__name__)
+
+_Reply = AllReduceMin | BlockData | SnapshotData
 
 # After a collective or a send fails, the rank at fault gets this long to be identified.
 FAILURE_REPORT_SECONDS = 0.5
@@ -144,6 +149,18 @@ class Driver(ProcessGroup):
             self._send(rank, BlockData(blocks, shard_of(rank)))
         return shard_of(0)
 
+    def gather_snapshot(self, snapshot: Snapshot, local: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        ranks = range(1, self._world_size)
+        for rank in ranks:
+            self._send(rank, ReadSnapshot(snapshot))
+        return np.concatenate([local, *(self._wait_for_reply(rank).data for rank in ranks)])
+
+    def scatter_snapshot(self, snapshot: Snapshot, data: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        parts = np.split(data, self._world_size)
+        for rank in self._channels:
+            self._send(rank, SnapshotData(snapshot, parts[rank]))
+        return parts[0]
+
     def mark_loaded(self) -> None:
         """Record that the model has loaded.
 
@@ -200,7 +217,7 @@ class Driver(ProcessGroup):
         """Queue a worker's replies until it fails or disconnects, and then stop all the workers."""
         try:
             while True:
-                match self._channels[rank].receive(AllReduceMin | BlockData | WorkerLog | Failure):
+                match self._channels[rank].receive(_Reply | WorkerLog | Failure):
                     case Failure(reason):
                         self._fail(f"Rank {rank} has stopped: {reason}")
                         return

@@ -1,6 +1,6 @@
 """Defines the messages between the driver (rank 0) and its workers (the other ranks)."""
 
-from treadle.backends.base import Batch, KVBlocks, ProcessGroupInfo
+from treadle.backends.base import Batch, KVBlocks, ProcessGroupInfo, Snapshot
 from treadle.engine.options import EngineOptions
 from treadle.engine.resources import WorkerResources
 from treadle.ipc.messages import Message
@@ -54,4 +54,17 @@ class BlockData(Message):
     """Carries a worker's heads of these KV blocks to the driver, or to the worker to store."""
 
     blocks: list[int]
+    data: KVBlocks
+
+
+class ReadSnapshot(Message):
+    """Asks a worker for its part of a snapshot. It answers with SnapshotData."""
+
+    snapshot: Snapshot
+
+
+class SnapshotData(Message):
+    """Carries a worker's part of a snapshot to the driver, or to the worker to store."""
+
+    snapshot: Snapshot
     data: KVBlocks

@@ -11,6 +11,8 @@ from treadle.distributed.messages import (
     ExecuteModel,
     InitWorker,
     ReadBlocks,
+    ReadSnapshot,
+    SnapshotData,
 )
 from treadle.engine.loading.checkpoint import Checkpoint
 from treadle.engine.loading.loader import load_engine
@@ -56,7 +58,9 @@ def run_worker(channel: Channel) -> None:
     proposer = engine.speculator and engine.speculator.draft_proposer
     with suppress(ConnectionError):
         while True:
-            match channel.receive(ExecuteModel | ReadBlocks | BlockData):
+            match channel.receive(
+                ExecuteModel | ReadBlocks | BlockData | ReadSnapshot | SnapshotData
+            ):
                 case ExecuteModel(batch):
                     if batch.embedding_indices:  # the driver alone adds the image's embeddings
                         shape = len(batch.embedding_indices), checkpoint.model.hidden_size
@@ -69,3 +73,7 @@ def run_worker(channel: Channel) -> None:
                     channel.send(BlockData(blocks, runner.read_blocks(blocks)))
                 case BlockData(blocks, data):
                     runner.write_blocks(blocks, data)
+                case ReadSnapshot(snapshot):
+                    channel.send(SnapshotData(snapshot, runner.backend.read_snapshot(snapshot)))
+                case SnapshotData(snapshot, data):
+                    runner.backend.write_snapshot(snapshot, data)

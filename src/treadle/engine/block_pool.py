@@ -74,8 +74,7 @@ class BlockPool:
             block = self._num_touched
             self._num_touched += 1
         else:
-            block, _ = self._evictable.popitem(last=False)
-            del self._block_by_hash[self._hash_by_block.pop(block)]
+            block = self._evict(self._choose_victim())
         self._ref_counts[block] = 1
         return block
 
@@ -101,6 +100,18 @@ class BlockPool:
                 continue
             del self._ref_counts[block]
             if block in self._hash_by_block:
-                self._evictable[block] = None
+                self._make_evictable(block)
             else:
                 self._empty.append(block)
+
+    def _make_evictable(self, block: int) -> None:
+        self._evictable[block] = None
+
+    def _choose_victim(self) -> int:
+        """Return the cached block to evict next: the least recently used."""
+        return next(iter(self._evictable))
+
+    def _evict(self, block: int) -> int:
+        """Take an unused block out of the prefix cache, and return it."""
+        del self._evictable[block], self._block_by_hash[self._hash_by_block.pop(block)]
+        return block

@@ -40,3 +40,6 @@ class KVCacheView(NamedTuple):
     block_shape: tuple[int, ...]  # of one block of KVBlocks: [KV heads, bytes]
     prompt_block_hashes: Callable[[Request], list[bytes]]  # as in Scheduler
     num_cached_blocks: Callable[[list[bytes]], int]  # as in Scheduler
+    num_reusable_blocks: Callable[[list[bytes]], int]  # as in Scheduler
+    # The size, in blocks, of the snapshot after a number of blocks. It is 0 if none is needed.
+    snapshot_length: Callable[[int], int]

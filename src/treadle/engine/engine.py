@@ -34,7 +34,7 @@ class Engine:
         self.runner = runner
         self.speculator = speculator
         self._prefill_budget, self._profiler = prefill_budget, profiler
-        self._exporter = BlockExporter(scheduler.pool, runner)
+        self._exporter = BlockExporter(scheduler, runner)
         self._num_computed_tokens = 0
         self._batch: list[ScheduledRequest] = []  # of the step in progress
 
@@ -119,11 +119,14 @@ class Engine:
     def kv_cache_view(self) -> KVCacheView:
         """Return a view of the prefix cache that any thread may use."""
         scheduler = self.scheduler
+        self._exporter.snapshot_length(1)  # the first call measures it, which only this thread may
         return KVCacheView(
             scheduler.block_size,
-            self._block_shape(),
+            self.runner.block_shape,
             scheduler.prompt_block_hashes,
             scheduler.num_cached_blocks,
+            scheduler.num_reusable_blocks,
+            self._exporter.snapshot_length,
         )
 
     def prefault_kv_cache(self, max_bytes: int) -> None:
@@ -131,12 +134,9 @@ class Engine:
 
         It must come before the first request.
         """
-        zeros = np.zeros((1, *self._block_shape()), np.uint8)
+        zeros = np.zeros((1, *self.runner.block_shape), np.uint8)
         for block in range(min(max_bytes // zeros.nbytes, self.scheduler.pool.num_blocks)):
             self.runner.write_blocks([block], zeros)
-
-    def _block_shape(self) -> tuple[int, ...]:
-        return self.runner.read_blocks([0]).shape[1:]
 
     def _prepare(self, scheduled: ScheduledRequest) -> tuple[ScheduledRequest, int]:
         """Do what a chunk needs before the forward pass: import blocks, and encode images.
@@ -154,9 +154,13 @@ class Engine:
 
     def _write_imported_blocks(self, sequence: Sequence, imported: PrefixBlocks) -> None:
         """Copy a newly admitted sequence's imported blocks into the KV cache."""
-        sequence.imported_blocks, (first_block, data) = None, imported
-        self.runner.write_blocks(sequence.blocks[first_block : first_block + len(data)], data)
-        start = first_block * self.scheduler.block_size
+        if blocks := sequence.blocks[imported.first_block : imported.end_block]:
+            self.runner.write_blocks(blocks, imported.data)
+        if snapshots := self.scheduler.snapshots:
+            assert imported.snapshot is not None
+            self.runner.write_snapshot(snapshots.imported_snapshot(sequence), imported.snapshot)
+        sequence.imported_blocks = None
+        start = imported.first_block * self.scheduler.block_size
         self.scheduler.mark_computed(sequence, start, sequence.num_computed)
 
     def _run(
@@ -165,6 +169,8 @@ class Engine:
         """Add any draft tokens to the batch and run it. Return the new batch and its results."""
         if not scheduled:
             return [], []
+        for request in scheduled:
+            self.scheduler.plan_states(request)
         if not (speculator := self.speculator):
             return scheduled, self.runner.run(scheduled)
         token_budget = self.scheduler.max_num_batched_tokens - len(scheduled)
@@ -208,8 +214,7 @@ class Engine:
         if is_first_output:
             self.scheduler.end_turn(sequence)
         if export := sequence.kv_export:
-            end_block = sequence.request.num_transferable_blocks(self.scheduler.block_size)
-            self._exporter.start(export, sequence.blocks[export.first_block : end_block])
+            self._exporter.start(export, sequence)
             sequence.kv_export = None
 
         prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, []

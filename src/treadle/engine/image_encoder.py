@@ -36,7 +36,7 @@ class ImageEncoder:
     def __init__(self, backend: Backend, model: Decoder) -> None:
         assert model.vision
         self._tower = tower = model.vision
-        self._token_cost = model.cache_shape.num_layers * _layer_cost(model.hidden_size)
+        self._token_cost = len(model.layers) * _layer_cost(model.hidden_size)
         self._encodings = WeakValueDictionary[_Key, _Encoding]()
         self._recent: dict[_Key, _Encoding] = {}  # finished ones, least recently used first
         self._in_use = WeakKeyDictionary[Sequence, dict[Image, _Encoding]]()

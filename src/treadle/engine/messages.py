@@ -1,6 +1,6 @@
 """Defines the records that pass between an engine and its callers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal, NamedTuple, Protocol
@@ -43,6 +43,9 @@ class KVExport:
 
     `allocate` returns a buffer for a number of blocks, or raises MemoryError. `finish` then gets
     it filled, or the error, on any thread. Neither is called if the request ends before that.
+
+    For a model that needs snapshots, `snapshots` has the numbers of blocks after which they are
+    wanted. The engine removes those that it lacks, and lays the others after the blocks, in order.
     """
 
     # Not a dataclass, which a Channel would try to describe: it never leaves its process.
@@ -51,8 +54,10 @@ class KVExport:
         first_block: int,
         allocate: Callable[[int], KVBlocks],
         finish: Callable[[KVBlocks | Exception], None],
+        snapshots: Iterable[int] = (),
     ) -> None:
         self.first_block, self.allocate, self.finish = first_block, allocate, finish
+        self.snapshots = list(snapshots)
 
 
 class KVTransferParams(NamedTuple):
@@ -104,6 +109,7 @@ class Request:
     kv_transfer_params: KVTransferParams | None = None  # where to fetch the prompt's blocks
     priority: int = 0  # as in vLLM, a lower one is served first
     group_id: int | None = None  # shared by all the choices of one API call; None is a group of one
+    branch_positions: tuple[int, ...] = ()  # where later prompts are likely to part from this one
 
     def num_transferable_blocks(self, block_size: int) -> int:
         """Return the number of full blocks before the prompt's last token.
@@ -111,6 +117,14 @@ class Request:
         That token is always computed by the engine that needs its logits.
         """
         return (len(self.prompt) - 1) // block_size
+
+    def branch_points(self, block_size: int) -> set[int]:
+        """Return the numbers of blocks after which to keep snapshots, the last among them."""
+        last = self.num_transferable_blocks(block_size)
+        return {
+            last,
+            *(min(position // block_size, last) for position in self.branch_positions),
+        } - {0}
 
     def shares_prompt_with(self, other: "Request") -> bool:
         """Return whether the two are choices of one prompt, without comparing its tokens."""
@@ -128,6 +142,11 @@ class PrefixBlocks(NamedTuple):
 
     first_block: int  # its index in the prompt
     data: KVBlocks
+    snapshot: KVBlocks | None = None  # after those, for a model that needs one; in whole blocks
+
+    @property
+    def end_block(self) -> int:
+        return self.first_block + len(self.data)
 
 
 @dataclass(slots=True)

@@ -61,6 +61,7 @@ class EngineOptions:
     block_size: int = 16
     num_gpu_blocks_override: int | None = None
     kv_cache_memory_bytes: int | None = None
+    state_cache_memory_bytes: int | None = None
     enable_prefix_caching: bool = True
     speculation: bool | None = None
     speculative_model: str | None = None
@@ -107,6 +108,7 @@ class EngineOptions:
             "max_model_len": 2**30,
             "num_gpu_blocks_override": 2**30,
             "kv_cache_memory_bytes": 2**50,
+            "state_cache_memory_bytes": 2**50,
             "max_weight_memory": 2**50,
             "threads": MAX_THREADS,
         }

@@ -2,7 +2,10 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
-from treadle.backends.base import Backend, Batch, KVBlocks
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.backends.base import Backend, Batch, KVBlocks, Snapshot
 from treadle.engine.resources import WorkerResources
 
 
@@ -42,4 +45,12 @@ class ProcessGroup:
 
     def scatter_kv_heads(self, blocks: list[int], data: KVBlocks) -> KVBlocks:
         """Send each other rank its KV heads of `data` to store, and return this rank's."""
+        return data
+
+    def gather_snapshot(self, snapshot: Snapshot, local: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """Return every rank's bytes of a snapshot in turn, given this rank's in `local`."""
+        return local
+
+    def scatter_snapshot(self, snapshot: Snapshot, data: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """Send each other rank its bytes of a snapshot to store, and return this rank's."""
         return data

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,8 @@ from treadle.backends.base import (
     Floats,
     KVBlocks,
     SamplingMetadata,
+    Snapshot,
+    StatePlan,
     TokenLogprobs,
 )
 from treadle.engine.compiled_model import CompiledModel
@@ -92,14 +95,22 @@ class ModelRunner(CompiledModel):
         self.returns_hidden_states = False
         self._vocab_size = vocab_size
         self._model = model
+        self._has_mrope = any(rope.axes for rope in model.ropes)
         if model.vision and not self.process_group.rank:
             self.image_encoder = ImageEncoder(backend, model)
 
     @property
     def is_cache_local(self) -> bool:
-        """Return whether all KV heads are in this process's memory, where any thread may read."""
-        has_all_heads = self._model.cache_shape.num_kv_heads == self._model.total_kv_heads
-        return self.backend.on_host and has_all_heads
+        """Return whether the whole cache is in this process's memory, where any thread may read."""
+        caches = self._model.caches
+        is_split = caches.needs_snapshots and self._model.shard.world_size > 1
+        has_all_heads = caches.full.num_kv_heads == caches.total_kv_heads
+        return self.backend.on_host and has_all_heads and not is_split
+
+    @cached_property
+    def block_shape(self) -> tuple[int, ...]:
+        """Return the shape of one block of what `read_blocks` returns."""
+        return self.read_blocks([0]).shape[1:]
 
     def run(self, scheduled: list[ScheduledRequest]) -> list[RunnerOutput]:
         """Run one forward pass, and return each request's new tokens and logprobs.
@@ -130,12 +141,17 @@ class ModelRunner(CompiledModel):
         """Return a batch of one whole text, for callers that run the model without a scheduler."""
         positions = list(self._rope_positions((), 0, len(tokens)))
         logits_indices = list(range(first_logits_position, len(tokens)))
-        return Batch(tokens, positions, [Chunk(0, len(tokens), blocks)], logits_indices)
+        return Batch(
+            tokens,
+            positions,
+            [Chunk(0, len(tokens), blocks, blocks, StatePlan(slot=0, end=len(tokens)))],
+            logits_indices,
+        )
 
     def read_blocks(self, blocks: list[int]) -> KVBlocks:
         """Return a copy of these KV blocks with all the model's heads, from every rank."""
         local = self.backend.read_blocks(blocks)
-        return self.process_group.gather_kv_heads(blocks, local, self._model.total_kv_heads)
+        return self.process_group.gather_kv_heads(blocks, local, self._model.caches.total_kv_heads)
 
     def read_blocks_into(self, blocks: list[int], out: KVBlocks) -> None:
         """Fill `out` with what `read_blocks` returns. From a local cache, that takes one copy."""
@@ -148,6 +164,33 @@ class ModelRunner(CompiledModel):
         """Store what `read_blocks` returned in these KV blocks, each rank taking its heads."""
         self.backend.write_blocks(blocks, self.process_group.scatter_kv_heads(blocks, data))
 
+    def snapshot_bytes(self, num_window_blocks: int) -> int:
+        """Return the size of a snapshot with this many window blocks, over all ranks."""
+        state_bytes, window_block_bytes = self._snapshot_part_bytes
+        return state_bytes + num_window_blocks * window_block_bytes
+
+    @cached_property
+    def _snapshot_part_bytes(self) -> list[int]:
+        caches = self._model.caches
+        parts = (
+            Snapshot([], [0] if caches.states else []),
+            Snapshot([0] if caches.window else [], []),
+        )
+        return [
+            len(self.backend.read_snapshot(part)) * self._model.shard.world_size for part in parts
+        ]
+
+    def read_snapshot_into(self, snapshot: Snapshot, out: KVBlocks) -> None:
+        """Fill `out` with each rank's part of a snapshot in turn, and then with zeros."""
+        data = self.process_group.gather_snapshot(snapshot, self.backend.read_snapshot(snapshot))
+        flat = out.reshape(-1)
+        flat[: len(data)], flat[len(data) :] = data, 0
+
+    def write_snapshot(self, snapshot: Snapshot, data: KVBlocks) -> None:
+        """Store what `read_snapshot_into` gave, each rank taking its part."""
+        flat = data.reshape(-1)[: self.snapshot_bytes(len(snapshot.window_blocks))]
+        self.backend.write_snapshot(snapshot, self.process_group.scatter_snapshot(snapshot, flat))
+
     def _build_batch(
         self, scheduled: list[ScheduledRequest], results: list[RunnerOutput]
     ) -> tuple[Batch, list[_LogitsRow]]:
@@ -155,6 +198,8 @@ class ModelRunner(CompiledModel):
         batch, rows = Batch([], [], [], []), list[_LogitsRow]()
         for (sequence, start, end, draft), result in zip(scheduled, results, strict=True):
             request = sequence.request
+            if sequence.state.end and not self.backend.logs_draft_inputs:
+                start = sequence.state.start  # accepted draft tokens are computed once more
             tokens, draft_end = [*sequence.tokens[start:end], *draft], end + len(draft)
             logits_end = draft_end if request.max_tokens else min(end, len(sequence.tokens) - 1)
             for position in range(max(start, sequence.first_logits_position), logits_end):
@@ -164,12 +209,14 @@ class ModelRunner(CompiledModel):
                 self._add_image_embeddings(batch, sequence, start, end)
             batch.tokens.extend(tokens)
             batch.rope_positions.extend(self._rope_positions(request.images, start, draft_end))
-            batch.chunks.append(Chunk(start, len(tokens), sequence.blocks))
+            batch.chunks.append(
+                Chunk(start, len(tokens), sequence.blocks, sequence.window_blocks, sequence.state)
+            )
         return batch, rows
 
     def _rope_positions(self, images: tuple[Image, ...], start: int, end: int) -> Iterable[int]:
         """Return the rope positions of a run of tokens: three for each under M-RoPE, else one."""
-        return mrope_positions(images, start, end) if self._model.rope.axes else range(start, end)
+        return mrope_positions(images, start, end) if self._has_mrope else range(start, end)
 
     def _add_image_embeddings(self, batch: Batch, sequence: Sequence, start: int, end: int) -> None:
         """Add embeddings for the image tokens of a chunk, before the chunk joins the batch."""

@@ -4,6 +4,7 @@ There are no phases. A sequence has tokens, some of them computed, and gets as m
 the step's budget allows. That one rule covers decoding, chunked prefill and cache hits.
 """
 
+from bisect import bisect_left
 from typing import NamedTuple
 
 from treadle.engine.block_pool import BlockPool, hash_block, hash_salt
@@ -12,6 +13,9 @@ from treadle.engine.images import images_in_range
 from treadle.engine.logprobs_cache import LogprobsCache
 from treadle.engine.messages import PrefixBlocks, Request
 from treadle.engine.sequence import Sequence
+from treadle.engine.snapshots import SnapshotManager
+
+MIN_BRANCH_TOKENS = 64  # that a snapshot must save, to be kept where two prompts are seen to part
 
 
 class ScheduledRequest(NamedTuple):
@@ -28,6 +32,9 @@ class Scheduler:
 
     A sequence waits for a slot in a FairQueue, and then for its turn at the budget. Only then does
     it take blocks and count as running. Any one sequence must fit in the pool by itself.
+
+    `snapshots` is for a model with windows or recurrent states. It must have room for those of
+    `max_num_seqs` sequences and one more.
     """
 
     def __init__(
@@ -37,7 +44,9 @@ class Scheduler:
         max_num_seqs: int,
         max_num_batched_tokens: int,
         enable_prefix_caching: bool,
+        snapshots: SnapshotManager | None = None,
     ) -> None:
+        self.snapshots = snapshots
         self.pool = BlockPool(num_blocks)
         self._logprobs_cache = LogprobsCache()
         self.block_size = block_size
@@ -59,6 +68,8 @@ class Scheduler:
             and len(previous.block_hashes) <= len(request.prompt) // self.block_size
         ):
             sequence.block_hashes = previous.block_hashes
+        if self.snapshots:
+            sequence.branch_points = request.branch_points(self.block_size)
         self.waiting[request.id] = sequence
         self._queue.add(sequence)
 
@@ -88,6 +99,8 @@ class Scheduler:
         if len(ends) < self._queue.num_admitted:
             self._schedule_prompts(budget)
         self._ends = {}
+        if self.snapshots:  # it falls short only while an export holds some of its blocks
+            ends = {seq: self.snapshots.reserve(seq, end) for seq, end in ends.items()}
         return [ScheduledRequest(seq, seq.num_computed, end) for seq, end in ends.items()]
 
     def add_draft(self, scheduled: ScheduledRequest, draft: list[int]) -> ScheduledRequest:
@@ -96,7 +109,18 @@ class Scheduler:
         while len(blocks) * self.block_size < scheduled.end + len(draft) and self.pool.num_free:
             blocks.append(self.pool.allocate())
         num_fitting = len(blocks) * self.block_size - scheduled.end
+        if self.snapshots:
+            num_wanted = min(len(draft), num_fitting)
+            num_fitting = self.snapshots.reserve_drafts(
+                scheduled.sequence, scheduled.end, num_wanted
+            )
         return scheduled._replace(draft=tuple(draft[:num_fitting]))
+
+    def plan_states(self, scheduled: ScheduledRequest) -> None:
+        """Plan what a step does with a sequence's recurrent states, once its tokens are final."""
+        if self.snapshots:
+            self._block_hashes(scheduled.sequence, scheduled.end, scheduled.end)
+            self.snapshots.plan_states(scheduled.sequence, scheduled.end)
 
     def mark_computed(self, sequence: Sequence, start: int, end: int) -> None:
         """Record that the tokens from `start` to `end` are computed, and cache their full blocks.
@@ -106,6 +130,9 @@ class Scheduler:
         sequence.num_computed, size = end, self.block_size
         while self._num_missing_blocks(sequence) < 0:
             self.pool.release([sequence.blocks.pop()])
+        if self.snapshots:
+            self._block_hashes(sequence, end, end)
+            self.snapshots.mark_computed(sequence, start)
         if start // size == end // size:
             return  # as after most decoded tokens, no block has filled
         for index, block_hash in enumerate(self._block_hashes(sequence, start, end), start // size):
@@ -129,6 +156,16 @@ class Scheduler:
         It is thread-safe, but the next step may evict them.
         """
         return len(self.pool.find_prefix(block_hashes))
+
+    def num_reusable_blocks(self, block_hashes: list[bytes]) -> int:
+        """Return how many of these blocks a sequence could skip. It is as `num_cached_blocks` is.
+
+        That is fewer than are cached if the model needs a snapshot, and none follows them.
+        """
+        return self._num_reusable(block_hashes, self.num_cached_blocks(block_hashes))
+
+    def _num_reusable(self, block_hashes: list[bytes], num_cached: int) -> int:
+        return self.snapshots.find(block_hashes, num_cached) if self.snapshots else num_cached
 
     def _allocate_for_running(self) -> None:
         """Give running sequences the blocks for their new tokens, preempting some if need be."""
@@ -211,9 +248,9 @@ class Scheduler:
         if sequence.is_running:
             return len(sequence.tokens) - sequence.num_computed
         self._first_uncached_hash(sequence)
-        num_blocks = sequence.num_found_blocks
+        num_blocks = self._num_reusable(sequence.block_hashes, sequence.num_found_blocks)
         if imported := sequence.imported_blocks:
-            num_blocks = max(num_blocks, imported.first_block + len(imported.data))
+            num_blocks = max(num_blocks, imported.end_block)
         return len(sequence.tokens) - num_blocks * self.block_size
 
     def _first_uncached_hash(self, sequence: Sequence) -> bytes | None:
@@ -248,10 +285,34 @@ class Scheduler:
 
         One step later, it will find them in the cache.
         """
-        return (
-            self._load_cached_logprobs(sequence) in pending_hashes
-            or self._first_uncached_hash(sequence) in pending_hashes
-        )
+        if self._load_cached_logprobs(sequence) in pending_hashes:
+            return True
+        if self.snapshots:
+            return self._awaits_snapshot(sequence)
+        return self._first_uncached_hash(sequence) in pending_hashes
+
+    def _awaits_snapshot(self, sequence: Sequence) -> bool:
+        """Return whether a prompt in this step will leave a snapshot that a waiting one can use.
+
+        If the two share much that has no snapshot, it first asks for one where they part.
+        """
+        size = self.block_size
+        hashes = self._block_hashes(sequence, 0, sequence.first_logits_position)
+        self._first_uncached_hash(sequence)
+        num_reusable = self._num_reusable(hashes, min(sequence.num_found_blocks, len(hashes)))
+        for other in self._ends:
+            if other.is_decoding:
+                continue
+            num_shared = _common_length(hashes, self._block_hashes(other, 0, len(other.tokens)))
+            passed = max(num_reusable, 0 if other.imported_blocks else other.num_computed // size)
+            points = [point for point in other.branch_points if passed < point <= num_shared]
+            is_worthwhile = (num_shared - max([num_reusable, *points])) * size >= MIN_BRANCH_TOKENS
+            if is_worthwhile and num_shared > passed:
+                other.branch_points.add(num_shared)
+                return True
+            if points:
+                return True
+        return False
 
     def _make_room(self, sequence: Sequence, num_blocks: int, cached: list[int]) -> bool:
         """Preempt enough of larger groups to free this many blocks, none of them in `cached`.
@@ -273,20 +334,29 @@ class Scheduler:
         cached = self.pool.find_prefix(
             self._block_hashes(sequence, 0, sequence.first_logits_position)
         )
+        num_cached, imported = len(cached), sequence.imported_blocks
+        num_skipped = self._num_reusable(sequence.block_hashes, num_cached)
+        if imported and imported.first_block <= num_cached and imported.end_block > num_skipped:
+            num_skipped = imported.end_block
+        else:
+            imported = None
+        if self.snapshots and not self.snapshots.has_room(num_skipped):
+            return False
+        del cached[num_skipped:]
         num_new = self._num_missing_blocks(sequence) - len(cached)
         shortfall = num_new + self.pool.num_evictable(cached) - self.pool.num_free
         if shortfall > 0 and not self._make_room(sequence, shortfall, cached):
             return False
         self.pool.acquire(cached)
         sequence.blocks = cached + [self.pool.allocate() for _ in range(num_new)]
-        sequence.num_computed, sequence.num_passing_blocks = len(cached) * self.block_size, 0
-        if imported := sequence.imported_blocks:
-            uncached = imported.data[max(len(cached) - imported.first_block, 0) :]
-            extends_prefix = imported.first_block <= len(cached) and len(uncached)
-            sequence.imported_blocks = (
-                PrefixBlocks(len(cached), uncached) if extends_prefix else None
-            )
-            sequence.num_computed += len(uncached) * self.block_size if extends_prefix else 0
+        sequence.num_computed, sequence.num_passing_blocks = num_skipped * self.block_size, 0
+        sequence.imported_blocks = imported and PrefixBlocks(
+            len(cached), imported.data[len(cached) - imported.first_block :], imported.snapshot
+        )
+        if self.snapshots:
+            if (num_cached - num_skipped) * self.block_size >= MIN_BRANCH_TOKENS:
+                sequence.branch_points.add(num_cached)  # it parts from an earlier prompt there
+            self.snapshots.start(sequence, num_skipped, bool(imported))
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed
         self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
@@ -308,6 +378,8 @@ class Scheduler:
         return None
 
     def _free_blocks(self, sequence: Sequence) -> None:
+        if self.snapshots:
+            self.snapshots.free(sequence)
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.num_computed = [], 0
 
@@ -329,6 +401,12 @@ class Scheduler:
             image_digests = b"".join(image.digest for image in images)
             hashes.append(hash_block(parent_hash, sequence.tokens[first:stop], image_digests))
         return hashes[start // size : end // size]
+
+
+def _common_length(first: list[bytes], second: list[bytes]) -> int:
+    """Return how many blocks two sequences share. Hashes that differ once differ from then on."""
+    indices = range(min(len(first), len(second)))
+    return bisect_left(indices, True, key=lambda index: first[index] != second[index])
 
 
 def _is_running(sequence: Sequence) -> bool:

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from treadle.backends.base import TokenLogprobs
+from treadle.backends.base import StatePlan, TokenLogprobs
 from treadle.engine.messages import PrefixBlocks, Request
 from treadle.engine.sampling_state import SamplingState
 
@@ -10,8 +10,8 @@ from treadle.engine.sampling_state import SamplingState
 class Sequence:
     """Holds a request's tokens so far, and the KV blocks that they have been computed into.
 
-    Preemption resets `blocks` and `num_computed`, and keeps all the rest. Whatever grows with the
-    prompt is built at its first use, so a choice costs little until it has a slot.
+    Preemption frees its caches and resets `num_computed`, and keeps all the rest. Whatever grows
+    with the prompt is built at its first use, so a choice costs little until it has a slot.
     """
 
     def __init__(self, request: Request, imported_blocks: PrefixBlocks | None = None) -> None:
@@ -26,6 +26,12 @@ class Sequence:
         self.num_passing_blocks = 0  # that others have taken while it waited for room
         self.prompt_logprobs: list[TokenLogprobs] = []  # until the first output takes them
         self.first_scheduled_time = 0.0
+        # The rest is for a model with windows or recurrent states.
+        self.window_blocks: list[int] = []  # from position 0, like `blocks`
+        self.num_freed_blocks = 0  # at the start of those, which it no longer holds
+        self.state = StatePlan()
+        self.branch_points: set[int] = set()  # numbers of blocks after which to keep a snapshot
+        self.latest_snapshot = b""  # the hash of the one that follows its end, as that moves
 
     @cached_property
     def tokens(self) -> list[int]:

@@ -45,6 +45,8 @@ class KVConnectorFactory:
     def wrap(self, core: EngineCore, engine: Engine, checkpoint: Checkpoint) -> EngineCore:
         """Return `core` inside the disk and remote connectors. It must not have been started."""
         kv_options, options, backend = self._kv_options, self._options, engine.runner.backend
+        if kv_options.kv_role and engine.scheduler.snapshots and not options.enable_prefix_caching:
+            raise LoadError("For a model with windows or states, --kv-role needs the prefix cache.")
         cache = engine.kv_cache_view()
         max_bytes = int(self._resources.memory_bytes * TRANSIT_FRACTION)
         fingerprint = model_fingerprint(checkpoint, options, backend)

@@ -31,11 +31,14 @@ def model_fingerprint(
                 weights_hash.update(read_floats(source, part.slice_rows(row, 1)).tobytes())
     keys = (key for key in config.keys if config.has(key) and key not in IGNORED_CONFIG_KEYS)
     settings = {key: config.get(key, Any) for key in keys}
+    cache_format = backend.cache_format()
+    if checkpoint.model.caches.needs_snapshots:  # each rank's part of one is laid out by itself
+        cache_format += f", snapshots 1 of {options.tensor_parallel_size} ranks"
     return {
         "config": hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest(),
         "weights": weights_hash.hexdigest(),
         "weight format": formats_hash.hexdigest(),
-        "cache format": backend.cache_format(),
+        "cache format": cache_format,
         "block size": str(options.block_size),
     }
 

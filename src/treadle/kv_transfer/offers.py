@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from treadle.backends.base import KVBlocks
-from treadle.engine.core import OutputCallback
+from treadle.engine.core import KVCacheView, OutputCallback
 from treadle.engine.messages import EngineOutput, KVExport, KVTransferParams, Request
 from treadle.errors import TreadleError
 from treadle.kv_transfer.leases import LeaseServer
@@ -34,9 +34,9 @@ class Offers:
     """
 
     def __init__(
-        self, lease_server: LeaseServer, block_shape: tuple[int, ...], pass_on: OutputCallback
+        self, lease_server: LeaseServer, cache: KVCacheView, pass_on: OutputCallback
     ) -> None:
-        self._lease_server, self._block_shape, self._pass_on = lease_server, block_shape, pass_on
+        self._lease_server, self._cache, self._pass_on = lease_server, cache, pass_on
         self._offers: dict[int, _Offer] = {}  # by request id
         self._lock = threading.Lock()  # keeps each request's outputs in order
 
@@ -47,15 +47,16 @@ class Offers:
 
         def allocate(num_blocks: int) -> KVBlocks:
             nonlocal num_bytes
-            self._lease_server.reserve(wanted := num_blocks * math.prod(self._block_shape))
+            self._lease_server.reserve(wanted := num_blocks * math.prod(self._cache.block_shape))
             num_bytes = wanted
-            return np.empty((num_blocks, *self._block_shape), np.uint8)
+            return np.empty((num_blocks, *self._cache.block_shape), np.uint8)
 
         def finish(result: KVBlocks | Exception) -> None:
             self._lease_server.release(num_bytes)
             self._finish(request.id, prompt_hash, result)
 
-        return KVExport(0, allocate, finish)
+        end_block = request.num_transferable_blocks(self._cache.block_size)
+        return KVExport(0, allocate, finish, [end_block] if end_block else [])
 
     def withdraw(self, request_ids: list[int]) -> None:
         """Forget requests that have been aborted, so that they get no lease."""

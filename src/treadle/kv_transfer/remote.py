@@ -65,7 +65,7 @@ class RemoteKVConnector(KVConnector):
                 max_bytes,
                 on_counters_changed=lambda: self._forward_outputs([]),
             )
-            self._offers = Offers(self._lease_server, cache.block_shape, self._pass_on)
+            self._offers = Offers(self._lease_server, cache, self._pass_on)
             log.info("Offering KV blocks on %s, port %d", peers.host, self._lease_server.port)
 
     def start(self, on_outputs: OutputCallback) -> None:
@@ -141,8 +141,9 @@ class RemoteKVConnector(KVConnector):
             raise PermissionError("it is not among --kv-peers, nor in the rank table")
         cache = self._cache
         num_cached = cache.num_cached_blocks(cache.prompt_block_hashes(request))
-        num_missing = request.num_transferable_blocks(cache.block_size) - num_cached
-        blocks = self._allocate_blocks(num_missing)
+        end_block = request.num_transferable_blocks(cache.block_size)
+        num_missing = end_block - num_cached
+        blocks = self._allocate_blocks(num_missing + cache.snapshot_length(end_block))
         buffer = blocks.reshape(-1).data
         start_time = time.monotonic()
 
@@ -172,4 +173,4 @@ class RemoteKVConnector(KVConnector):
                 if not (num_new := connection.recv_into(buffer[num_received:])):
                     raise ConnectionError("the transfer was cut off")
                 num_received += num_new
-        return PrefixBlocks(num_cached, blocks)
+        return PrefixBlocks(num_cached, blocks[:num_missing], blocks[num_missing:])

@@ -2,8 +2,7 @@
 
 from typing import Protocol
 
-from treadle.backends.base import CacheShape
-from treadle.backends.ops import Ops, T
+from treadle.backends.ops import Ops, Rope, T
 
 
 class FeedForward(Protocol):
@@ -14,17 +13,21 @@ class FeedForward(Protocol):
 
 
 class AttentionLayer(Protocol):
-    """The attention half of a decoder layer.
+    """The half of a decoder layer that looks at earlier tokens: attention, or a recurrence.
 
     The output projection is a separate call, so that the caller may apply it to fewer rows.
     """
 
-    cache_shape: CacheShape  # of this layer alone
-    total_kv_heads: int  # over all ranks, counting a replicated head once
-    rope_dim: int  # how many values of each head rope rotates
+    @property
+    def rope(self) -> Rope | None:
+        """Return the rope whose cosines and sines it must be given, if it has one."""
 
-    def __call__(self, ops: Ops[T], x: T, cos_sin: T) -> T:
-        """Cache the keys and values of `x`, attend, and return the heads' results side by side."""
+    @property
+    def writes_cache(self) -> bool:
+        """Return whether later tokens need what it computes for this one."""
+
+    def __call__(self, ops: Ops[T], x: T, cos_sin: T | None) -> T:
+        """Add `x` to its cache, attend, and return the heads' results side by side."""
 
     def output(self, ops: Ops[T], x: T) -> T:
         """Project the heads' results to the hidden size. The caller sums it over the ranks."""

@@ -11,13 +11,15 @@ from treadle.checkpoint.config import Config
 from treadle.layers.linear import Linear
 from treadle.layers.moe import MAX_EXPERTS
 from treadle.layers.norm import RMSNorm
-from treadle.layers.rope import yarn_get_mscale
+from treadle.layers.rope import build_rope, yarn_get_mscale
 from treadle.layers.scope import Scope
 from treadle.layers.shard import head_features
 
 
 class LatentAttention:
     """An AttentionLayer that caches one latent for each token, which all heads and ranks share."""
+
+    writes_cache = True
 
     def __init__(self, config: Config, scope: Scope, layer_index: int) -> None:
         scope /= "self_attn"
@@ -27,14 +29,14 @@ class LatentAttention:
         num_heads = config.get_positive_int("num_attention_heads", maximum=MAX_EXPERTS)
         local_heads, _ = scope.shard.partition_heads(num_heads, 1)
         self.num_local_heads = len(local_heads)
-        self.total_kv_heads = 1
         self.kv_lora_rank = config.get_positive_int("kv_lora_rank")
         self.rope_dim = config.get_positive_int("qk_rope_head_dim")
         qk_nope_head_dim = config.get_positive_int("qk_nope_head_dim")
         v_head_dim = config.get_positive_int("v_head_dim")
-        self.layer_index = layer_index
+        self.rope = build_rope(config, self.rope_dim)
         self.adjacent_rope = config.get_bool("rope_interleave", True)
-        self.cache_shape = CacheShape(1, 1, self.kv_lora_rank + self.rope_dim, self.kv_lora_rank)
+        shape = CacheShape(1, 1, self.kv_lora_rank + self.rope_dim, self.kv_lora_rank)
+        self.cache_layer = scope.caches.declare_attention(layer_index, shape, total_kv_heads=1)
         mscale = yarn_get_mscale(config.rope, config.rope.get("mscale_all_dim", float, 0))
         self.scale = (qk_nope_head_dim + self.rope_dim) ** -0.5 * mscale**2
 
@@ -86,7 +88,8 @@ class LatentAttention:
             shard_ranges=[head_features(local_heads, v_head_dim)],
         )
 
-    def __call__(self, ops: Ops[T], x: T, cos_sin: T) -> T:
+    def __call__(self, ops: Ops[T], x: T, cos_sin: T | None) -> T:
+        assert cos_sin is not None
         compressed = self.fused_qkv_a_proj(ops, x)
         kv_sizes = [self.kv_lora_rank, self.rope_dim]
         if self.q_a_layernorm:
@@ -101,7 +104,7 @@ class LatentAttention:
         queries = ops.concat(q_absorbed, q_rope, self.num_local_heads)
         latents = ops.concat(self.kv_a_layernorm(ops, kv_latent), k_rope)
         return ops.latent_attention(
-            queries, latents, self.layer_index, self.scale, self.kv_lora_rank
+            queries, latents, self.cache_layer, self.scale, self.kv_lora_rank
         )
 
     def output(self, ops: Ops[T], x: T) -> T:

@@ -3,16 +3,15 @@
 from collections.abc import Mapping, Sequence
 
 from treadle.backends.ops import Ops, T
-from treadle.backends.weights import Precision, Split, Vector
+from treadle.backends.weights import Activation, Precision, Split, Vector
 from treadle.layers.scope import Scope
 
 
 class Linear:
     """A linear layer that fuses one or more of the checkpoint's modules, with an optional bias.
 
-    `output_sizes` maps each module's name to its number of outputs, before sharding. `shard_ranges`
-    is as for `Scope.declare_matrix`. A `gated` layer has two modules, and returns
-    silu(first) * second.
+    `output_sizes` maps each module's name to its number of outputs, before sharding. `gate` and
+    `shard_ranges` are as for `Scope.declare_matrix`.
     """
 
     def __init__(
@@ -23,7 +22,7 @@ class Linear:
         split: Split,
         *,
         bias: bool = False,
-        gated: bool = False,
+        gate: Activation | None = None,
         precision: Precision = Precision.NORMAL,
         shard_ranges: Sequence[range] = (),
     ) -> None:
@@ -31,7 +30,7 @@ class Linear:
             output_sizes,
             input_size,
             split,
-            gated=gated,
+            gate=gate,
             precision=precision,
             shard_ranges=shard_ranges,
         )

@@ -1,20 +1,26 @@
 """Defines the gated MLP."""
 
 from treadle.backends.ops import Ops, T
-from treadle.backends.weights import Split
+from treadle.backends.weights import Activation, Split
 from treadle.checkpoint.config import Config
 from treadle.layers.linear import Linear
 from treadle.layers.scope import Scope
 
 
 class GatedMLP:
-    """Computes down_proj(silu(gate_proj(x)) * up_proj(x)).
+    """Computes down_proj(activation(gate_proj(x)) * up_proj(x)).
 
     `intermediate_size` defaults to the config's, and is divided among the ranks.
     """
 
     def __init__(
-        self, config: Config, scope: Scope, intermediate_size: int = 0, *, bias: bool = False
+        self,
+        config: Config,
+        scope: Scope,
+        intermediate_size: int = 0,
+        *,
+        bias: bool = False,
+        activation: Activation = Activation.SILU,
     ) -> None:
         hidden_size = config.get_positive_int("hidden_size")
         intermediate_size = intermediate_size or config.get_positive_int("intermediate_size")
@@ -25,7 +31,7 @@ class GatedMLP:
             hidden_size,
             Split.COLUMN,
             bias=bias,
-            gated=True,
+            gate=activation,
             shard_ranges=[local_range, local_range],
         )
         self.down_proj = Linear(

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from treadle.backends.ops import Ops, Routing, T
-from treadle.backends.weights import Matrix, Precision, Split, TensorSlice, Vector
+from treadle.backends.weights import Activation, Matrix, Precision, Split, TensorSlice, Vector
 from treadle.checkpoint.config import Config
+from treadle.checkpoint.stacked_experts import MAX_EXPERTS as MAX_EXPERTS
 from treadle.layers.base import FeedForward
 from treadle.layers.scope import Scope
-
-MAX_EXPERTS = 4095
 
 ExpertSlices = Sequence[tuple[TensorSlice, ...]]  # for each expert, the parts of its matrix
 
@@ -24,10 +23,16 @@ class MixtureOfExperts:
     routing: Routing
     e_score_correction_bias: Vector | None = None  # affects the choice of experts, not the weights
     shared_experts: FeedForward | None = None  # every token goes through this as well
+    router_bias: Vector | None = None
+    expert_biases: tuple[Vector | None, Vector | None] = (None, None)  # of gate_up and down
+    expert_scales: Vector | None = None  # multiply the experts' weights
 
-    def __call__(self, ops: Ops[T], x: T) -> T:
-        routes = ops.route(ops.linear(x, self.router), self.routing, self.e_score_correction_bias)
-        routed = ops.experts(x, routes, self.gate_up, self.down)
+    def __call__(self, ops: Ops[T], x: T, router_input: T | None = None) -> T:
+        logits = ops.linear(
+            x if router_input is None else router_input, self.router, self.router_bias
+        )
+        routes = ops.route(logits, self.routing, self.e_score_correction_bias, self.expert_scales)
+        routed = ops.experts(x, routes, self.gate_up, self.down, *self.expert_biases)
         return ops.add(routed, self.shared_experts(ops, x)) if self.shared_experts else routed
 
 
@@ -55,7 +60,10 @@ def declare_router(config: Config, scope: Scope, name: str, num_experts: int) ->
 
 
 def declare_expert_mlps(
-    config: Config, expert_scopes: Sequence[Scope], intermediate_size: int
+    config: Config,
+    expert_scopes: Sequence[Scope],
+    intermediate_size: int,
+    activation: Activation = Activation.SILU,
 ) -> tuple[Matrix, Matrix]:
     """Declare the gate_up and down matrices of experts that are stored as one module each."""
     hidden_size = config.get_positive_int("hidden_size")
@@ -65,11 +73,35 @@ def declare_expert_mlps(
         scope.weight_slices({"down_proj": hidden_size}, intermediate_size)
         for scope in expert_scopes
     ]
-    return declare_expert_slices(expert_scopes[0], gate_up, down)
+    return declare_expert_slices(expert_scopes[0], gate_up, down, activation)
+
+
+def declare_expert_biases(
+    scope: Scope, gate_up: Matrix, down: Matrix
+) -> tuple[Vector, Vector | None]:
+    """Declare the biases that go with this rank's rows of experts that have one module each.
+
+    Where the ranks' products with `down` are summed, only the first rank adds its bias.
+    """
+
+    def declare(matrix: Matrix) -> Vector:
+        parts = tuple(
+            TensorSlice(part.name.removesuffix("weight") + "bias", part.shape[:1], 0, 1).shard(
+                range(part.first_row, part.first_row + part.num_rows), Split.COLUMN
+            )
+            for part in matrix.parts
+        )
+        return scope.declare(Vector(parts, Split.EXPERT))
+
+    has_down_bias = down.shard_start is not None or scope.shard.rank == 0
+    return declare(gate_up), declare(down) if has_down_bias else None
 
 
 def declare_expert_slices(
-    scope: Scope, gate_up: ExpertSlices, down: ExpertSlices
+    scope: Scope,
+    gate_up: ExpertSlices,
+    down: ExpertSlices,
+    activation: Activation = Activation.SILU,
 ) -> tuple[Matrix, Matrix]:
     """Declare this rank's shard of the gate_up and down matrices, from every expert's slices.
 
@@ -90,6 +122,14 @@ def declare_expert_slices(
         ]
         down = [(part.shard(local_range, Split.ROW),) for [part] in down]
     return (
-        scope.declare(Matrix(tuple(gate_up), Split.EXPERT, gated=True, shard_start=first_expert)),
+        scope.declare(
+            Matrix(
+                tuple(gate_up),
+                Split.EXPERT,
+                gated=True,
+                shard_start=first_expert,
+                activation=activation,
+            )
+        ),
         scope.declare(Matrix(tuple(down), Split.EXPERT, shard_start=first_expert)),
     )

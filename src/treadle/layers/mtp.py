@@ -19,7 +19,6 @@ class MTPLayer:
         root = Scope(shard=model.shard)
         self.weights = root.weights
         self.hidden_size = hidden_size
-        self.rope = model.rope
         self.head = model.head
         self._embed = model.embed
         self._embedding_norm = RMSNorm(config, root, spec.embedding_norm, hidden_size)
@@ -29,12 +28,14 @@ class MTPLayer:
         )
         self._layer = DecoderLayer(config, root / spec.decoder_layer, 0, spec.build_layer)
         self._final_norm = RMSNorm(config, root, spec.final_norm, hidden_size)
-        self.cache_shape = self._layer.attention.cache_shape
+        self.caches = root.caches.spec()
+        assert self._layer.attention.rope
+        self.ropes = [self._layer.attention.rope]
 
     def trunk(self, ops: Ops[T]) -> T:
         """Run the layer, and return the final hidden states of the rows that need logits."""
         hidden_states = self._hidden_norm(ops, ops.hidden_states(self.hidden_size))
         embeddings = self._embedding_norm(ops, self._embed(ops))
         x = self._projection(ops, ops.concat(embeddings, hidden_states))
-        x = self._layer(ops, x, ops.rope_cos_sin(self.rope), is_last=True)
+        x = self._layer(ops, x, ops.rope_cos_sin(self.ropes[0]), selects_rows=True)
         return self._final_norm(ops, x)

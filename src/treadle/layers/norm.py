@@ -7,10 +7,14 @@ from treadle.layers.scope import Scope
 
 
 class RMSNorm:
-    """Applies RMS normalisation to each run of `size` columns: a whole row, or each head."""
+    """Applies RMS normalisation to each run of `size` columns: a whole row, or each head.
+
+    The config's `norm_offset` is added to the weights. A family that stores them less one sets it.
+    """
 
     def __init__(self, config: Config, scope: Scope, name: str, size: int) -> None:
-        self.weight = scope.declare_vector({name: size}, "weight", Split.REPLICATED)
+        offset = config.get("norm_offset", float, 0.0)
+        self.weight = scope.declare_vector({name: size}, "weight", Split.REPLICATED, offset=offset)
         self.epsilon = config.get_positive_float("rms_norm_eps", 1e-6)
 
     def __call__(self, ops: Ops[T], x: T) -> T:

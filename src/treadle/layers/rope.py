@@ -1,10 +1,11 @@
 """Computes the frequencies of rotary position embeddings (rope) from a model's config.
 
 Rope types that depend on a sequence's length are refused, since a token's logits would then depend
-on the tokens after it.
+on the tokens after it. LongRoPE's factors are therefore chosen once, for all lengths.
 """
 
 import math
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,11 +16,41 @@ from treadle.checkpoint.config import Config
 Floats = NDArray[np.floating]
 
 
-def build_rope(config: Config, head_dim: int) -> Rope:
-    """Return the model's rope, with any linear, llama3 or YaRN scaling applied."""
+def build_rope(config: Config, head_dim: int, *, allows_partial: bool = False) -> Rope:
+    """Return a layer's rope, with any scaling applied. Equal ropes are one object.
+
+    If it `allows_partial`, the config may have it rotate only the start of a head.
+    """
     settings = config.rope
-    if head_dim % 2 or settings.get_positive_float("partial_rotary_factor", 1) != 1:
+    share = settings.get_positive_float("partial_rotary_factor", 1)
+    if settings.get("rope_type", str, "") == "proportional":
+        share = 1  # it pairs values across the whole head, and leaves the slow pairs still
+    if head_dim % 2 or (share != 1 and not allows_partial):
         raise config.error("rope must cover all of a head, and head_dim must be even")
+    if (rope_dim := int(head_dim * share)) % 2 or not 0 < rope_dim <= head_dim:
+        raise config.error("partial_rotary_factor must cover an even number of a head's values")
+    return _interned(_compute_rope(config, rope_dim))
+
+
+@cache
+def _interned(rope: Rope) -> Rope:
+    return rope
+
+
+def with_longrope_factors(config: Config, max_model_len: int | None) -> Config:
+    """Return a config that says whether LongRoPE takes its short factors, if it has LongRoPE.
+
+    As in vLLM, it does if no sequence may be longer than the model's original context.
+    """
+    if not (max_model_len and config.rope.has("short_factor")):
+        return config
+    is_short = max_model_len <= _original_context_length(config)
+    return config.with_overrides({"use_short_factor": True}) if is_short else config
+
+
+def _compute_rope(config: Config, head_dim: int) -> Rope:
+    """Return the rope for the `head_dim` values of a head that are rotated."""
+    settings = config.rope
     theta = settings.get_positive_float("rope_theta", 10_000)
     if theta <= 1:
         raise config.error(f"rope_theta must be above 1, not {theta}")
@@ -31,10 +62,21 @@ def build_rope(config: Config, head_dim: int) -> Rope:
         case "default" | "mrope":
             return Rope(tuple(frequencies.tolist()), axes=axes)
         case "divisors":  # GGUF's form of llama3
-            divisors = np.array(settings.get("divisors", list[float]))
-            if divisors.shape != frequencies.shape or not (divisors > 0).all():
-                raise config.error(f"rope needs {len(frequencies)} positive divisors")
-            return Rope(tuple((frequencies / divisors).tolist()), axes=axes)
+            return Rope(_divided(frequencies, settings, "divisors"), axes=axes)
+        case "longrope" | "su":
+            original = _original_context_length(config)
+            max_positions = config.get_positive_int("max_position_embeddings")
+            is_short = config.get_bool("use_short_factor") or max_positions <= original
+            factor = max(settings.get_positive_float("factor", max_positions / original), 1)
+            scale = math.sqrt(1 + math.log(factor, max(original, 2)))
+            return Rope(
+                _divided(frequencies, settings, "short_factor" if is_short else "long_factor"),
+                settings.get_positive_float("attention_factor", scale),
+            )
+        case "proportional":
+            share = settings.get_positive_float("partial_rotary_factor", 1)
+            frequencies[int(share * head_dim // 2) :] = 0
+            return Rope(tuple((frequencies / settings.get_positive_float("factor", 1)).tolist()))
         case "linear":
             unscaled = 0.0
         case "llama3":
@@ -49,10 +91,19 @@ def build_rope(config: Config, head_dim: int) -> Rope:
             scale = _yarn_attention_factor(settings)
         case _:
             raise config.error(
-                f"rope scaling {rope_type!r} is not supported. Treadle runs linear, llama3 and yarn"
+                f"rope scaling {rope_type!r} is not supported. "
+                "Treadle runs linear, llama3, longrope, proportional and yarn"
             )
     frequencies = frequencies * (unscaled + (1 - unscaled) / settings.get_positive_float("factor"))
     return Rope(tuple(frequencies.tolist()), scale, axes)
+
+
+def _divided(frequencies: Floats, settings: Config, key: str) -> tuple[float, ...]:
+    """Divide each frequency by its entry in the list under `key`."""
+    divisors = np.array(settings.get(key, list[float]))
+    if divisors.shape != frequencies.shape or not (divisors > 0).all():
+        raise settings.error(f"rope needs {len(frequencies)} positive {key}")
+    return tuple((frequencies / divisors).tolist())
 
 
 def context_length(config: Config) -> int:
@@ -117,4 +168,6 @@ def _mrope_axes(settings: Config, head_dim: int) -> tuple[int, ...]:
     sections = settings.get("mrope_section", tuple[int, int, int], ())
     if sections and (min(sections) < 1 or sum(sections) != head_dim // 2):
         raise settings.error(f"mrope_section must add up to {head_dim // 2}, half of a head")
+    if sections and settings.get_bool("mrope_interleaved"):
+        return tuple(i % 3 if i < 3 * sections[i % 3] else 0 for i in range(head_dim // 2))
     return tuple(axis for axis, num_pairs in enumerate(sections) for _ in range(num_pairs))

@@ -1,10 +1,20 @@
 """Defines Scope, through which layers declare their weights by name in the checkpoint."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from treadle.backends.weights import Matrix, Precision, Split, TensorSlice, Vector, Weight
+from treadle.backends.weights import (
+    Activation,
+    Matrix,
+    Precision,
+    Split,
+    TensorSlice,
+    Vector,
+    Weight,
+)
+from treadle.layers.caches import CacheRegistry
 from treadle.layers.shard import UNSHARDED, ShardSpec
 
 W = TypeVar("W", Matrix, Vector)
@@ -12,18 +22,27 @@ W = TypeVar("W", Matrix, Vector)
 
 @dataclass(frozen=True)
 class Scope:
-    """Holds a prefix of tensor names, and collects the weights that are declared under it.
+    """Holds a prefix of tensor names, and collects the weights and caches declared under it.
 
-    `scope / "mlp"` is a scope with a longer prefix, which adds to the same list of weights.
+    `scope / "mlp"` is a scope with a longer prefix, which adds to the same weights and caches.
     """
 
     prefix: str = ""
     weights: list[Weight] = field(default_factory=list)
     shard: ShardSpec = UNSHARDED
+    caches: CacheRegistry = field(default_factory=CacheRegistry)
+    module_names: Mapping[str, str] = field(default_factory=dict)  # as for `renamed`
 
     def __truediv__(self, name: str | int) -> "Scope":
         """Return the scope of the submodule with this name or index."""
-        return replace(self, prefix=f"{self.prefix}{name}.")
+        return replace(self, prefix=f"{self.prefix}{self.module_names.get(str(name), name)}.")
+
+    def renamed(self, module_names: Mapping[str, str]) -> "Scope":
+        """Return a scope in which modules have these names in the checkpoint, by their usual ones.
+
+        Modules that are declared together, and get one name, are its rows one after another.
+        """
+        return replace(self, module_names={**self.module_names, **module_names})
 
     def declare(self, weight: W) -> W:
         """Add a weight to those that the backend will load, and return it."""
@@ -36,7 +55,7 @@ class Scope:
         input_size: int,
         split: Split,
         *,
-        gated: bool = False,
+        gate: Activation | None = None,
         precision: Precision = Precision.NORMAL,
         shard_ranges: Sequence[range] = (),
     ) -> Matrix:
@@ -44,18 +63,37 @@ class Scope:
 
         `output_sizes` maps each module's name to its number of outputs. `shard_ranges` has this
         rank's range of each module: of its inputs for Split.ROW, and otherwise of its outputs.
+        With a `gate`, there are two modules, and the result is gate(first) * second.
         """
         parts = _shard_slices(self.weight_slices(output_sizes, input_size), shard_ranges, split)
-        return self.declare(Matrix((parts,), split, gated, precision))
+        return self.declare(
+            Matrix((parts,), split, bool(gate), precision, activation=gate or Activation.SILU)
+        )
 
     def weight_slices(
         self, output_sizes: Mapping[str, int], input_size: int
     ) -> tuple[TensorSlice, ...]:
         """Return a slice that covers the whole weight of each named module. It declares nothing."""
         return tuple(
-            TensorSlice(f"{self.prefix}{name}.weight", (output_size, input_size), 0, output_size)
-            for name, output_size in output_sizes.items()
+            TensorSlice(f"{prefix}weight", (total, input_size), rows.start, len(rows))
+            for prefix, total, rows in self._locate(output_sizes)
         )
+
+    def vector_slices(self, sizes: Mapping[str, int], suffix: str) -> tuple[TensorSlice, ...]:
+        """Return a slice that covers a 1-D tensor of each named module. It declares nothing."""
+        return tuple(
+            TensorSlice(f"{prefix}{suffix}", (total,), 0, 1).shard(values, Split.COLUMN)
+            for prefix, total, values in self._locate(sizes)
+        )
+
+    def _locate(self, sizes: Mapping[str, int]) -> list[tuple[str, int, range]]:
+        """Return each module's prefix in the checkpoint, the outputs there, and its own."""
+        totals, places = Counter[str](), []
+        for name, size in sizes.items():
+            prefix = f"{self.prefix}{self.module_names.get(name, name)}."
+            places.append((prefix, range(totals[prefix], totals[prefix] + size)))
+            totals[prefix] += size
+        return [(prefix, totals[prefix], outputs) for prefix, outputs in places]
 
     def declare_vector(
         self,
@@ -63,16 +101,21 @@ class Scope:
         suffix: str,
         split: Split,
         shard_ranges: Sequence[range] = (),
+        offset: float = 0.0,
     ) -> Vector:
         """Declare one vector that joins a 1-D tensor from each named module, and return it.
 
         `suffix` is "weight" or "bias". `shard_ranges` has this rank's range of each tensor.
         """
-        parts = (
-            TensorSlice(f"{self.prefix}{name}.{suffix}", (size,), 0, 1)
-            for name, size in sizes.items()
-        )
-        return self.declare(Vector(_shard_slices(parts, shard_ranges, split), split))
+        parts = _shard_slices(self.vector_slices(sizes, suffix), shard_ranges, split)
+        return self.declare(Vector(parts, split, offset))
+
+    def declare_tensor(self, name: str, size: int, local_range: range | None = None) -> Vector:
+        """Declare this rank's range of a 1-D tensor that belongs to no submodule, and return it."""
+        values = TensorSlice(f"{self.prefix}{name}", (size,), 0, 1)
+        if local_range is None:
+            return self.declare(Vector((values,), Split.REPLICATED))
+        return self.declare(Vector((values.shard(local_range, Split.COLUMN),), Split.COLUMN))
 
 
 def _shard_slices(

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from treadle.backends.base import Patches
 from treadle.backends.ops import Ops, Rope, T
-from treadle.backends.weights import Matrix, Precision, Split, TensorSlice
+from treadle.backends.weights import Activation, Matrix, Precision, Split, TensorSlice
 from treadle.checkpoint.config import Config
 from treadle.layers.linear import Linear
 from treadle.layers.mlp import GatedMLP
@@ -143,7 +143,7 @@ class VisionTower:
     def merge(self, ops: Ops[T], x: T) -> T:
         """Turn the last block's hidden states into an embedding for each token."""
         merged = ops.merge_rows(self.merger_norm(ops, x), self.spatial_merge_size**2)
-        return self.merger_fc2(ops, ops.gelu(self.merger_fc1(ops, merged)))
+        return self.merger_fc2(ops, ops.activate(self.merger_fc1(ops, merged), Activation.GELU))
 
     def patchify(self, image: NDArray[np.float32]) -> tuple[Patches, list[int]]:
         """Cut a [height, width, 3] image into patches, ordered by attention window.

@@ -1,9 +1,11 @@
 """Defines DeepSeek-V2, V3 and R1, which have latent attention and experts in groups."""
 
+from collections.abc import Callable
+
 from treadle.backends.ops import Routing
 from treadle.backends.weights import Split, TensorSlice, Vector
 from treadle.checkpoint.config import Config
-from treadle.layers.base import FeedForward
+from treadle.layers.base import AttentionLayer, FeedForward
 from treadle.layers.decoder import Decoder, MTPSpec
 from treadle.layers.latent_attention import LatentAttention
 from treadle.layers.mlp import GatedMLP
@@ -30,20 +32,23 @@ V3_DEFAULTS = {
 }
 
 
-def build(config: Config) -> Decoder:
+def build(
+    config: Config,
+    build_attention: Callable[[Config, Scope, int], AttentionLayer] = LatentAttention,
+) -> Decoder:
     """Build a DeepSeek model, whose first layers are dense and whose others have experts."""
-    is_v3 = config.get("model_type", str) == "deepseek_v3"
+    is_v3 = config.get("model_type", str) != "deepseek_v2"
     config = config.with_defaults(**ATTENTION_DEFAULTS, **(V3_DEFAULTS if is_v3 else V2_DEFAULTS))
     bias = config.get_bool("mlp_bias")
 
-    def build_layer(scope: Scope, index: int) -> tuple[LatentAttention, FeedForward]:
+    def build_layer(scope: Scope, index: int) -> tuple[AttentionLayer, FeedForward]:
         moe_layer_freq = config.get_positive_int("moe_layer_freq", 1)
         if index < config.get_non_negative_int("first_k_dense_replace") or index % moe_layer_freq:
-            return LatentAttention(config, scope, index), GatedMLP(config, scope / "mlp", bias=bias)
+            return build_attention(config, scope, index), GatedMLP(config, scope / "mlp", bias=bias)
         return build_moe_layer(scope, index)
 
-    def build_moe_layer(scope: Scope, index: int) -> tuple[LatentAttention, FeedForward]:
-        return LatentAttention(config, scope, index), _build_moe(config, scope / "mlp", is_v3, bias)
+    def build_moe_layer(scope: Scope, index: int) -> tuple[AttentionLayer, FeedForward]:
+        return build_attention(config, scope, index), _build_moe(config, scope / "mlp", is_v3, bias)
 
     prefix = f"model.layers.{config.get_positive_int('num_hidden_layers')}"
     mtp_spec = MTPSpec(

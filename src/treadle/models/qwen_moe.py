@@ -33,7 +33,7 @@ def build_qwen2(config: Config) -> Decoder:
     def build_layer(scope: Scope, index: int) -> tuple[Attention, FeedForward]:
         window = layer_sliding_window(config, index)
         attention = Attention(config, scope, index, qkv_bias=bias, window=window)
-        return attention, _build_mlp(config, scope / "mlp", index, has_shared_expert=True)
+        return attention, build_mlp(config, scope / "mlp", index, has_shared_expert=True)
 
     return Decoder(config, build_layer)
 
@@ -49,12 +49,12 @@ def build_qwen3(config: Config) -> Decoder:
         attention = Attention(
             config, scope, index, qkv_bias=bias, output_bias=bias, qk_norm=True, window=window
         )
-        return attention, _build_mlp(config, scope / "mlp", index, has_shared_expert=False)
+        return attention, build_mlp(config, scope / "mlp", index, has_shared_expert=False)
 
     return Decoder(config, build_layer)
 
 
-def _build_mlp(config: Config, scope: Scope, index: int, *, has_shared_expert: bool) -> FeedForward:
+def build_mlp(config: Config, scope: Scope, index: int, *, has_shared_expert: bool) -> FeedForward:
     """Build a layer's mixture of experts, or a gated MLP if the config makes that layer dense."""
     dense_layers = config.get("mlp_only_layers", list[int], [])
     if index in dense_layers or (index + 1) % config.get_positive_int("decoder_sparse_step", 1):

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from treadle.backends.base import CacheShape
+from treadle.backends.base import CacheShape, CacheSpec
 from treadle.backends.ops import Ops, Rope, Routing
-from treadle.backends.weights import Matrix, Precision, Split, Weight
+from treadle.backends.weights import Activation, Matrix, Precision, Split, Weight
 from treadle.checkpoint.config import Config
 from treadle.layers.moe import MixtureOfExperts, declare_experts
 from treadle.layers.scope import Scope
 from treadle.layers.vision import VisionTower
-from treadle.models import FAMILIES, build_model
+from treadle.models import build_model
 
 WIDTH = 256
 VOCAB_SIZE = 512
@@ -35,11 +35,44 @@ SMALL_CONFIG = {
     "n_group": 4,
     "first_k_dense_replace": 1,
 }
+DELTA_NET_CONFIG = {
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 32),
+}
+GEMMA4_CONFIG = {
+    "num_hidden_layers": 4,
+    "sliding_window_pattern": 2,
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 128,
+    "hidden_size_per_layer_input": 16,
+}
 VISION_TOWER_CONFIG = {"depth": 2, "hidden_size": 64, "num_heads": 2, "intermediate_size": 96}
 VISION_CONFIG = {
     "rope_scaling": {"mrope_section": [8, 12, 12]},
     "image_token_id": 1,
     "vision_config": VISION_TOWER_CONFIG | {"fullatt_block_indexes": [1]},
+}
+# The families that are checked, each with its settings. The others use no further operation.
+FAMILY_CONFIGS: dict[str, dict[str, Any]] = {
+    "deepseek_v2": {},
+    "deepseek_v3": {},
+    "ernie4_5": {},
+    "ernie4_5_moe": {},
+    "gemma4": GEMMA4_CONFIG,
+    "gpt_oss": {},
+    "granitemoe": {},
+    "lfm2": {"full_attn_idxs": [1]},
+    "llama": {},
+    "ministral3": {},
+    "mistral": {},
+    "qwen2": {},
+    "qwen2_5_vl": VISION_CONFIG,
+    "qwen2_moe": {},
+    "qwen3": {},
+    "qwen3_5_text": DELTA_NET_CONFIG,
+    "qwen3_moe": {},
 }
 # The combinations of --fp8-activations and --experts that are checked.
 FP8_MODES = [("none", "routed"), ("dynamic", "masked"), ("dynamic", "routed"), ("static", "routed")]
@@ -52,8 +85,8 @@ class Case:
     name: str
     weights: list[Weight]
     trunk: Callable[[Ops[Any]], Any]
-    cache: CacheShape
-    rope: Rope
+    caches: CacheSpec
+    ropes: list[Rope]
     width: int = WIDTH  # of the trunk's output
     vision: VisionTower | None = None
     options: dict[str, str] = field(default_factory=dict)  # overrides of EngineOptions
@@ -74,12 +107,11 @@ def family_cases() -> Iterator[Case]:
 
     def case(name: str, family: str, **options: str) -> Case:
         """Build a case that runs the whole trunk of a small model of this family."""
-        vision_config = VISION_CONFIG if family == "qwen2_5_vl" else {}
-        model = build_model(Config(SMALL_CONFIG | vision_config | {"model_type": family}))
-        parts = model.weights, model.trunk, model.cache_shape, model.rope
+        model = build_model(Config(SMALL_CONFIG | FAMILY_CONFIGS[family] | {"model_type": family}))
+        parts = model.weights, model.trunk, model.caches, model.ropes
         return Case(name, *parts, vision=model.vision, options=options, is_whole_model=True)
 
-    for family in FAMILIES:
+    for family in FAMILY_CONFIGS:
         yield case(family, family)
     for activations, experts in FP8_MODES:
         name = f"deepseek_v3, FP8 {activations}, {experts}"
@@ -95,7 +127,7 @@ def operation_cases() -> Iterator[Case]:
     )
     plain = layer.declare_matrix({"o_proj": WIDTH}, WIDTH, Split.ROW)
     gated = layer.declare_matrix(
-        {"gate_proj": WIDTH, "up_proj": WIDTH}, WIDTH, Split.COLUMN, gated=True
+        {"gate_proj": WIDTH, "up_proj": WIDTH}, WIDTH, Split.COLUMN, gate=Activation.SILU
     )
     stacks = tuple(layer.weight_slices({f"head{index}": 64}, 64) for index in range(4))
     by_head = root.declare(Matrix(stacks, Split.EXPERT, precision=Precision.HIGH))
@@ -122,7 +154,7 @@ def operation_cases() -> Iterator[Case]:
             """Embed the tokens, scale the rows to unit variance, and apply the operation."""
             return ops.select_rows(operation(ops, ops.scale(ops.embed(table), WIDTH**0.5)))
 
-        return Case(name, root.weights, trunk, cache, rope, width, options=options)
+        return Case(name, root.weights, trunk, CacheSpec(cache, 1), [rope], width, options=options)
 
     def attention(window: int | None) -> Callable[[Ops[Any], Any], Any]:
         """Return an operation that runs attention with this sliding window."""
@@ -149,7 +181,7 @@ def operation_cases() -> Iterator[Case]:
     yield case("linear, gated", lambda ops, x: ops.linear(x, gated))
     yield case("linear_per_head", lambda ops, x: ops.linear_per_head(x, by_head))
     yield case("norm", lambda ops, x: ops.rms_norm(x, gains, 1e-5))
-    yield case("gelu, add", lambda ops, x: ops.add(x, ops.gelu(x), 0.5))
+    yield case("gelu, add", lambda ops, x: ops.add(x, ops.activate(x, Activation.GELU), 0.5))
     yield case("split, concat", concat)
     yield case("rope", lambda ops, x: ops.rope(x, ops.rope_cos_sin(rope)))
     yield case("rope, adjacent", lambda ops, x: ops.rope(x, ops.rope_cos_sin(rope), True))

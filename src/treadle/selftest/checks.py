@@ -16,8 +16,10 @@ from treadle.backends.base import (
     Chunk,
     LogitAdjustments,
     SamplingMetadata,
+    StatePlan,
 )
 from treadle.backends.cpu.backend import CpuBackend
+from treadle.engine.caches import CachePlan, allocate_caches
 from treadle.engine.loading.backend import choose_backend
 from treadle.engine.options import EngineOptions
 from treadle.selftest import cases
@@ -127,8 +129,8 @@ def load_case(backend: Backend, case: Case) -> Callable[[Batch], Any]:
     source = RandomTensors(case.has_fp8_weights)
     for weight in case.weights:
         backend.load(weight, source)
-    backend.allocate_cache(case.cache, num_blocks=72, block_size=16)
-    limits, ropes = replace(LIMITS, hidden_size=case.width), [case.rope]
+    allocate_caches(backend, case.caches, CachePlan(72, 0, 0, 72, 3), block_size=16)
+    limits, ropes = replace(LIMITS, hidden_size=case.width), list(case.ropes)
     if case.vision:
         limits = replace(limits, max_patches=256, patches_per_token=4)
         ropes.append(case.vision.rope)
@@ -139,16 +141,15 @@ def load_case(backend: Backend, case: Case) -> Callable[[Batch], Any]:
 def make_batch(case: Case, step: list[tuple[int, int]]) -> Batch:
     """Return a repeatable batch of random tokens, with a request for each (start, size)."""
     chunks = [
-        Chunk(
-            start, size, block_table=list(range(71 - index, 0, -3))
-        )  # interleaved, and descending
+        Chunk(start, size, blocks, blocks, StatePlan(index, start, index, start + size))
         for index, (start, size) in enumerate(step)
+        for blocks in [list(range(71 - index, 0, -3))]  # interleaved, and descending
     ]
     positions = np.concatenate([np.arange(start, start + size) for start, size in step])
     tokens = np.random.default_rng(len(positions) + step[0][0]).integers(
         VOCAB_SIZE, size=len(positions)
     )
-    if case.rope.axes:
+    if any(rope.axes for rope in case.ropes):
         positions = np.stack([positions, positions // 2, positions % 7], 1).ravel()
     return Batch(tokens.tolist(), positions.tolist(), chunks, list(range(len(tokens))))
 

@@ -34,7 +34,7 @@ class RandomTensors:
         if self.dtype(rows) == FLOAT8:
             values = (values * FP8_CODE_STD).clip(-448, 448)
         elif len(rows.shape) == 1:
-            mean = 1 if rows.name.endswith(".weight") else 0  # a norm's weight, or else a bias
+            mean = 1 if rows.name.endswith((".weight", "scalar")) else 0  # a gain, or else a bias
             values = values / 5 + mean
         else:
             values = values * rows.width**-0.5

@@ -6,6 +6,8 @@ from enum import Enum
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.backends.base import Chunk
+
 _Floats = NDArray[np.float32]
 # Temperature, top_k, top_p, min_p, and a uniform random number in [0, 1).
 _SamplingMetadata = tuple[float, int, float, float, float]
@@ -14,6 +16,7 @@ _Tokens = NDArray[np.int32]
 _LogitAdjustments = tuple[float, _Tokens, _Tokens, _Floats, _Tokens, NDArray[np.bool_]]
 
 PACK_ROW_ALIGNMENT: int  # `first_row` in Device.pack must be a multiple of this
+STRIP_WIDTH: int  # the rows of a recurrent state are padded to a multiple of this
 PAGE_SLOTS: int  # positions in a page of the KV cache; block sizes are multiples of this
 
 def preferred_num_planes() -> int:
@@ -66,6 +69,14 @@ class Arithmetic(Enum):
     bfloat16 = ...
     int16 = ...
 
+class Activation(Enum):
+    SILU = ...
+    SIGMOID = ...
+    TANH = ...
+    GELU = ...
+    GELU_TANH = ...
+    CLAMPED_SWIGLU = ...
+
 class KvDtype(Enum):
     """The types in which the KV cache can store keys and values."""
 
@@ -88,6 +99,7 @@ class PackedMatrix:
     ) -> None:
         """Describe a matrix that has no memory yet. A gated one has two rows for each output."""
 
+    activation: Activation
     def set_input_order(self, order: NDArray[np.int32], /) -> None:
         """Give the input that each column of each expert multiplies, or -1 for none."""
 
@@ -152,6 +164,7 @@ class KvCache:
         num_blocks: int,
         block_size: int,
         arithmetic: Arithmetic,
+        holds_windows: bool,
         /,
     ) -> None: ...
     def view(self) -> NDArray[np.uint8]:
@@ -160,6 +173,14 @@ class KvCache:
     @staticmethod
     def slot_bytes(head_dim: int, latent_dim: int, dtype: KvDtype, /) -> int:
         """Return the bytes that one position of one head takes in one layer."""
+
+class StateCache:
+    """Holds slots of recurrent states. `sizes` has the floats in each state, then in each log."""
+
+    states_size: int  # the floats at the start of a slot that hold its states
+    def __init__(self, sizes: Sequence[int], num_slots: int, /) -> None: ...
+    def view(self) -> _Floats:
+        """Return the memory, with a row for each slot."""
 
 class Device:
     """Holds one instruction set's kernels, with the threads and memory that they run on.
@@ -292,14 +313,15 @@ class Program:
         self,
         tokens: Sequence[int],
         rope_positions: Sequence[int],
-        chunks: Sequence[tuple[int, int, list[int]]],
+        chunks: Sequence[Chunk],
         logits_indices: Sequence[int],
         embedding_indices: Sequence[int],
         embeddings: _Floats,
-        cache: KvCache | None,
+        cache: KvCache | None = None,
+        window_cache: KvCache | None = None,
+        states: StateCache | None = None,
     ) -> None:
         """Run the recorded calls on one batch, without holding the GIL.
 
-        Each chunk is one sequence's (start position, number of tokens, block table). The rows of
-        `embeddings` replace those of the tokens at `embedding_indices`.
+        The rows of `embeddings` replace those of the tokens at `embedding_indices`.
         """

@@ -21,12 +21,15 @@ from treadle.backends.base import (
     Patches,
     ProcessGroupInfo,
     SamplingMetadata,
+    Snapshot,
+    StateShape,
     TokenLogprobs,
     TracedOp,
     WeightCacheSettings,
 )
 from treadle.backends.cpu import _kernels, machine
 from treadle.backends.cpu.build import build_digest
+from treadle.backends.cpu.caches import Caches, PagedCache, state_sizes
 from treadle.backends.cpu.matrix_plan import MatrixPlanner
 from treadle.backends.cpu.packing import NO_ROWS
 from treadle.backends.cpu.recorder import AllGather, Recorder, Value
@@ -50,6 +53,7 @@ class CpuBackend:
     block_size_multiple = _kernels.PAGE_SLOTS
     on_host = True
     batch_invariant = True
+    logs_draft_inputs = True
     supports_quantization = True
     supports_weight_cache = True
     cache_fraction = 0.5  # the machine has other work to do
@@ -76,14 +80,16 @@ class CpuBackend:
         )
         self._cache_dtype = cache_dtype
         self._profile = profile
-        self._cache: _kernels.KvCache | None = None
+        self._caches = Caches()
         self._communicator: _kernels.ShmCommunicator | AllGather | None = None
         self._recorders: list[Recorder] = []
         self._sampling_seconds = 0.0
         self._is_tracing = False
 
     def clone_for_draft_model(self) -> "CpuBackend":
-        return copy.copy(self)
+        clone = copy.copy(self)
+        clone._caches = Caches()
+        return clone
 
     def describe(self) -> str:
         cpus, nodes = self.placement
@@ -129,44 +135,37 @@ class CpuBackend:
         return shape.num_layers * shape.num_kv_heads * slot_bytes
 
     def allocate_cache(self, shape: CacheShape, num_blocks: int, block_size: int) -> None:
-        sizes = shape.num_layers, shape.num_kv_heads, shape.head_dim, shape.latent_dim
-        self._cache = _kernels.KvCache(
-            *sizes, self._kv_dtype(shape), num_blocks, block_size, self._arithmetic
-        )
-        self._device.interleave(self._cache.view())  # any thread may read any block
-        layout = 2 if self._cache.arithmetic is _kernels.Arithmetic.int16 else 1
-        self._cache_format = f"kernels {layout}, {self._kv_dtype(shape).name}"
-        self._pages_per_block = block_size // self.block_size_multiple
+        cache = PagedCache(shape, self._kv_dtype(shape), num_blocks, block_size, self._arithmetic)
+        self._device.interleave(cache.native.view())  # any thread may read any block
+        if shape.window:
+            self._caches.window = cache
+        else:
+            self._caches.full = cache
+
+    def state_bytes(self, shapes: Sequence[StateShape]) -> int:
+        return 4 * sum(state_sizes(shapes))
+
+    def allocate_states(self, shapes: Sequence[StateShape], num_slots: int) -> None:
+        self._caches.states = _kernels.StateCache(state_sizes(shapes), num_slots)
+        self._device.interleave(self._caches.states.view().view(np.uint8))
 
     def cache_format(self) -> str:
-        return self._cache_format
+        assert self._caches.full
+        return self._caches.full.format
 
     def read_blocks(self, blocks: Sequence[int], out: KVBlocks | None = None) -> KVBlocks:
-        memory, slabs, pages_in_slab = self._locate_pages(blocks)
-        _, num_layers, num_heads, _, page_bytes = memory.shape
-        shape = len(blocks), num_heads, self._pages_per_block, num_layers, page_bytes
-        pages = np.empty(shape, np.uint8) if out is None else out.reshape(shape)
-        for (block, page), slab in np.ndenumerate(slabs):
-            pages[block, :, page] = memory[slab, :, :, pages_in_slab[block, page]].swapaxes(0, 1)
-        return pages.reshape(len(blocks), num_heads, -1)
+        assert self._caches.full
+        return self._caches.full.read(blocks, out)
 
     def write_blocks(self, blocks: Sequence[int], contents: KVBlocks) -> None:
-        memory, slabs, pages_in_slab = self._locate_pages(blocks)
-        pages = contents.reshape(*contents.shape[:2], self._pages_per_block, memory.shape[1], -1)
-        memory[slabs, :, :, pages_in_slab] = np.moveaxis(pages, 1, 3)
+        assert self._caches.full
+        self._caches.full.write(blocks, contents)
 
-    def _locate_pages(
-        self, blocks: Sequence[int]
-    ) -> tuple[KVBlocks, NDArray[np.intp], NDArray[np.intp]]:
-        """Return the cache's memory, and the slab and index there of each page of these blocks.
+    def read_snapshot(self, snapshot: Snapshot) -> NDArray[np.uint8]:
+        return self._caches.read_snapshot(snapshot)
 
-        The kernels lay the memory out as [slabs, layers, heads, pages, bytes], where a slab is a
-        fixed number of pages. The other two arrays are [blocks, pages in a block].
-        """
-        assert self._cache
-        memory = self._cache.view()
-        pages = np.array(blocks)[:, None] * self._pages_per_block + np.arange(self._pages_per_block)
-        return memory, pages // memory.shape[3], pages % memory.shape[3]
+    def write_snapshot(self, snapshot: Snapshot, contents: NDArray[np.uint8]) -> None:
+        self._caches.write_snapshot(snapshot, contents)
 
     def init_process_group(self, info: ProcessGroupInfo) -> Callable[[], None]:
         if info.shm_fd is not None:
@@ -189,7 +188,7 @@ class CpuBackend:
     def compile_trunk(self, trunk: Callable[[Ops[Value]], Value]) -> Callable[[Batch], Floats]:
         recorder = self._new_recorder()
         out = trunk(recorder)
-        return lambda batch: self._run(recorder, batch, out, self._cache)
+        return lambda batch: self._run(recorder, batch, out, self._caches)
 
     def compile_head(
         self, head: Callable[[Ops[Value], Value], Value], width: int
@@ -207,7 +206,9 @@ class CpuBackend:
         def run(patches: Patches) -> Floats:
             x.tensor.write(patches.pixels)
             windows = [Chunk(0, size, []) for size in patches.window_sizes]
-            return self._run(recorder, Batch([], patches.rope_positions, windows, []), out, None)
+            return self._run(
+                recorder, Batch([], patches.rope_positions, windows, []), out, Caches()
+            )
 
         return run
 
@@ -286,9 +287,7 @@ class CpuBackend:
         return _kernels.KvDtype[name]
 
     @staticmethod
-    def _run(
-        recorder: Recorder, batch: Batch, out: Value, cache: _kernels.KvCache | None
-    ) -> Floats:
+    def _run(recorder: Recorder, batch: Batch, out: Value, caches: Caches) -> Floats:
         """Replay a recorded program on a batch, and return a view of its output `out`."""
         embeddings = np.concatenate(batch.embeddings) if batch.embeddings else NO_ROWS
         batch_fields = (
@@ -300,7 +299,7 @@ class CpuBackend:
         )
         if recorder.hidden_states_input:
             recorder.hidden_states_input.tensor.write(np.array(batch.hidden_states))
-        recorder.program.run(*batch_fields, embeddings, cache)
+        recorder.program.run(*batch_fields, embeddings, *caches.native())
         return out.tensor.view()
 
     def _new_recorder(self) -> Recorder:

@@ -48,6 +48,7 @@ class PartPlan:
             scheme = _kernel_scheme(first_part[0].scheme)
         shape = len(matrix.experts), matrix.out_features, width, matrix.gated
         packed = _kernels.PackedMatrix(self.format, *shape, self.arithmetic, scheme)
+        packed.activation = _kernels.Activation[matrix.activation.name]
         if any(tensor.input_order is not None for tensor in first_part):
             orders = np.full((len(first_part), width), -1, np.int32)
             for order, tensor in zip(orders, first_part, strict=True):

@@ -12,11 +12,13 @@ from treadle.backends.base import Floats
 from treadle.backends.cpu import _kernels
 from treadle.backends.cpu.store import WeightStore
 from treadle.backends.ops import Rope, Routing
-from treadle.backends.weights import Matrix, Vector
+from treadle.backends.weights import Activation, Matrix, Vector
 
 AllGather = Callable[[Floats], list[Floats]]  # returns every rank's array, in order of rank
 # Each row of these kernels' outputs needs only the same row of their inputs.
-ROW_WISE_KERNELS = frozenset({"add", "concat", "gelu", "norm", "rope", "scale"})
+ROW_WISE_KERNELS = frozenset(
+    {"activate", "add", "concat", "layer_norm", "multiply", "norm", "rope", "scale"}
+)
 
 
 @dataclass(eq=False)
@@ -87,6 +89,9 @@ class Recorder:
     def embed(self, table: Matrix) -> Value:
         return self._record("embed", table.in_features, table)
 
+    def image_features(self, first_column: int, width: int) -> Value:
+        return self._record("image_features", width, first_column)
+
     def hidden_states(self, width: int) -> Value:
         self.hidden_states_input = Value(_kernels.Tensor(width, _kernels.Buffer()), width)
         return self.hidden_states_input
@@ -100,11 +105,18 @@ class Recorder:
     def linear_per_head(self, x: Value, matrix: Matrix) -> Value:
         return self._record("linear_per_head", len(matrix.experts) * matrix.out_features, x, matrix)
 
-    def gelu(self, x: Value) -> Value:
-        return self._record("gelu", x.width, x)
+    def activate(self, x: Value, activation: Activation) -> Value:
+        return self._record("activate", x.width, x, _kernels.Activation[activation.name])
 
-    def rms_norm(self, x: Value, weight: Vector, epsilon: float) -> Value:
-        return self._record("norm", x.width, x, weight, epsilon)
+    def multiply(self, left: Value, right: Value) -> Value:
+        return self._record("multiply", left.width, left, right)
+
+    def rms_norm(self, x: Value, weight: Vector | int, epsilon: float) -> Value:
+        gains = [1.0] * weight if isinstance(weight, int) else weight
+        return self._record("norm", x.width, x, gains, epsilon)
+
+    def layer_norm(self, x: Value, weight: Vector, bias: Vector, epsilon: float) -> Value:
+        return self._record("layer_norm", x.width, x, weight, bias, epsilon)
 
     def split(self, x: Value, widths: Sequence[int]) -> list[Value]:
         spans = zip(accumulate(widths, initial=0), widths, strict=False)
@@ -121,8 +133,8 @@ class Recorder:
         axes = rope.axes or [0] * half
         return self._record("rotation", 2 * half, rope.frequencies, axes, rope.scale)
 
-    def rope(self, x: Value, cos_sin: Value, adjacent: bool = False) -> Value:
-        return self._record("rope", x.width, x, cos_sin, adjacent)
+    def rope(self, x: Value, cos_sin: Value, adjacent: bool = False, head_dim: int = 0) -> Value:
+        return self._record("rope", x.width, x, cos_sin, adjacent, head_dim or cos_sin.width)
 
     def attention(
         self,
@@ -132,10 +144,24 @@ class Recorder:
         layer: int,
         scale: float,
         window: int | None,
+        sinks: Vector | None = None,
     ) -> Value:
         return self._record(
-            "attention", queries.width, queries, keys, values, layer, scale, window or 0
+            "attention",
+            queries.width,
+            queries,
+            keys,
+            values,
+            layer,
+            scale,
+            window or 0,
+            sinks or [],
         )
+
+    def shared_attention(
+        self, queries: Value, layer: int, scale: float, window: int | None
+    ) -> Value:
+        return self._record("shared_attention", queries.width, queries, layer, scale, window or 0)
 
     def latent_attention(
         self, queries: Value, latents: Value, layer: int, scale: float, latent_dim: int
@@ -155,14 +181,53 @@ class Recorder:
         arguments = queries, keys, values, num_heads, scale, windowed
         return self._record("patch_attention", queries.width, *arguments)
 
-    def route(self, logits: Value, routing: Routing, bias: Vector | None = None) -> Value:
+    def causal_conv(
+        self, x: Value, taps: Vector, bias: Vector | None, state: int, silu: bool
+    ) -> Value:
+        by_tap = self._weights.vector(taps).reshape(x.width, -1).T.ravel().tolist()
+        return self._record("causal_conv", x.width, x, by_tap, bias or [], state, silu)
+
+    def delta_rule(
+        self,
+        qkv: Value,
+        gates: Value,
+        a_log: Vector,
+        dt_bias: Vector,
+        key_heads: Sequence[int],
+        value_dim: int,
+        state: int,
+    ) -> Value:
+        arguments = qkv, gates, a_log, dt_bias, key_heads, state
+        return self._record("delta_rule", len(key_heads) * value_dim, *arguments)
+
+    def route(
+        self,
+        logits: Value,
+        routing: Routing,
+        bias: Vector | None = None,
+        expert_scales: Vector | None = None,
+    ) -> Value:
         top_k, *settings = astuple(routing)
         return self._record(
-            "route", 2 * top_k, logits, bias or [], _kernels.RoutingConfig(*settings)
+            "route",
+            2 * top_k,
+            logits,
+            bias or [],
+            _kernels.RoutingConfig(*settings),
+            expert_scales or [],
         )
 
-    def experts(self, x: Value, routes: Value, gate_up: Matrix, down: Matrix) -> Value:
-        return self._record("experts", down.out_features, x, routes, gate_up, down)
+    def experts(
+        self,
+        x: Value,
+        routes: Value,
+        gate_up: Matrix,
+        down: Matrix,
+        gate_up_bias: Vector | None = None,
+        down_bias: Vector | None = None,
+    ) -> Value:
+        biases: list[object] = [gate_up_bias or [], down_bias or []]
+        return self._record("experts", down.out_features, x, routes, gate_up, down, *biases)
 
     def all_reduce(self, x: Value) -> Value:
         if callable(self._communicator):
@@ -201,8 +266,12 @@ class Recorder:
     def select_rows(self, x: Value) -> Value:
         return self._record("select", x.width, x)
 
-    def scale(self, x: Value, factor: float) -> Value:
-        return x if factor == 1 else self._record("scale", x.width, x, factor)
+    def scale(self, x: Value, factor: float | Vector) -> Value:
+        number = self._weights.vector(factor).item() if isinstance(factor, Vector) else factor
+        return x if number == 1 else self._record("scale", x.width, x, number)
+
+    def scale_by_position(self, x: Value, beta: float, period: int) -> Value:
+        return self._record("scale_by_position", x.width, x, beta, period)
 
     def add(self, x: Value, update: Value, factor: float = 1.0) -> Value:
         return self._record("add", x.width, x, update, factor)

@@ -14,7 +14,7 @@ from treadle.backends.cpu.expert_cache import ExpertCache, ExpertLoader
 from treadle.backends.cpu.matrix_plan import MatrixPlanner, PartPlan
 from treadle.backends.cpu.packing import fill_matrix
 from treadle.backends.cpu.weight_cache import WeightFile
-from treadle.backends.weights import Matrix, TensorSource, Vector, Weight, read_finite
+from treadle.backends.weights import Matrix, TensorSource, Vector, Weight, read_vector
 
 
 class WeightStore:
@@ -38,6 +38,10 @@ class WeightStore:
         loaded = self._loaded[weight]
         return loaded if isinstance(loaded, _kernels.PackedMatrix) else list(loaded.tolist())
 
+    def vector(self, vector: Vector) -> NDArray[np.float32]:
+        """Return a loaded vector's values."""
+        return np.asarray(self._loaded[vector])
+
     def plan(self, matrix: Matrix, source: TensorSource) -> list[PartPlan]:
         """Return the formats of a matrix's parts, which are chosen only once."""
         if (matrix, source) not in self._plans:
@@ -56,14 +60,13 @@ class WeightStore:
         How well bfloat16 compresses for float32 arithmetic is known only once it has been read.
         """
         if isinstance(weight, Vector):
-            return 4 * sum(part.width for part in weight.parts)
+            return 4 * sum(part.num_rows * part.width for part in weight.parts)
         return len(weight.experts) * sum(map(self._expert_bytes, self.plan(weight, source)))
 
     def load(self, weight: Weight, source: TensorSource) -> None:
         """Read a weight and keep it. Within `through_cache`, a matrix goes into the file."""
         if isinstance(weight, Vector):
-            parts = [read_finite(source, part)[0] for part in weight.parts]
-            self._loaded[weight] = np.concatenate(parts)
+            self._loaded[weight] = read_vector(source, weight)
         elif not self._file:
             self._keep(weight, [self._pack(part, source) for part in self.plan(weight, source)])
         elif self._file.is_new:

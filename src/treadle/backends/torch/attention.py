@@ -5,12 +5,12 @@ model_input.py describes how a pass's rows and pages are laid out.
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from treadle.backends.base import CacheShape
 from treadle.backends.torch.buckets import PAGE_SIZE, SPAN_SIZE
 from treadle.backends.torch.device import Device
-from treadle.backends.torch.model_input import PAGE_IDS, PAGE_ROWS, PAGE_STARTS
+from treadle.backends.torch.model_input import PAGE_IDS, PAGE_ROWS, PAGE_STARTS, WINDOW_PAGE_IDS
 
 MASK_VALUE = -1e30  # finite, so that a row that attends to nothing gives no NaN
 
@@ -24,6 +24,7 @@ class KvCache:
     def __init__(
         self, device: Device, shape: CacheShape, num_slots: int, dtype: torch.dtype
     ) -> None:
+        self.num_slots = num_slots
         size = (shape.num_kv_heads, num_slots + PAGE_SIZE, shape.head_dim)
         tensors_per_layer = 1 if shape.latent_dim else 2
         self.layers = [
@@ -44,20 +45,22 @@ class KvCache:
             head_dim = cache.shape[2]
             cache.index_copy_(1, slots, values.narrow(2, index * head_dim, head_dim))
 
-    def write_and_gather(
-        self, layer: int, new_kv: list[Tensor], slot_mapping: Tensor, page_ids: Tensor
-    ) -> list[Tensor]:
-        """Write a pass's keys and values to a layer's slots, and return the pages to attend to.
+    def write(self, layer: int, new_kv: list[Tensor], slot_mapping: Tensor) -> None:
+        """Write a pass's keys and values to a layer's slots.
 
         `new_kv` is the keys and the values, or the latents alone, each [rows, KV heads * head_dim].
-        The result has one [KV heads, positions, head_dim] tensor for each of them.
         """
-        gathered = []
         for cache, rows in zip(self.layers[layer], new_kv, strict=True):
             num_heads, _, head_dim = cache.shape
             # The cache stays finite, so that a masked slot times a zero weight is zero.
             rows = rows.to(cache.dtype).nan_to_num(0, 0, 0).view(len(rows), num_heads, head_dim)
             cache.index_copy_(1, slot_mapping, rows.transpose(0, 1))
+
+    def gather(self, layer: int, page_ids: Tensor) -> list[Tensor]:
+        """Return these pages of a layer's keys and values, as [KV heads, positions, head_dim]."""
+        gathered = []
+        for cache in self.layers[layer]:
+            num_heads, _, head_dim = cache.shape
             pages = cache.view(num_heads, -1, PAGE_SIZE * head_dim).index_select(1, page_ids)
             gathered.append(pages.view(num_heads, -1, head_dim))
         return gathered
@@ -76,6 +79,7 @@ class PagedAttention:
         self._decoding = len(page_mask) == 0
         # One index at a time, since lazy tensors cannot unbind.
         self.page_ids = page_table[PAGE_IDS]
+        self.window_page_ids = page_table[WINDOW_PAGE_IDS]
         page_starts, page_rows = page_table[PAGE_STARTS], page_table[PAGE_ROWS]
         key_positions = page_starts[:, None] + torch.arange(PAGE_SIZE, device=page_starts.device)
         # `_distances` is the query's position minus the key's, and is negative for a masked key.
@@ -93,12 +97,18 @@ class PagedAttention:
         self._bias_by_window: dict[int | None, Tensor] = {}
 
     def attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Attend causally, within any sliding window, and return [rows, heads * head_dim].
 
         Queries are [rows, KV heads, queries per KV head, head_dim]. Keys and values are the pages
-        at `page_ids`, as [KV heads, positions, head_dim].
+        at `page_ids`, as [KV heads, positions, head_dim]. `sinks` has a score for each head.
         """
         if window not in self._bias_by_window:
             is_masked = self._distances < 0
@@ -107,10 +117,20 @@ class PagedAttention:
             dtype = torch.float32 if self._decoding else keys.dtype
             self._bias_by_window[window] = make_attention_bias(is_masked, dtype)
         attend = self._attend_decoding if self._decoding else attend_with_bias
-        return attend(queries.to(keys.dtype), keys, values, scale, self._bias_by_window[window])
+        if sinks is not None:
+            sinks = sinks.view(len(keys), 1, -1)  # [KV heads, 1, queries per KV head]
+        return attend(
+            queries.to(keys.dtype), keys, values, scale, self._bias_by_window[window], sinks
+        )
 
     def _attend_decoding(
-        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, bias: Tensor
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float,
+        bias: Tensor,
+        sinks: Tensor | None,
     ) -> Tensor:
         """Attend to each span with its row's query, then merge each row's spans (split-KV)."""
         num_rows, num_heads, group_size, head_dim = queries.shape
@@ -134,7 +154,10 @@ class PagedAttention:
         # A matrix product sums in a fixed order, but would pass one request's NaN on to the others.
         span_outputs = span_outputs.view(num_heads, num_spans, -1).nan_to_num(0, 0, 0)
         sums: Tensor = (self._row_has_span @ span_outputs).view(num_heads, num_rows, group_size, -1)
-        out = sums[..., :-1] / sums[..., -1:].clamp(min=1e-30)
+        totals = sums[..., -1:]
+        if sinks is not None:
+            totals = totals + (sinks - row_max).exp()[..., None]
+        out = sums[..., :-1] / totals.clamp(min=1e-30)
         return out.transpose(0, 1).reshape(num_rows, -1)
 
 
@@ -145,13 +168,22 @@ def make_attention_bias(is_masked: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def attend_with_bias(
-    queries: Tensor, keys: Tensor, values: Tensor, scale: float, bias: Tensor
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    bias: Tensor,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attend from every row to every position, with a [rows, positions] bias added to the scores.
 
     The shapes are those of `PagedAttention.attend`.
     """
-    group_size = queries.shape[2]
+    num_rows, num_heads, group_size, _ = queries.shape
+    if sinks is not None:  # each is one more position, whose key and value are zeros
+        keys, values = (pad(x, (0, 0, 0, 1)) for x in (keys, values))
+        shape = num_heads, group_size, num_rows, -1
+        bias = torch.cat([bias.expand(shape), sinks.mT[..., None].to(bias.dtype).expand(shape)], -1)
     keys = keys[:, None].expand(-1, group_size, -1, -1)
     values = values[:, None].expand(-1, group_size, -1, -1)
     out = scaled_dot_product_attention(queries.permute(1, 2, 0, 3), keys, values, bias, scale=scale)

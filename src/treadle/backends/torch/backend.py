@@ -24,6 +24,8 @@ from treadle.backends.base import (
     Patches,
     ProcessGroupInfo,
     SamplingMetadata,
+    Snapshot,
+    StateShape,
     TokenLogprobs,
 )
 from treadle.backends.cpu import machine
@@ -41,6 +43,7 @@ from treadle.backends.torch.model_input import (
     ModelInputBuilder,
 )
 from treadle.backends.torch.ops import DeviceState, EncoderOps, TorchOps, TrunkOps
+from treadle.backends.torch.recurrent import StateCache
 from treadle.backends.torch.sampling import DeviceRows, Sampler
 from treadle.backends.torch.store import WeightStore
 from treadle.backends.weights import Split, TensorSource, Weight
@@ -61,6 +64,7 @@ class TorchBackend:
 
     block_size_multiple = PAGE_SIZE
     batch_invariant = False
+    logs_draft_inputs = False
     supports_quantization = False
     supports_weight_cache = False
     max_concurrent_loads = 1
@@ -104,7 +108,7 @@ class TorchBackend:
 
     def clone_for_draft_model(self) -> "TorchBackend":
         clone = copy.copy(self)
-        clone._state = replace(self._state)
+        clone._state = replace(self._state, window_cache=None, states=None)
         return clone
 
     def describe(self) -> str:
@@ -151,8 +155,18 @@ class TorchBackend:
 
     def allocate_cache(self, shape: CacheShape, num_blocks: int, block_size: int) -> None:
         self._block_size = block_size
-        self._num_slots = num_blocks * block_size
-        self._state.cache = KvCache(self.device, shape, self._num_slots, self.dtype)
+        cache = KvCache(self.device, shape, num_blocks * block_size, self.dtype)
+        if shape.window:
+            self._state.window_cache = cache
+        else:
+            self._state.cache, self._num_slots = cache, cache.num_slots
+        self.device.mark_step()
+
+    def state_bytes(self, shapes: Sequence[StateShape]) -> int:
+        return 4 * sum(shape.num_heads * shape.num_rows * shape.width for shape in shapes)
+
+    def allocate_states(self, shapes: Sequence[StateShape], num_slots: int) -> None:
+        self._state.states = StateCache(self.device, shapes, num_slots)
         self.device.mark_step()
 
     def cache_format(self) -> str:
@@ -174,6 +188,25 @@ class TorchBackend:
         self._state.cache.write_bytes(
             slots, torch.from_numpy(by_head).view(len(by_head), len(slots), -1)
         )
+        self.device.mark_step()
+
+    def read_snapshot(self, snapshot: Snapshot) -> NDArray[np.uint8]:
+        self._select_device()
+        parts = [torch.empty(0, dtype=torch.uint8)]
+        if (states := self._state.states) and snapshot.state_slots:
+            parts.append(states.read_bytes(self.device.upload(torch.tensor(snapshot.state_slots))))
+        if (windows := self._state.window_cache) and snapshot.window_blocks:
+            parts.append(windows.read_bytes(self._block_slots(snapshot.window_blocks)).flatten())
+        return torch.cat(parts).numpy()
+
+    def write_snapshot(self, snapshot: Snapshot, contents: NDArray[np.uint8]) -> None:
+        self._select_device()
+        data = torch.from_numpy(contents.copy())
+        if states := self._state.states:
+            data = states.write_bytes(self.device.upload(torch.tensor(snapshot.state_slots)), data)
+        if (windows := self._state.window_cache) and snapshot.window_blocks:
+            slots = self._block_slots(snapshot.window_blocks)
+            windows.write_bytes(slots, data.view(len(windows.layers[0][0]), len(slots), -1))
         self.device.mark_step()
 
     def _block_slots(self, blocks: Sequence[int]) -> Tensor:
@@ -207,8 +240,12 @@ class TorchBackend:
             self._buckets,
             self._block_size,
             padding_slot=self._num_slots,
-            image_width=limits.hidden_size if limits.max_patches else 0,
+            image_width=(limits.image_width or limits.hidden_size) if limits.max_patches else 0,
             hidden_states_width=limits.hidden_size if limits.takes_hidden_states else 0,
+            window_padding_slot=self._state.window_cache.num_slots
+            if self._state.window_cache
+            else 0,
+            num_states=self._state.states.num_slots if self._state.states else 0,
         )
         # The trunk writes its hidden states here. The last row takes those nobody asked for.
         self._output_buffer = self.device.zeros(

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from treadle.backends.ops import Routing
 from treadle.backends.torch.device import Device
-from treadle.backends.torch.matmul import batched_linear, silu_and_mul
+from treadle.backends.torch.matmul import apply_gate, batched_linear
 from treadle.backends.torch.weight import DeviceWeight, quantise
+from treadle.backends.weights import Activation
 
 MAX_CHUNK_VALUES = 1 << 26  # of weights or activations at a time, which bounds working memory
 
@@ -68,7 +69,8 @@ def run_routed(
     `expert_parallel`, the id after this rank's last expert stands for all those on other ranks.
     """
     num_experts = len(down.values)
-    if (fused := device.mixture(x, weights, chosen, gate_up, down)) is not None:
+    is_plain = gate_up.activation is Activation.SILU and gate_up.bias is None
+    if is_plain and (fused := device.mixture(x, weights, chosen, gate_up, down)) is not None:
         return fused
     # Each row is copied once for each of its experts, and the copies are sorted by expert.
     expert_ids, order = chosen.flatten().sort()
@@ -79,7 +81,7 @@ def run_routed(
         expert_ids = expert_ids.clamp(max=num_experts - 1)
     out = _grouped_linear(device, sorted_x, gate_up, expert_ids, ends)
     if out is not None:
-        out = _grouped_linear(device, silu_and_mul(out), down, expert_ids, ends)
+        out = _grouped_linear(device, apply_gate(out, gate_up.activation), down, expert_ids, ends)
     if out is None:
         if expert_parallel:  # every row needs a tile, so other ranks' go to the last expert
             ends = _expert_ends(expert_ids, num_experts)
@@ -103,11 +105,15 @@ def _grouped_linear(
     The rows are first quantised to FP8, if the matrix asks for that.
     """
     if not matrix.quantises:
-        return device.grouped_product(x.to(matrix.dtype), None, matrix, ends)
-    static_scales = None
-    if matrix.input_scales is not None:
-        static_scales = matrix.input_scales[:, 0].index_select(0, expert_ids)
-    return device.grouped_product(*quantise(x, static_scales, device.fp8_max), matrix, ends)
+        out = device.grouped_product(x.to(matrix.dtype), None, matrix, ends)
+    else:
+        static_scales = None
+        if matrix.input_scales is not None:
+            static_scales = matrix.input_scales[:, 0].index_select(0, expert_ids)
+        out = device.grouped_product(*quantise(x, static_scales, device.fp8_max), matrix, ends)
+    if out is None or matrix.bias is None:
+        return out
+    return out + matrix.bias[:, 0].index_select(0, expert_ids)
 
 
 def _run_tiled(
@@ -151,8 +157,14 @@ def _run_mlps(
     device: Device, x: Tensor, gate_up: DeviceWeight, down: DeviceWeight, experts: slice | Tensor
 ) -> Tensor:
     """Run x[i], of [experts, rows, width], through the gated MLP of the i-th of these experts."""
-    hidden = silu_and_mul(batched_linear(device, x, gate_up.take(experts)))
-    return batched_linear(device, hidden, down.take(experts))
+
+    def linear(x: Tensor, matrix: DeviceWeight) -> Tensor:
+        out = batched_linear(device, x, matrix)
+        return out if matrix.bias is None else out + matrix.bias
+
+    return linear(
+        apply_gate(linear(x, gate_up.take(experts)), gate_up.activation), down.take(experts)
+    )
 
 
 def _expert_chunks(num_experts: int, num_rows: int, gate_up: DeviceWeight) -> list[slice]:

@@ -2,16 +2,18 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from treadle.backends.torch.device import Device
 from treadle.backends.torch.weight import DeviceWeight, dequantise, quantise
+from treadle.backends.weights import Activation
 
 
 def batched_linear(device: Device, x: Tensor, matrix: DeviceWeight) -> Tensor:
     """Multiply x[e] by the matrix's expert e, from [experts, rows, inputs] to [..., outputs].
 
-    It applies no gate. If the device has no FP8 kernel for a matrix that quantises its inputs,
-    they are still rounded to FP8, and then multiplied as floats.
+    It applies no gate or bias. If the device has no FP8 kernel for a matrix that quantises its
+    inputs, they are still rounded to FP8, and then multiplied as floats.
     """
     if matrix.quantises:
         codes, scales = quantise(x, matrix.input_scales, device.fp8_max)
@@ -38,7 +40,23 @@ def split_in_half(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return x.narrow(dim, 0, half), x.narrow(dim, half, half)
 
 
-def silu_and_mul(gate_up: Tensor) -> Tensor:
-    """Return silu(gate) * up, where gate and up are the halves of the last dimension."""
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    """Apply an activation function to every value."""
+    if activation is Activation.SILU:
+        return functional.silu(x)
+    if activation is Activation.SIGMOID:
+        return x.sigmoid()
+    if activation is Activation.TANH:
+        return x.float().tanh()
+    if activation is Activation.CLAMPED_SWIGLU:
+        x = x.clamp(max=7)
+        return x * (1.702 * x).sigmoid()
+    return functional.gelu(x, approximate="none" if activation is Activation.GELU else "tanh")
+
+
+def apply_gate(gate_up: Tensor, activation: Activation) -> Tensor:
+    """Return activation(gate) * up, where gate and up are the halves of the last dimension."""
     gate, up = split_in_half(gate_up, -1)
-    return torch.nn.functional.silu(gate) * up
+    if activation is Activation.CLAMPED_SWIGLU:
+        up = up.clamp(-7, 7) + 1
+    return activate(gate, activation) * up

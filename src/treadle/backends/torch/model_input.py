@@ -2,11 +2,12 @@
 
 Decoding tokens go in one pass, where each attends to its own spans of the cache. Prompts go in
 another, where all attend to all of their pages under a mask, so that a prefix that they share is
-read once. What exceeds the largest bucket takes a further pass.
+read once. What exceeds the largest bucket takes a further pass. With recurrent states, each run of
+a prompt up to a snapshot takes a pass of its own.
 """
 
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -22,13 +23,16 @@ TOKEN_IDS = 0  # -1 where an image's embedding replaces the token
 POSITIONS = 1  # in the row's sequence
 SLOT_MAPPING = 2  # the cache slot that the row's key and value are written to
 OUTPUT_INDICES = 3  # the row of the output buffer that the row's hidden state is written to
-ROPE_POSITIONS = 4  # this and the rest: one for each of NUM_ROPE_AXES
+WINDOW_SLOT_MAPPING = 4  # as SLOT_MAPPING, in the cache for windows
+STATE_SLOTS = 5  # these three: where the row's recurrent states are read, written, and also copied
+ROPE_POSITIONS = 8  # this and the rest: one for each of NUM_ROPE_AXES
 NUM_ROPE_AXES = 3
 
 # Indices into ModelInput.page_table.
 PAGE_IDS = 0  # the page's index in the cache
 PAGE_STARTS = 1  # the position in its sequence of the page's first slot
 PAGE_ROWS = 2  # in decoding, the row that attends to the page
+WINDOW_PAGE_IDS = 3  # the page's index in the cache for windows
 
 PADDING_PAGE_START = 1 << 40  # later than any token, so that causality masks a page of padding
 
@@ -41,7 +45,7 @@ class ModelInput(NamedTuple):
     """
 
     row_table: Ints  # [ROPE_POSITIONS + NUM_ROPE_AXES, rows]
-    page_table: Ints  # [3, pages]: the block tables of all requests, flattened and in pages
+    page_table: Ints  # [4, pages]: the block tables of all requests, flattened and in pages
     page_mask: NDArray[np.bool_]  # [rows, pages]: whether the page is in the row's sequence
     image_embeddings: NDArray[np.float32]  # [rows, width], for the tokens that are -1
     hidden_states: NDArray[np.float32]  # [rows, width], if the batch gives them
@@ -58,7 +62,8 @@ class ModelInputBuilder:
     """Splits batches into forward passes that fit the buckets, and builds each one's input.
 
     `padding_slot` is the spare cache slot. `image_width` and `hidden_states_width` are 0 for a
-    model that takes no such input.
+    model that takes no such input. So are `window_padding_slot` and `num_states`, the number of
+    state slots, for one that has no such cache.
     """
 
     def __init__(
@@ -68,7 +73,12 @@ class ModelInputBuilder:
         padding_slot: int,
         image_width: int = 0,
         hidden_states_width: int = 0,
+        window_padding_slot: int = 0,
+        num_states: int = 0,
     ) -> None:
+        self._window_padding_slot = window_padding_slot
+        self._has_states = bool(num_states)
+        self._zero_state, self._spare_state = num_states, num_states + 1
         self._buckets = buckets
         self._block_size = block_size
         self._padding_slot = padding_slot
@@ -83,7 +93,10 @@ class ModelInputBuilder:
         row_table = np.zeros((ROPE_POSITIONS + NUM_ROPE_AXES, num_rows), np.int64)
         row_table[SLOT_MAPPING] = self._padding_slot
         row_table[OUTPUT_INDICES] = self._spare_output
-        page_table = np.zeros((3, num_pages), np.int64)
+        row_table[WINDOW_SLOT_MAPPING] = self._window_padding_slot
+        row_table[STATE_SLOTS] = self._zero_state
+        row_table[STATE_SLOTS + 1 : ROPE_POSITIONS] = self._spare_state
+        page_table = np.zeros((4, num_pages), np.int64)
         page_table[PAGE_STARTS] = PADDING_PAGE_START
         return ModelInput(
             row_table,
@@ -121,6 +134,9 @@ class ModelInputBuilder:
                 row_table[TOKEN_IDS] = token_ids[indices]
                 row_table[OUTPUT_INDICES] = output_indices[indices]
                 row_table[ROPE_POSITIONS:] = rope_positions[:, indices]
+                if self._has_states:  # a decoding chunk is one row, and a prompt's is alone
+                    slots = [self._state_slots(chunk) for _, chunk in group]
+                    row_table[STATE_SLOTS:ROPE_POSITIONS] = np.transpose(slots)
                 image_rows = np.flatnonzero(row_table[TOKEN_IDS] < 0)
                 if embeddings is not None and len(image_rows):
                     embedding_rows = np.searchsorted(batch.embedding_indices, indices[image_rows])
@@ -133,12 +149,27 @@ class ModelInputBuilder:
     def _split_prefills(self, chunks: list[_BatchChunk]) -> list[_BatchChunk]:
         """Cut prompts' chunks into pieces that fit one pass. A long context makes them short."""
         pieces = []
-        for offset, (start, size, blocks) in chunks:
-            max_rows = self._buckets.max_rows(False, count_spans(start + size))
-            for done in range(0, size, max_rows):
-                piece = Chunk(start + done, min(max_rows, size - done), blocks)
-                pieces.append(_BatchChunk(offset + done, piece))
+        for offset, chunk in chunks:
+            end = chunk.start + chunk.num_tokens
+            max_rows = self._buckets.max_rows(False, count_spans(end))
+            cuts = {chunk.start, end}
+            if self._has_states:
+                cuts |= {chunk.state.end, *(position for position, _ in chunk.state.snapshots)}
+            for first, stop in pairwise(sorted(cuts)):
+                for start in range(first, stop, max_rows):
+                    piece = chunk._replace(start=start, num_tokens=min(max_rows, stop - start))
+                    pieces.append(_BatchChunk(offset + start - chunk.start, piece))
         return pieces
+
+    def _state_slots(self, piece: Chunk) -> tuple[int, int, int]:
+        """Return the slot that a piece of a chunk reads its states from, and the two it writes."""
+        plan, end = piece.state, piece.start + piece.num_tokens
+        source = plan.source if piece.start == plan.start else plan.slot
+        return (
+            source if piece.start else self._zero_state,
+            plan.slot if end <= plan.end else self._spare_state,
+            dict(plan.snapshots).get(end, self._spare_state),
+        )
 
     def _group_into_passes(
         self, decoding: bool, chunks: list[_BatchChunk]
@@ -150,20 +181,21 @@ class ModelInputBuilder:
         context_len = 0  # the positions that the group reads
         group_blocks: set[int] = set()  # prompts read a block that they share only once
         for batch_chunk in chunks:
-            start, size, blocks = batch_chunk.chunk
+            start, size, blocks, *_ = batch_chunk.chunk
             end = start + size
             if decoding:
                 shareable_blocks = []
                 chunk_context_len = count_spans(end) * SPAN_SIZE
             else:
                 num_blocks = -(-end // self._block_size)
-                shareable_blocks = blocks[:num_blocks][:-1]
+                shareable_blocks = [] if self._window_padding_slot else blocks[:num_blocks][:-1]
                 chunk_context_len = -(-end // PAGE_SIZE) * PAGE_SIZE
             num_shared = len(group_blocks.intersection(shareable_blocks))
             added_len = chunk_context_len - self._block_size * num_shared
             num_spans = count_spans(context_len + added_len)
             if group and (
                 num_spans > max_spans
+                or (self._has_states and not decoding)
                 or num_rows + size > self._buckets.max_rows(decoding, num_spans)
             ):
                 yield group
@@ -185,22 +217,20 @@ class ModelInputBuilder:
 
         That part is the positions, the slot mapping, the page table and the page mask.
         """
-        offsets, starts, sizes, table_lens = np.array(
-            [
-                (offset, chunk.start, chunk.num_tokens, len(chunk.block_table))
-                for offset, chunk in group
-            ]
+        offsets, starts, sizes = np.array(
+            [(offset, chunk.start, chunk.num_tokens) for offset, chunk in group]
         ).T
         ends = starts + sizes
-        block_tables = np.fromiter(
-            chain.from_iterable(chunk.block_table for _, chunk in group), np.int64
-        )
-        table_starts = table_lens.cumsum() - table_lens
+        tables = [chunk.block_table for _, chunk in group]
+        if self._window_padding_slot:
+            tables += [chunk.window_table for _, chunk in group]
+        block_tables = np.fromiter(chain.from_iterable(tables), np.int64)
+        table_starts = np.cumsum([0, *map(len, tables[:-1])]).reshape(-1, len(group))
 
         def find_slots(chunk_indices: Ints, positions: Ints) -> Ints:
-            """Return the cache slot of each position, in the sequence of the chunk beside it."""
+            """Return each position's slot in each cache, for the chunk that is beside it."""
             block_indices, offsets_in_block = np.divmod(positions, self._block_size)
-            blocks = block_tables[table_starts[chunk_indices] + block_indices]
+            blocks = block_tables[table_starts[:, chunk_indices] + block_indices]
             slots: Ints = blocks * self._block_size + offsets_in_block
             return slots
 
@@ -215,17 +245,23 @@ class ModelInputBuilder:
         last_positions = ends[page_chunks] - 1
         page_ids = find_slots(page_chunks, np.minimum(page_starts, last_positions)) // PAGE_SIZE
         if not decoding:  # list each page once, and note which chunks have it
-            page_ids, kept, columns = np.unique(page_ids, return_index=True, return_inverse=True)
-            chunk_has_page = np.zeros((len(group), len(page_ids)), np.bool_)
+            pairs = page_ids[0] << 32 | page_ids[-1]
+            _, kept, columns = np.unique(pairs, return_index=True, return_inverse=True)
+            page_ids, chunk_has_page = (
+                page_ids[:, kept],
+                np.zeros((len(group), len(kept)), np.bool_),
+            )
             chunk_has_page[page_chunks, columns] = True
             page_chunks, page_starts = page_chunks[kept], page_starts[kept]
 
-        num_rows, num_pages = len(positions), len(page_ids)
+        num_rows, num_pages = len(positions), len(page_starts)
         shape = self._buckets.padded_shape(decoding, num_rows, count_spans(num_pages * PAGE_SIZE))
         model_input = self.build_padding(decoding, *shape)
         model_input.row_table[POSITIONS, :num_rows] = positions
-        model_input.row_table[SLOT_MAPPING, :num_rows] = find_slots(row_chunks, positions)
-        model_input.page_table[PAGE_IDS, :num_pages] = page_ids
+        model_input.row_table[[SLOT_MAPPING, WINDOW_SLOT_MAPPING], :num_rows] = find_slots(
+            row_chunks, positions
+        )
+        model_input.page_table[[PAGE_IDS, WINDOW_PAGE_IDS], :num_pages] = page_ids
         model_input.page_table[PAGE_STARTS, :num_pages] = page_starts
         model_input.page_table[PAGE_ROWS, :num_pages] = page_chunks  # a decoding chunk is one row
         if not decoding:

@@ -1,7 +1,7 @@
 """Implements the models' operations in PyTorch. The residual stream and the routers are float32."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 
 import torch
@@ -18,10 +18,19 @@ from treadle.backends.torch.attention import (
     make_attention_bias,
 )
 from treadle.backends.torch.device import Device
-from treadle.backends.torch.matmul import batched_linear, silu_and_mul, split_in_half
-from treadle.backends.torch.model_input import POSITIONS, ROPE_POSITIONS, SLOT_MAPPING, TOKEN_IDS
+from treadle.backends.torch.matmul import activate, apply_gate, batched_linear, split_in_half
+from treadle.backends.torch.model_input import (
+    POSITIONS,
+    ROPE_POSITIONS,
+    SLOT_MAPPING,
+    STATE_SLOTS,
+    TOKEN_IDS,
+    WINDOW_SLOT_MAPPING,
+)
+from treadle.backends.torch.recurrent import Recurrence, StateCache
 from treadle.backends.torch.store import WeightStore
-from treadle.backends.weights import Matrix, Vector
+from treadle.backends.torch.weight import DeviceWeight
+from treadle.backends.weights import Activation, Matrix, Vector
 
 
 @dataclass
@@ -33,6 +42,8 @@ class DeviceState:
     weights: WeightStore
     experts_mode: str  # "masked", "routed" or "auto"
     cache: KvCache | None = None
+    window_cache: KvCache | None = None
+    states: StateCache | None = None
     rope_tables: dict[int, Tensor] = field(default_factory=dict)  # by id(rope): [axes, frequencies]
 
     def experts_mode_for(self, activations: str) -> str:
@@ -67,7 +78,7 @@ class TorchOps:
         out = batched_linear(self._device, x[None], self._matrices[matrix])[0]
         if bias is not None:
             out = out + self._vectors[bias]
-        return silu_and_mul(out) if matrix.gated else out
+        return apply_gate(out, matrix.activation) if matrix.gated else out
 
     def linear_per_head(self, x: Tensor, matrix: Matrix) -> Tensor:
         heads = x.unflatten(1, (len(matrix.experts), -1)).transpose(0, 1)
@@ -75,13 +86,21 @@ class TorchOps:
             batched_linear(self._device, heads, self._matrices[matrix]).transpose(0, 1).flatten(1)
         )
 
-    def gelu(self, x: Tensor) -> Tensor:
-        return functional.gelu(x)
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return activate(x, activation)
 
-    def rms_norm(self, x: Tensor, weight: Vector, epsilon: float) -> Tensor:
-        gains = self._vectors[weight]
-        groups = x.float().unflatten(1, (-1, len(gains)))
-        return functional.rms_norm(groups, [len(gains)], gains, epsilon).flatten(1)
+    def multiply(self, left: Tensor, right: Tensor) -> Tensor:
+        return left * right
+
+    def rms_norm(self, x: Tensor, weight: Vector | int, epsilon: float) -> Tensor:
+        gains = None if isinstance(weight, int) else self._vectors[weight]
+        size = weight if isinstance(weight, int) else len(self._vectors[weight])
+        groups = x.float().unflatten(1, (-1, size))
+        return functional.rms_norm(groups, [size], gains, epsilon).flatten(1)
+
+    def layer_norm(self, x: Tensor, weight: Vector, bias: Vector, epsilon: float) -> Tensor:
+        gains, shifts = self._vectors[weight], self._vectors[bias]
+        return functional.layer_norm(x.float(), [len(gains)], gains, shifts, epsilon)
 
     def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
         return [x[:, start:end] for start, end in pairwise([0, *accumulate(widths)])]
@@ -100,21 +119,46 @@ class TorchOps:
         cosines, sines = angles.cos() * rope.scale, angles.sin() * rope.scale
         return torch.cat([cosines, cosines, -sines, sines], 1)
 
-    def rope(self, x: Tensor, cos_sin: Tensor, adjacent: bool = False) -> Tensor:
+    def rope(self, x: Tensor, cos_sin: Tensor, adjacent: bool = False, head_dim: int = 0) -> Tensor:
         half = cos_sin.shape[1] // 4
+        if head_dim > 2 * half:
+            heads = x.unflatten(1, (-1, head_dim))
+            rotated = self.rope(heads[..., : 2 * half].flatten(1), cos_sin, adjacent)
+            return self.concat(rotated, heads[..., 2 * half :].flatten(1), heads.shape[1])
         cosines, sines = split_in_half(cos_sin.view(-1, 2, 2, half), 1)
         pairs = x.unflatten(1, (-1, half, 2)).mT if adjacent else x.unflatten(1, (-1, 2, half))
         rotated = torch.addcmul(pairs * cosines, pairs.flip(2), sines)
         return (rotated.mT if adjacent else rotated).flatten(1)
 
-    def route(self, logits: Tensor, routing: Routing, bias: Vector | None = None) -> Tensor:
+    def route(
+        self,
+        logits: Tensor,
+        routing: Routing,
+        bias: Vector | None = None,
+        expert_scales: Vector | None = None,
+    ) -> Tensor:
         score_bias = None if bias is None else self._vectors[bias]
         weights, chosen = experts.route(logits, routing, score_bias)
+        if expert_scales is not None:
+            weights = weights * self._vectors[expert_scales].expand(len(chosen), -1).gather(
+                1, chosen
+            )
         return torch.cat([weights, chosen.float()], 1)
 
-    def experts(self, x: Tensor, routes: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+    def experts(
+        self,
+        x: Tensor,
+        routes: Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        gate_up_bias: Vector | None = None,
+        down_bias: Vector | None = None,
+    ) -> Tensor:
         weights, chosen = split_in_half(routes, 1)
-        gate_up_weight, down_weight = self._matrices[gate_up], self._matrices[down]
+        gate_up_weight, down_weight = (
+            self._with_bias(gate_up, gate_up_bias),
+            self._with_bias(down, down_bias),
+        )
         num_experts = len(down.experts)
         chosen = chosen.long()
         if down.shard_start is not None:  # `num_experts` stands for any expert on another rank
@@ -125,6 +169,12 @@ class TorchOps:
         if num_experts == 1 or self._state.experts_mode_for(gate_up_weight.activations) == "masked":
             return experts.run_masked(*arguments)
         return experts.run_routed(*arguments, expert_parallel=down.shard_start is not None)
+
+    def _with_bias(self, matrix: Matrix, bias: Vector | None) -> DeviceWeight:
+        weight = self._matrices[matrix]
+        if bias is None:
+            return weight
+        return replace(weight, bias=self._vectors[bias].view(len(matrix.experts), 1, -1))
 
     def all_reduce(self, x: Tensor) -> Tensor:
         total = x.float().contiguous()
@@ -141,8 +191,14 @@ class TorchOps:
     def select_rows(self, x: Tensor) -> Tensor:
         return x  # the backend picks them afterwards, so that their count is in no graph's shape
 
-    def scale(self, x: Tensor, factor: float) -> Tensor:
+    def scale(self, x: Tensor, factor: float | Vector) -> Tensor:
+        if isinstance(factor, Vector):
+            return x * self._vectors[factor]
         return x if factor == 1 else x * factor
+
+    def scale_by_position(self, x: Tensor, beta: float, period: int) -> Tensor:
+        assert self._rope_positions is not None
+        return x * (1 + beta * (self._rope_positions[0] // period).float().log1p())[:, None]
 
     def add(self, x: Tensor, update: Tensor, factor: float = 1.0) -> Tensor:
         return torch.add(x.float(), update, alpha=factor)
@@ -166,6 +222,12 @@ class TrunkOps(TorchOps):
         self._image_embeddings = image_embeddings
         self._hidden_states = hidden_states
         self._attention = PagedAttention(state.device, row_table[POSITIONS], page_table, page_mask)
+        self._window_slot_mapping = row_table[WINDOW_SLOT_MAPPING]
+        if state.states and state.cache:
+            num_sequences = 1 if len(page_mask) else len(self._token_ids)
+            slots = row_table[STATE_SLOTS:ROPE_POSITIONS, :num_sequences]
+            is_padding = self._slot_mapping == state.cache.num_slots
+            self._recurrence = Recurrence(state.states, slots, is_padding)
 
     def embed(self, table: Matrix) -> Tensor:
         rows = self._token_ids - (table.shard_start or 0)
@@ -174,7 +236,14 @@ class TrunkOps(TorchOps):
             x = x.masked_fill(((rows < 0) | (rows >= table.out_features))[:, None], 0)
         if not self._image_embeddings.numel():
             return x
-        return x.masked_fill(self._token_ids[:, None] < 0, 0) + self._image_embeddings
+        return (
+            x.masked_fill(self._token_ids[:, None] < 0, 0) + self._image_embeddings[:, : x.shape[1]]
+        )
+
+    def image_features(self, first_column: int, width: int) -> Tensor:
+        if not self._image_embeddings.numel():
+            return self._token_ids.new_zeros((len(self._token_ids), width), dtype=torch.float32)
+        return self._image_embeddings[:, first_column : first_column + width]
 
     def hidden_states(self, width: int) -> Tensor:
         return self._hidden_states
@@ -187,8 +256,14 @@ class TrunkOps(TorchOps):
         layer: int,
         scale: float,
         window: int | None,
+        sinks: Vector | None = None,
     ) -> Tensor:
-        return self._attend(queries, [keys, values], layer, scale, window)
+        return self._attend(queries, [keys, values], layer, scale, window, sinks=sinks)
+
+    def shared_attention(
+        self, queries: Tensor, layer: int, scale: float, window: int | None
+    ) -> Tensor:
+        return self._attend(queries, [], layer, scale, window)
 
     def latent_attention(
         self, queries: Tensor, latents: Tensor, layer: int, scale: float, latent_dim: int
@@ -203,15 +278,53 @@ class TrunkOps(TorchOps):
         scale: float,
         window: int | None,
         latent_dim: int = 0,
+        sinks: Vector | None = None,
     ) -> Tensor:
-        """Cache `new_kv`, which is keys and values or else latents, and attend over the cache."""
-        assert self._state.cache is not None
-        page_ids = self._attention.page_ids
-        cached = self._state.cache.write_and_gather(layer, new_kv, self._slot_mapping, page_ids)
+        """Cache any `new_kv`, which is keys and values or else latents, and then attend."""
+        cache, slots, page_ids = self._state.cache, self._slot_mapping, self._attention.page_ids
+        if window and self._state.window_cache:
+            cache, slots = self._state.window_cache, self._window_slot_mapping
+            page_ids = self._attention.window_page_ids
+        assert cache is not None
+        if new_kv:
+            cache.write(layer, new_kv, slots)
+        cached = cache.gather(layer, page_ids)
         keys = cached[0]
         values = keys[..., :latent_dim] if latent_dim else cached[1]
         grouped = queries.unflatten(1, (len(keys), -1, keys.shape[2]))
-        return self._attention.attend(grouped, keys, values, scale, window)
+        scores = None if sinks is None else self._vectors[sinks]
+        return self._attention.attend(grouped, keys, values, scale, window, scores)
+
+    def causal_conv(
+        self, x: Tensor, taps: Vector, bias: Vector | None, state: int, silu: bool
+    ) -> Tensor:
+        out = self._recurrence.causal_conv(x, self._vectors[taps].view(x.shape[1], -1), state)
+        if bias is not None:
+            out = out + self._vectors[bias]
+        return functional.silu(out) if silu else out
+
+    def delta_rule(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        a_log: Vector,
+        dt_bias: Vector,
+        key_heads: Sequence[int],
+        value_dim: int,
+        state: int,
+    ) -> Tensor:
+        keys_width, num_key_heads = (
+            (qkv.shape[1] - len(key_heads) * value_dim) // 2,
+            max(key_heads) + 1,
+        )
+        heads = qkv[:, : 2 * keys_width].float().unflatten(1, (2, num_key_heads, -1))
+        heads = heads * (heads.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+        heads = torch.cat([heads[:, :, head] for head in key_heads], 2)
+        queries, keys = heads[:, 0] * (keys_width / num_key_heads) ** -0.5, heads[:, 1]
+        b, a = split_in_half(gates.float(), 1)
+        log_decay = -self._vectors[a_log].exp() * functional.softplus(a + self._vectors[dt_bias])
+        values = qkv[:, 2 * keys_width :]
+        return self._recurrence.delta_rule(queries, keys, values, log_decay, b.sigmoid(), state)
 
 
 class EncoderOps(TorchOps):

@@ -19,8 +19,8 @@ from treadle.backends.weights import (
     TensorSource,
     Vector,
     Weight,
-    read_finite,
     read_floats,
+    read_vector,
 )
 from treadle.errors import LoadError
 
@@ -74,8 +74,7 @@ class WeightStore:
     def load(self, weight: Weight, source: TensorSource) -> None:
         """Read a weight onto the device, and keep it in `vectors` or `matrices`."""
         if isinstance(weight, Vector):
-            parts = [read_finite(source, part)[0] for part in weight.parts]
-            self.vectors[weight] = self._to_device(torch.from_numpy(np.concatenate(parts)))
+            self.vectors[weight] = self._to_device(torch.from_numpy(read_vector(source, weight)))
         else:
             self.matrices[weight] = self._load_matrix(weight, source)
         self._device.mark_step()
@@ -110,7 +109,7 @@ class WeightStore:
         values = values.view(len(matrix.experts), -1, values.shape[1])
         values = self._to_device(values.mT.contiguous() if matrix.transposed else values)
         if not activations:
-            return DeviceWeight(values, dtype, matrix.gated)
+            return DeviceWeight(values, dtype, matrix.gated, activation=matrix.activation)
         row_scales = self._to_device(torch.cat(scales).view(*values.shape[:2], -1))
         input_scales = None
         if activations == "static":
@@ -126,7 +125,13 @@ class WeightStore:
                 (input_scales * (2 if any_exceeds_range else 1)).view(-1, 1, 1)
             )
         return DeviceWeight(
-            values, self._dtype, matrix.gated, activations, row_scales, input_scales
+            values,
+            self._dtype,
+            matrix.gated,
+            activations,
+            row_scales,
+            input_scales,
+            matrix.activation,
         )
 
     def _read_fp8(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from treadle.backends.weights import SCALE_GROUP
+from treadle.backends.weights import SCALE_GROUP, Activation
 
 FP8 = torch.float8_e4m3fn
 
@@ -25,6 +25,8 @@ class DeviceWeight:
     activations: str = ""
     scales: Tensor | None = None  # [experts, outputs, 1]; under "none", one for each SCALE_GROUP
     input_scales: Tensor | None = None  # [experts, 1, 1], under "static"
+    activation: Activation = Activation.SILU  # of the gate
+    bias: Tensor | None = None  # [experts, 1, outputs]
 
     @property
     def quantises(self) -> bool:
@@ -43,6 +45,7 @@ class DeviceWeight:
             values=values,
             scales=take_optional(self.scales),
             input_scales=take_optional(self.input_scales),
+            bias=take_optional(self.bias),
         )
 
     def floats(self) -> Tensor:

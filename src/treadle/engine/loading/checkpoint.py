@@ -20,6 +20,7 @@ from treadle.checkpoint.sliced import SlicedTensors
 from treadle.checkpoint.tensors import CheckpointTensors
 from treadle.engine.options import DTYPE_ALIASES, EngineOptions
 from treadle.layers.decoder import Decoder
+from treadle.layers.rope import with_longrope_factors
 from treadle.layers.shard import ShardSpec
 from treadle.models import build_model
 
@@ -44,7 +45,9 @@ class Checkpoint(NamedTuple):
             config = gguf_config.model_config(repository)
         else:
             config = Config.read(repository.folder / "config.json")
-        config = config.with_overrides(options.hf_overrides)
+        config = with_longrope_factors(
+            config.with_overrides(options.hf_overrides), options.max_model_len
+        )
         return cls(repository, config, build_model(config))
 
     @property

@@ -8,7 +8,7 @@ from treadle.backends.base import Backend, WeightCacheSettings, weight_bytes
 from treadle.backends.weights import FLOAT8, TensorSource
 from treadle.engine.loading.checkpoint import Checkpoint
 from treadle.engine.options import EngineOptions
-from treadle.engine.speculation.draft_model import NUM_SLOTS, SLOT_TOKENS
+from treadle.engine.speculation.draft_model import draft_cache_bytes
 from treadle.errors import LoadError
 from treadle.layers.decoder import Decoder
 from treadle.layers.mtp import MTPLayer
@@ -75,6 +75,6 @@ def choose_draft_model(
             return None
     else:
         return None
-    cache_bytes = NUM_SLOTS * SLOT_TOKENS * backend.kv_bytes_per_token(draft_model.cache_shape)
+    cache_bytes = draft_cache_bytes(backend, draft_model.caches)
     num_bytes = weight_bytes(backend, draft_model.weights, source) + cache_bytes
     return DraftModel(draft_model, source, num_bytes, checkpoint.weight_cache(options))

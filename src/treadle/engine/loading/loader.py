@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from treadle.backends.base import Backend, BatchLimits
+from treadle.engine.caches import CachePlan, SnapshotSizes, allocate_caches
 from treadle.engine.engine import Engine
 from treadle.engine.loading.backend import choose_backend
 from treadle.engine.loading.checkpoint import Checkpoint
@@ -19,6 +20,7 @@ from treadle.engine.process_group import ProcessGroup
 from treadle.engine.profiler import Profiler
 from treadle.engine.runner import ModelRunner
 from treadle.engine.scheduler import Scheduler
+from treadle.engine.snapshots import SnapshotManager
 from treadle.engine.speculation.draft_model import DraftModelProposer
 from treadle.engine.speculation.speculator import Speculator
 from treadle.errors import LoadError
@@ -61,13 +63,14 @@ def load_engine(
         )
         draft = draft if group.all_reduce_min(int(fits)) else None
     free_bytes -= draft.num_bytes if draft else 0
-    num_blocks, max_model_len = map(group.all_reduce_min, plan(free_bytes))
+    cache_plan = CachePlan(*map(group.all_reduce_min, plan(free_bytes)))
+    max_model_len = cache_plan.max_model_len
 
     group.init_backend(backend)
     load_weights(
         backend, model.weights, source, checkpoint.weight_cache(options, weights.expert_bytes)
     )
-    _allocate_kv_cache(backend, model, options, num_blocks, max_model_len)
+    _allocate_kv_cache(backend, model, options, cache_plan)
     profiler = Profiler(timer) if (timer := backend.op_timer()) else None
     _prepare_backend(backend, model, options, max_model_len, vocab_size)
     runner = ModelRunner(backend, model, vocab_size, group)
@@ -86,39 +89,53 @@ def load_engine(
     group.barrier()  # a rank that failed to load says so before any waits for it
     backend.warm_up(options.skip_warmup)
 
+    snapshots = None
+    if model.caches.needs_snapshots:
+        window = model.caches.window.window if model.caches.window else 0
+        snapshots = SnapshotManager(
+            options.block_size, window, cache_plan.num_window_blocks, cache_plan.num_states
+        )
     scheduler = Scheduler(
-        num_blocks,
+        cache_plan.num_blocks,
         options.block_size,
-        options.max_num_seqs,
+        cache_plan.max_num_seqs,
         options.max_num_batched_tokens,
         options.enable_prefix_caching,
+        snapshots,
     )
     prefill_budget = PrefillBudget(options.prefill_chunk_ms / 1000)
     return Engine(scheduler, runner, prefill_budget, profiler, speculator), max_model_len
 
 
-def _mtp_layer_fits(
-    plan: Callable[[int], tuple[int, int]], free_bytes: int, layer_bytes: int
-) -> bool:
+def _mtp_layer_fits(plan: Callable[[int], CachePlan], free_bytes: int, layer_bytes: int) -> bool:
     """Return whether an MTP layer fits without shortening the model's context; log it if not."""
-    _, max_model_len = plan(free_bytes)
+    max_model_len = plan(free_bytes).max_model_len
     with suppress(LoadError):
-        if plan(free_bytes - layer_bytes)[1] == max_model_len:
+        if plan(free_bytes - layer_bytes).max_model_len == max_model_len:
             return True
     log.info("The multi-token-prediction layer stays out: it needs a lower --max-model-len")
     return False
 
 
 def _allocate_kv_cache(
-    backend: Backend, model: Decoder, options: EngineOptions, num_blocks: int, max_model_len: int
+    backend: Backend, model: Decoder, options: EngineOptions, plan: CachePlan
 ) -> None:
-    """Allocate the KV cache and log its size, with a warning if it limits the context."""
-    backend.allocate_cache(model.cache_shape, num_blocks, options.block_size)
+    """Allocate the caches and log their sizes, with a warning if they limit the context."""
+    allocate_caches(backend, model.caches, plan, options.block_size)
+    num_blocks, max_model_len = plan.num_blocks, plan.max_model_len
     capacity = num_blocks * options.block_size
     log.info(
         f"KV cache: {capacity:,} tokens in {num_blocks:,} blocks, "
-        f"{format_bytes(capacity * backend.kv_bytes_per_token(model.cache_shape))} when full"
+        f"{format_bytes(capacity * backend.kv_bytes_per_token(model.caches.full))} when full"
     )
+    if model.caches.needs_snapshots:
+        sizes = SnapshotSizes(backend, model, options)
+        log.info(
+            f"{'Recurrent states' if model.caches.states else 'Sliding windows'}: "
+            f"{format_bytes(sizes.sequence_bytes)} for each sequence or snapshot, "
+            f"{format_bytes(sizes.planned_bytes(plan))} when full; "
+            f"up to {plan.max_num_seqs:,} sequences run at once"
+        )
     if options.max_model_len is None and max_model_len < model.context_length:
         log.warning(
             f"The context is limited to {max_model_len:,} of the model's "
@@ -131,7 +148,7 @@ def _prepare_backend(
 ) -> None:
     """Tell the backend the largest batch and image that it will meet, and the model's ropes."""
     sizes = options.max_num_batched_tokens, options.max_num_seqs, max_model_len, model.hidden_size
-    limits, ropes = BatchLimits(*sizes, vocab_size), [model.rope]
+    limits, ropes = BatchLimits(*sizes, vocab_size), list(model.ropes)
     if model.vision:
         patches_per_token = model.vision.spatial_merge_size**2
         max_patches = patches_per_token * min(options.max_image_tokens, max_model_len)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from treadle.backends.base import Backend, weight_bytes
 from treadle.backends.weights import Matrix, TensorSource
+from treadle.engine.caches import CachePlan, SnapshotSizes
 from treadle.engine.options import EngineOptions
 from treadle.errors import LoadError
 from treadle.layers.decoder import Decoder
@@ -13,6 +14,7 @@ from treadle.layers.decoder import Decoder
 WORKING_MEMORY = 256 << 20  # bytes for activations, logits and requests
 # A model that does not fit leaves its KV cache this many tokens, within this share of the memory.
 RESERVED_TOKENS, MAX_RESERVED_SHARE = 32_768, 0.1
+RESERVED_SEQUENCES = 4  # and room for this many sequences' windows and states
 SPARE_SHARE = 0.05  # and it leaves this share to the rest of the machine
 
 
@@ -80,19 +82,21 @@ def _reserved_kv_bytes(
     backend: Backend, model: Decoder, options: EngineOptions, free_bytes: int
 ) -> int:
     """Return the memory to leave for the KV cache, before any expert is sent to disk."""
-    token_bytes = backend.kv_bytes_per_token(model.cache_shape)
+    token_bytes = backend.kv_bytes_per_token(model.caches.full)
+    sizes = SnapshotSizes(backend, model, options)
+    fixed = options.state_cache_memory_bytes or sizes.num_bytes(RESERVED_SEQUENCES)
     block_bytes = options.block_size * token_bytes
     if requested := _requested_blocks(options, block_bytes, backend.on_host):
-        return requested[0] * block_bytes
+        return requested[0] * block_bytes + fixed
     usual = min(RESERVED_TOKENS * token_bytes, MAX_RESERVED_SHARE * free_bytes)
     asked = (options.max_model_len or 0) * token_bytes + block_bytes
-    return max(int(usual / backend.cache_fraction), asked)
+    return max(int(usual / backend.cache_fraction), asked) + fixed
 
 
 def plan_kv_cache(
     backend: Backend, model: Decoder, weights: WeightPlan, options: EngineOptions, free_bytes: int
-) -> tuple[int, int]:
-    """Return the number of KV blocks to allocate, and the longest sequence that they allow.
+) -> CachePlan:
+    """Return the sizes of the caches to allocate, and the sequences that they allow.
 
     Raises LoadError if the model, or the context asked for, does not fit.
     """
@@ -105,17 +109,27 @@ def plan_kv_cache(
         )
 
     model_bytes = weights.num_bytes
-    block_bytes = block_size * backend.kv_bytes_per_token(model.cache_shape)
-    max_blocks = (free_bytes - model_bytes - WORKING_MEMORY) // block_bytes
+    block_bytes = block_size * backend.kv_bytes_per_token(model.caches.full)
+    blocks_per_sequence = -(-max_len // block_size)
+    requested = _requested_blocks(options, block_bytes, backend.on_host)
+    room, sizes = free_bytes - model_bytes - WORKING_MEMORY, SnapshotSizes(backend, model, options)
+    needed_blocks = (
+        requested[0] if requested else blocks_per_sequence if options.max_model_len else 1
+    )
+    snapshot_bytes = _snapshot_bytes(
+        sizes,
+        options,
+        min(int(room * backend.cache_fraction / 2), room - needed_blocks * block_bytes),
+    )
+    max_blocks = (room - snapshot_bytes) // block_bytes
     if max_blocks < 1:
         raise LoadError(
             f"The model is too large for memory: its weights take {format_bytes(model_bytes)} and "
-            f"running it {format_bytes(WORKING_MEMORY + block_bytes)} more, but only "
-            f"{format_bytes(free_bytes)} is available.{weights.advice}"
+            f"running it {format_bytes(WORKING_MEMORY + block_bytes + snapshot_bytes)} more, "
+            f"but only {format_bytes(free_bytes)} is available.{weights.advice}"
         )
 
-    blocks_per_sequence = -(-max_len // block_size)
-    if requested := _requested_blocks(options, block_bytes, backend.on_host):
+    if requested:
         num_blocks, setting = requested
         if num_blocks < 1:
             raise LoadError(f"{setting} is less than one KV block, of {block_bytes:,} bytes.")
@@ -128,13 +142,31 @@ def plan_kv_cache(
         min_blocks = min(blocks_per_sequence, max_blocks) if options.max_model_len else 1
         # Short contexts still get room for prefixes that are no longer running.
         max_useful = options.max_num_seqs * -(-model.context_length // block_size)
-        num_blocks = max(min(int(max_blocks * backend.cache_fraction), max_useful), min_blocks)
+        usual = int(room // block_bytes * backend.cache_fraction) - snapshot_bytes // block_bytes
+        num_blocks = max(min(max(usual, max_blocks // 4), max_useful), min_blocks)
     capacity = num_blocks * block_size
     if options.max_model_len and num_blocks < blocks_per_sequence:
         raise LoadError(
             f"--max-model-len is {max_len:,}, but the KV cache holds {capacity:,} tokens."
         )
-    return num_blocks, min(max_len, capacity)
+    plan = CachePlan(num_blocks, min(max_len, capacity), options.max_num_seqs)
+    return sizes.add_to_plan(plan, snapshot_bytes)
+
+
+def _snapshot_bytes(sizes: SnapshotSizes, options: EngineOptions, available: int) -> int:
+    """Return the memory for windows and states: what the user asks for, or else a default."""
+    if not (num_bytes := options.state_cache_memory_bytes):
+        return sizes.default_bytes(available)
+    if not sizes.sequence_bytes:
+        raise LoadError(
+            "--state-cache-memory-bytes is for models with recurrent states, "
+            "or with both windows and full attention."
+        )
+    if num_bytes < sizes.min_bytes:
+        raise LoadError(
+            f"--state-cache-memory-bytes must be at least {sizes.min_bytes:,} for this model."
+        )
+    return num_bytes
 
 
 def _requested_blocks(

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from treadle.backends.base import Backend, Batch, BatchLimits, Chunk, Floats
+from treadle.backends.base import Backend, Batch, BatchLimits, CacheSpec, Chunk, Floats, StatePlan
+from treadle.engine.caches import CachePlan, allocate_caches
 from treadle.engine.compiled_model import CompiledModel
 from treadle.engine.process_group import ProcessGroup
 from treadle.engine.sequence import Sequence
@@ -23,6 +24,16 @@ NUM_SLOTS = 16  # in its KV cache: one for each sequence that it drafts for
 SLOT_TOKENS = 512  # When a slot is full, it starts again from the sequence's last tokens.
 INITIAL_CONTEXT = 256  # tokens that it reads when a slot starts
 MAX_BATCH_TOKENS = 512
+# A slot is one block. It has two recurrent states: after the sequence's tokens, and after a draft.
+CACHE_PLAN = CachePlan(NUM_SLOTS, SLOT_TOKENS, NUM_SLOTS, NUM_SLOTS, 2 * NUM_SLOTS)
+
+
+def draft_cache_bytes(backend: Backend, caches: CacheSpec) -> int:
+    """Return the memory that a draft model's caches take."""
+    token_bytes = sum(map(backend.kv_bytes_per_token, filter(None, (caches.full, caches.window))))
+    return NUM_SLOTS * SLOT_TOKENS * token_bytes + CACHE_PLAN.num_states * backend.state_bytes(
+        caches.states
+    )
 
 
 @dataclass(eq=False)
@@ -50,12 +61,13 @@ class DraftModelProposer:
         vocab_size: int,
         process_group: ProcessGroup,
     ) -> None:
-        backend.allocate_cache(model.cache_shape, NUM_SLOTS, SLOT_TOKENS)
+        allocate_caches(backend, model.caches, CACHE_PLAN, SLOT_TOKENS)
+        self._num_axes = 3 if any(rope.axes for rope in model.ropes) else 1
         self.takes_hidden_states = isinstance(model, MTPLayer)
         limits = BatchLimits(
             MAX_BATCH_TOKENS, NUM_SLOTS, SLOT_TOKENS, model.hidden_size, vocab_size
         )
-        backend.prepare(replace(limits, takes_hidden_states=self.takes_hidden_states), [model.rope])
+        backend.prepare(replace(limits, takes_hidden_states=self.takes_hidden_states), model.ropes)
         self.model = CompiledModel(backend, model, process_group)
         self.pass_seconds = 0.0  # a moving average, over the passes that only decode
         self._vocab_size = vocab_size
@@ -86,7 +98,9 @@ class DraftModelProposer:
             for index, (slot, context) in enumerate(by_slot.items()):
                 drafts[context.sequence.request.id].append(sampled[index])
                 start = context.end - context.start + lookahead
-                self._add_chunk(batch, slot, start, [sampled[index]], states[index : index + 1])
+                self._add_chunk(
+                    batch, slot, start, [sampled[index]], states[index : index + 1], lookahead + 1
+                )
         return drafts
 
     def _assign_slot(
@@ -110,12 +124,25 @@ class DraftModelProposer:
         return slot
 
     def _add_chunk(
-        self, batch: Batch, slot: int, start: int, tokens: list[int], states: Iterable[Floats]
+        self,
+        batch: Batch,
+        slot: int,
+        start: int,
+        tokens: list[int],
+        states: Iterable[Floats],
+        num_drafted: int = 0,
     ) -> None:
-        """Add tokens to the batch at position `start` of a slot, with logits for the last one."""
+        """Add tokens to the batch at position `start` of a slot, with logits for the last one.
+
+        `num_drafted` counts the draft tokens so far, with these.
+        """
+        end, draft_slot = start + len(tokens), NUM_SLOTS + slot
+        state = StatePlan(
+            draft_slot if num_drafted > 1 else slot, start, draft_slot if num_drafted else slot, end
+        )
         batch.tokens.extend(token % self._vocab_size for token in tokens)  # padding may differ
-        batch.rope_positions.extend(range(start, start + len(tokens)))
-        batch.chunks.append(Chunk(start, len(tokens), [slot]))
+        batch.rope_positions.extend(np.arange(start, end).repeat(self._num_axes).tolist())
+        batch.chunks.append(Chunk(start, len(tokens), [slot], [slot], state))
         batch.logits_indices.append(len(batch.tokens) - 1)
         batch.hidden_states.extend(states)
 

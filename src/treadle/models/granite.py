@@ -1,10 +1,12 @@
-"""Defines Granite MoE, which stacks its experts in two tensors and has four multipliers."""
+"""Defines Granite, dense or with experts, which is Llama with four multipliers."""
 
 from treadle.backends.ops import Routing
 from treadle.backends.weights import TensorSlice
 from treadle.checkpoint.config import Config
 from treadle.layers.attention import Attention
-from treadle.layers.decoder import Decoder
+from treadle.layers.base import FeedForward
+from treadle.layers.decoder import Decoder, layer_types
+from treadle.layers.mlp import GatedMLP
 from treadle.layers.moe import (
     MAX_EXPERTS,
     ExpertSlices,
@@ -14,16 +16,35 @@ from treadle.layers.moe import (
 )
 from treadle.layers.scope import Scope
 
+SHARED_MLP_NAMES = {
+    "gate_proj": "input_linear",
+    "up_proj": "input_linear",
+    "down_proj": "output_linear",
+}
+
 
 def build(config: Config) -> Decoder:
-    """Build a Granite MoE model, with scaled embeddings, attention, residuals and logits."""
+    """Build a Granite model, with scaled embeddings, attention, residuals and logits."""
     config = config.with_defaults(max_position_embeddings=2048)
     bias = config.get_bool("attention_bias")
     scale = config.get_positive_float("attention_multiplier", 1)
+    family, has_rope = config.get("model_type", str), True
+    if family == "granitemoehybrid":
+        layer_types(config, ("attention", "full_attention"), lambda _: "mamba")
+        if config.get_non_negative_int("num_local_experts", 8):
+            raise config.error("Granite 4 is supported only without experts")
+        has_rope = config.get("position_embedding_type", str, "") == "rope"
 
-    def build_layer(scope: Scope, index: int) -> tuple[Attention, MixtureOfExperts]:
-        attention = Attention(config, scope, index, qkv_bias=bias, output_bias=bias, scale=scale)
-        return attention, _build_moe(config, scope / "block_sparse_moe")
+    def build_layer(scope: Scope, index: int) -> tuple[Attention, FeedForward]:
+        attention = Attention(
+            config, scope, index, qkv_bias=bias, output_bias=bias, has_rope=has_rope, scale=scale
+        )
+        if family == "granite":
+            return attention, GatedMLP(config, scope / "mlp", bias=config.get_bool("mlp_bias"))
+        if family == "granitemoe":
+            return attention, _build_moe(config, scope / "block_sparse_moe")
+        size = config.get_positive_int("shared_intermediate_size", 1024)
+        return attention, GatedMLP(config, scope.renamed(SHARED_MLP_NAMES) / "shared_mlp", size)
 
     return Decoder(
         config,
