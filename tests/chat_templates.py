@@ -1,7 +1,7 @@
 """Finds the chat templates that tests use.
 
 Those in data/templates/ are small ones of our own, one for each kind of markup, and have names in
-lower case. Published ones, which are named after their models, are a further check.
+snake case. Published ones, which are named after their models, are a further check.
 """
 
 from pathlib import Path
@@ -13,6 +13,6 @@ FOLDER = Path(__file__).parent / "data" / "templates"
 
 def template_path(name):
     """Return the path of a chat template. A published one skips the test if it is absent."""
-    if name.islower():
+    if name.islower() and "-" not in name:
         return FOLDER / f"{name}.jinja"
     return shared_file(f"data/templates/{name}.jinja")

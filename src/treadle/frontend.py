@@ -27,9 +27,9 @@ from treadle.text.chat_template import ChatTemplate, check_prompt_length
 from treadle.text.choice import Choice
 from treadle.text.generation_config import GenerationConfig
 from treadle.text.long_text import PIECE_LENGTH, encode_in_pieces
-from treadle.text.markup import END_THINK, Markup, OutputSpec
+from treadle.text.markup import Markup, OutputSpec
 from treadle.text.messages import Message, find_image_urls, normalize_messages
-from treadle.text.reasoning import starts_in_reasoning
+from treadle.text.reasoning import skip_reasoning, starts_in_reasoning
 from treadle.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -142,9 +142,13 @@ class Frontend:
             continue_final_message=continue_final_message,
             variables=variables,
         )
-        thinking = starts_in_reasoning(text, continued)
-        if thinking and variables.get("enable_thinking") is False and not continue_final_message:
-            text, thinking = f"{text}\n{END_THINK}\n\n", False  # the template has no such switch
+        tags = self.markup.reasoning_format
+        thinking = starts_in_reasoning(text, continued, tags)
+        is_off = variables.get("enable_thinking") is False and not continue_final_message
+        will_open = thinking is None and add_generation_prompt and self.template.always_reasons
+        if is_off and (thinking or will_open):  # the template has no such switch
+            text = skip_reasoning(text, thinking, tags, may_call=bool(variables.get("tools")))
+            thinking = starts_in_reasoning(text, None, tags)
         prompt = self._encode(text, "messages", add_special_tokens)
         if parse_reasoning:
             prompt = replace(
@@ -345,6 +349,8 @@ def load_frontend(
     eos_ids = generation.eos_ids + tokenizer.eos_ids
     for source in (config, config.section("text_config")):
         eos_ids += source.token_ids("eos_token_id")
+    if template:  # whichever parsers are chosen, the model ends its turns in its own way
+        eos_ids = list(template.markup.end_of_turn_ids(eos_ids, tokenizer))
     known_eos = frozenset(id for id in eos_ids if 0 <= id < decoder.vocab_size)
     image_reader = None
     if folder and decoder.vision and not options.language_model_only:

@@ -5,7 +5,9 @@ import json
 import os
 import secrets
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
@@ -16,11 +18,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from treadle.checkpoint.files import read_json, read_text
 from treadle.errors import ContextLengthError, LoadError, RequestError
-from treadle.text.markup import Markup
-from treadle.text.messages import adapt_tool_calls
+from treadle.text.history import HistoryAdapter
+from treadle.text.markup import CHANNELS, Markup
 from treadle.text.tokenizer import Tokenizer
 
 MAX_PROMPT_LENGTH = 1 << 23  # characters; tokenizing takes about a hundred bytes for each
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")  # values of reasoning_effort
 
 
 class ChatTemplate:
@@ -30,7 +33,13 @@ class ChatTemplate:
         self.markup = Markup.detect(source)
         self.renders_documents = "documents" in source
         self.renders_tools = "tools" in source
-        self._renders_tool_calls = "tool_calls" in source
+        self._history = HistoryAdapter(source, self.markup)
+        # Whether the model opens its own reasoning block, and the template has no switch for that.
+        self.always_reasons = (
+            self.markup.has_reasoning
+            and self._history.reads_thinking
+            and "enable_thinking" not in source
+        )
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,
@@ -84,9 +93,13 @@ class ChatTemplate:
 
         The conversation must come from `normalize_messages`, and may be changed in place.
         """
-        if self.markup.tool_call_format:
-            for message in conversation:
-                adapt_tool_calls(message, self.markup.tool_call_format, self._renders_tool_calls)
+        variables = dict(variables or {})
+        if variables.get("reasoning_effort") in EFFORTS:
+            variables["reasoning_effort"] = self._nearest_effort(variables["reasoning_effort"])
+        try:
+            conversation, tools = self._history.adapt(conversation, variables.get("tools"))
+        except RecursionError:
+            raise RequestError("A call's arguments are nested too deeply.", "messages") from None
         # A continued message ends at this sentinel, whatever the template writes after it.
         sentinel = secrets.token_hex(16)
         if continue_final_message:
@@ -96,9 +109,9 @@ class ChatTemplate:
             )
             conversation[-1]["content"] = content
         context = {
-            "tools": None,
             "documents": None,
-            **(variables or {}),
+            **variables,
+            "tools": tools,
             "messages": conversation,
             "add_generation_prompt": add_generation_prompt and not continue_final_message,
         }
@@ -115,6 +128,27 @@ class ChatTemplate:
             problem = "continue_final_message is set, but the template drops the final message."
             raise RequestError(problem, "continue_final_message")
         return text[: text.rindex(sentinel)]
+
+    def _nearest_effort(self, effort: str) -> str:
+        """Return the nearest of EFFORTS that the model knows, and of two such the greater."""
+        return min(
+            reversed(self._known_efforts or [effort]),
+            key=lambda known: abs(EFFORTS.index(known) - EFFORTS.index(effort)),
+        )
+
+    @cached_property
+    def _known_efforts(self) -> list[str]:
+        """Return those of EFFORTS that the template does not refuse."""
+        if self.markup.reasoning_format is CHANNELS:  # gpt-oss's would pass on any word
+            return ["low", "medium", "high"]
+        known = []
+        for effort in EFFORTS:
+            with suppress(Exception):
+                messages = [{"role": "user", "content": "Hi"}]
+                context = {"messages": messages, "tools": None, "reasoning_effort": effort}
+                _join_within_limit(self._template.generate(context))
+                known.append(effort)
+        return known
 
 
 def template_variables(

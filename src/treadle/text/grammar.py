@@ -2,24 +2,14 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
 
 import llguidance
 
 from treadle.errors import RequestError
 from treadle.sampling_params import StructuredOutputsParams
-from treadle.text.markup import END_RESPONSE, END_THINK, RESPONSE, THINK, OutputSpec
-
-# With no free whitespace, a model that has nothing to say cannot write it for ever.
-JSON_STYLE = {
-    "whitespace_flexible": False,
-    "whitespace_pattern": None,
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "coerce_one_of": True,  # where its branches may overlap, oneOf is read as anyOf
-}
-# A schema or a user's grammar stays apart from the main one, to keep its own $refs and rule names.
-Subgrammar = dict[str, object]
+from treadle.text.argument_grammar import ArgumentGrammar
+from treadle.text.lark import ANY_TEXT, Subgrammar, literal, text_without, with_json_style
+from treadle.text.markup import CHANNELS, END_RESPONSE, RESPONSE, OutputSpec
 
 
 def write_grammar(output_spec: OutputSpec, structure: StructuredOutputsParams | None) -> str:
@@ -27,29 +17,43 @@ def write_grammar(output_spec: OutputSpec, structure: StructuredOutputsParams | 
 
     Any reasoning is unconstrained. After it comes the structure, or tool calls, or either.
     """
+    try:
+        return json.dumps({"grammars": _grammars(output_spec, structure)})
+    except RecursionError:
+        raise RequestError("it is nested too deeply") from None
+
+
+def _grammars(
+    output_spec: OutputSpec, structure: StructuredOutputsParams | None
+) -> list[Subgrammar]:
+    """Return the main grammar, and then those that it refers to."""
+    markup, tags = output_spec.markup, output_spec.markup.reasoning_format
+    may_reason = markup.has_reasoning and output_spec.thinking is not False
     subgrammars: list[Subgrammar] = []
     rules = []
     alternatives = []  # for what follows the reasoning
     if structure and not output_spec.must_call:
         rules += _answer_rules(structure, subgrammars)
-        alternatives.append("answer")
-        if output_spec.markup.has_response_tags:
-            tagged_answer = f'{_literal(RESPONSE)} "\\n" answer "\\n" {_literal(END_RESPONSE)}'
+        has_opening = may_reason and tags.answer_opening
+        alternatives.append(f"{literal(tags.answer_opening)} answer" if has_opening else "answer")
+        if markup.has_response_tags:
+            tagged_answer = f'{literal(RESPONSE)} "\\n" answer "\\n" {literal(END_RESPONSE)}'
             alternatives.append(tagged_answer)
     if output_spec.tools:
         rules += _call_rules(output_spec, subgrammars)
         alternatives.append("calls")
     reasoning = ""
-    if output_spec.markup.has_reasoning and output_spec.thinking is not False:
-        rules.append(f"thought[lazy]: /(?s:.*)/ {_literal(END_THINK)}")
-        reasoning = r"thought /\n{1,3}/?"
+    if may_reason:
+        if tags is CHANNELS:  # where any marker would start another message
+            rules.append(f"THOUGHT: {text_without(tags.markers)} {literal(tags.closing)}")
+            reasoning = "THOUGHT"
+        else:
+            rules.append(f"thought[lazy]: {ANY_TEXT} {literal(tags.closing)}")
+            reasoning = r"thought /\n{1,3}/?"
         if not output_spec.thinking:
-            reasoning = f"({_literal(THINK)} {reasoning})?"
+            reasoning = f"({literal(tags.opening)} {reasoning})?"
     lark = "\n".join([f"start: {reasoning} ({' | '.join(alternatives)})", *rules])
-    try:
-        return json.dumps({"grammars": [{"name": "main", "lark_grammar": lark}, *subgrammars]})
-    except RecursionError:
-        raise RequestError("it is nested too deeply") from None
+    return [{"name": "main", "lark_grammar": lark}, *subgrammars]
 
 
 def _answer_rules(structure: StructuredOutputsParams, subgrammars: list[Subgrammar]) -> list[str]:
@@ -63,46 +67,36 @@ def _answer_rules(structure: StructuredOutputsParams, subgrammars: list[Subgramm
         if not structure.choice:
             raise RequestError("there is nothing to choose from")
         # As one terminal, the labels share a trie. As a rule, each would be an item of the parser.
-        return ["answer: LABEL", f"LABEL: {'|'.join(map(_literal, structure.choice))}"]
+        return ["answer: LABEL", f"LABEL: {'|'.join(map(literal, structure.choice))}"]
     if structure.grammar is not None:
         subgrammars.append({"name": "structure", "gbnf_or_lark": structure.grammar})
     else:
         schema = {"type": "object"} if structure.json is None else structure.json
-        subgrammars.append({"name": "structure", "json_schema": _with_json_style(schema)})
+        subgrammars.append({"name": "structure", "json_schema": with_json_style(schema)})
     return ["answer: @structure"]
 
 
 def _call_rules(output_spec: OutputSpec, subgrammars: list[Subgrammar]) -> Iterator[str]:
-    """Yield the Lark rules `call` and `calls`, and add each tool's parameters as a subgrammar."""
+    """Yield the Lark rules `call` and `calls`, and add the subgrammars of the tools' parameters."""
     call_format = output_spec.markup.tool_call_format
     assert call_format
+    syntax = call_format.argument_syntax
+    argument_grammar = ArgumentGrammar(syntax, subgrammars) if syntax else None
     calls = []
     for index, tool in enumerate(output_spec.tools):
         schema = tool.parameters or {"properties": {}, "additionalProperties": False}
-        schema = _with_json_style({"type": "object", **schema})
-        subgrammars.append({"name": f"tool{index}", "json_schema": schema})
-        prefix = _literal(call_format.call_prefix(tool.name))
-        calls.append(f"{prefix} @tool{index} {_literal(call_format.call_suffix)}")
+        schema = {"type": "object", **schema}
+        if argument_grammar:
+            arguments = argument_grammar.add_tool(schema)
+        else:
+            subgrammars.append({"name": f"tool{index}", "json_schema": with_json_style(schema)})
+            arguments = f"@tool{index}"
+        prefix = literal(call_format.call_prefix(tool.name))
+        calls.append(f"{prefix} {arguments} {literal(call_format.call_suffix)}")
+    if argument_grammar:
+        yield from argument_grammar.rules
     yield f"call: {' | '.join(calls)}"
-    more_calls = "" if output_spec.single_call else f"({_literal(call_format.separator)} call)*"
-    opening, closing = _literal(call_format.opening), _literal(call_format.closing)
+    is_single = output_spec.single_call or not call_format.has_parallel_calls
+    more_calls = "" if is_single else f"({literal(call_format.separator)} call)*"
+    opening, closing = literal(call_format.opening), literal(call_format.closing)
     yield f"calls: {opening} call {more_calls} {closing}"
-
-
-def _with_json_style(schema: Any) -> dict[str, Any]:
-    """Return a JSON schema as a dict with JSON_STYLE added. It may be given as JSON text."""
-    if isinstance(schema, str):
-        try:
-            schema = json.loads(schema)
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"it is not valid JSON: {error}") from None
-    if schema is True:
-        schema = {}
-    if not isinstance(schema, dict):
-        raise RequestError("a schema must be a JSON object")
-    return {**schema, "x-guidance": JSON_STYLE}
-
-
-def _literal(text: str) -> str:
-    """Return the Lark string literal that matches exactly this text."""
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

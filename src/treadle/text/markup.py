@@ -3,12 +3,43 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from treadle.errors import LoadError
+from treadle.text import argument_syntax
+from treadle.text.argument_syntax import GEMMA_QUOTE, ArgumentSyntax, format_arguments
+from treadle.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
 
 THINK, END_THINK = "<think>", "</think>"
 RESPONSE, END_RESPONSE = "<response>", "</response>"
+START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"  # harmony's
+CALL_ID = "[CALL_ID]"  # Mistral Small 3.2 may write it, and an id, after a function's name
+
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    """Describes how one family of models marks its reasoning, which precedes its answer."""
+
+    markers: tuple[str, ...]  # any may be a special token
+    opening: str
+    closing: str
+    answer_opening: str = ""  # of an answer that is not a call
+    ignores_switch: bool = False  # the model may open a block even after its prompt closed one
+
+
+THINK_TAGS = ReasoningFormat((THINK, END_THINK), THINK, END_THINK)
+THINK_BRACKETS = ReasoningFormat(("[THINK]", "[/THINK]"), "[THINK]", "[/THINK]")
+THOUGHT_CHANNEL = ReasoningFormat(
+    ("<|channel>", "<channel|>"), "<|channel>thought", "<channel|>", ignores_switch=True
+)
+CHANNELS = ReasoningFormat(
+    markers=(START, CHANNEL, MESSAGE, END, "<|constrain|>"),
+    opening=f"{CHANNEL}analysis{MESSAGE}",
+    closing=f"{END}{START}assistant",
+    answer_opening=f"{CHANNEL}final{MESSAGE}",
+)
 
 
 @dataclass(frozen=True)
@@ -16,9 +47,10 @@ class ToolCallFormat:
     """Describes how one family of models writes tool calls.
 
     A list of calls is `opening`, the calls with `separator` between them, and `closing`. Each call
-    is its prefix, its arguments as JSON, and `call_suffix`.
+    is its prefix, its arguments, and `call_suffix`.
     """
 
+    name: str  # for --tool-call-parser. The variants of one family share it
     markers: tuple[str, ...]  # the first opens a list of calls. Any may be a special token
     opening: str = ""
     separator: str = ", "
@@ -28,6 +60,14 @@ class ToolCallFormat:
     marker_is_optional: bool = False  # for calls at the very start of an answer
     alternative_tags: tuple[str, ...] = ()  # an opening and a closing one that are parsed too
     name_delimiters: tuple[str, str] | None = None  # without them, the name is in the JSON
+    argument_syntax: ArgumentSyntax | None = None  # without one, the arguments are a JSON object
+    has_parallel_calls: bool = True
+    stop_tokens: tuple[str, ...] = ()  # they end a turn, even if the checkpoint does not say so
+
+    @property
+    def closing_markers(self) -> tuple[str, ...]:
+        """Return the marker that closes a list of calls, if there is one."""
+        return tuple(marker for marker in self.markers[1:2] if marker in self.closing)
 
     def call_prefix(self, name: str) -> str:
         """Return the text of a call to this function, up to where its arguments start."""
@@ -38,6 +78,8 @@ class ToolCallFormat:
 
     def format_calls(self, calls: Iterable[tuple[str, str]]) -> str:
         """Return calls as the model would write them. Each is a name and its arguments as JSON."""
+        if syntax := self.argument_syntax:
+            calls = ((name, format_arguments(syntax, json.loads(text))) for name, text in calls)
         texts = (self.call_prefix(name) + arguments + self.call_suffix for name, arguments in calls)
         return self.opening + self.separator.join(texts) + self.closing
 
@@ -48,23 +90,100 @@ def _deepseek_tag(words: str) -> str:
 
 
 HERMES = ToolCallFormat(
+    "hermes",
     markers=("<tool_call>", "</tool_call>"),
     opening="<tool_call>\n",
     separator="\n</tool_call>\n<tool_call>\n",
     closing="\n</tool_call>",
 )
-MISTRAL = ToolCallFormat(markers=("[TOOL_CALLS]",), opening="[TOOL_CALLS] [", closing="]")
+QWEN_XML = replace(
+    HERMES,
+    name="qwen3_coder",
+    call_suffix="</function>",
+    name_delimiters=("<function=", ">\n"),
+    argument_syntax=argument_syntax.PARAMETER_TAGS,
+)
+GLM_47 = ToolCallFormat(
+    "glm47",
+    markers=(*HERMES.markers, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    opening="<tool_call>",
+    separator="</tool_call><tool_call>",
+    closing="</tool_call>",
+    call_suffix="",
+    name_delimiters=("", ""),
+    argument_syntax=argument_syntax.ARG_TAGS,
+    stop_tokens=("<|observation|>", "<|user|>"),
+)
+GLM_45 = replace(
+    GLM_47,
+    name="glm45",
+    separator="</tool_call>\n<tool_call>",
+    name_delimiters=("", "\n"),
+    argument_syntax=argument_syntax.ARG_TAG_LINES,
+)
+GEMMA = ToolCallFormat(
+    "gemma4",
+    markers=("<|tool_call>", "<tool_call|>", GEMMA_QUOTE),
+    opening="<|tool_call>",
+    separator="<tool_call|><|tool_call>",
+    closing="<tool_call|>",
+    name_delimiters=("call:", "{"),
+    argument_syntax=argument_syntax.GEMMA_LITERALS,
+    stop_tokens=("<turn|>", "<|tool_response>"),
+)
+HARMONY = ToolCallFormat(
+    "openai",
+    markers=(CHANNEL, MESSAGE, "<|constrain|>"),
+    opening=CHANNEL,
+    call_suffix="",
+    name_delimiters=("commentary to=functions.", f" <|constrain|>json{MESSAGE}"),
+    has_parallel_calls=False,
+    stop_tokens=("<|call|>", "<|return|>"),
+)
+LFM = ToolCallFormat(
+    "lfm2",
+    markers=("<|tool_call_start|>", "<|tool_call_end|>"),
+    opening="<|tool_call_start|>[",
+    closing="]<|tool_call_end|>",
+    call_suffix=")",
+    name_delimiters=("", "("),
+    argument_syntax=argument_syntax.PYTHON_LITERALS,
+)
+PYTHONIC = replace(LFM, name="pythonic", opening="[", closing="]", marker_is_optional=True)
+MISTRAL = ToolCallFormat("mistral", ("[TOOL_CALLS]",), opening="[TOOL_CALLS] [", closing="]")
+MISTRAL_ARGS = ToolCallFormat(
+    "mistral",
+    markers=("[TOOL_CALLS]", "[ARGS]", CALL_ID),
+    opening="[TOOL_CALLS]",
+    separator="[TOOL_CALLS]",
+    call_suffix="",
+    name_delimiters=("", "[ARGS]"),
+)
+PHI = ToolCallFormat(
+    "phi4_mini_json",
+    markers=("<|tool_call|>", "<|/tool_call|>"),
+    opening="<|tool_call|>[",
+    closing="]<|/tool_call|>",
+    marker_is_optional=True,
+    alternative_tags=("functools",),
+)
 # Granite 3.1 is told to write its own marker, and often writes Hermes's tags instead.
 GRANITE = ToolCallFormat(
+    "granite",
     markers=("<|tool_call|>",),
     opening="<|tool_call|>[",
     closing="]",
     alternative_tags=HERMES.markers,
 )
 LLAMA = ToolCallFormat(
-    markers=("<|python_tag|>",), separator="; ", arguments_key="parameters", marker_is_optional=True
+    "llama3_json",
+    markers=("<|python_tag|>",),
+    separator="; ",
+    arguments_key="parameters",
+    marker_is_optional=True,
 )
 DEEPSEEK = ToolCallFormat(
+    "deepseek_v3",
     markers=tuple(
         map(_deepseek_tag, ("calls begin", "calls end", "call begin", "call end", "sep"))
     ),
@@ -75,6 +194,32 @@ DEEPSEEK = ToolCallFormat(
     name_delimiters=(f"{_deepseek_tag('call begin')}function{_deepseek_tag('sep')}", "\n```json\n"),
 )
 PLAIN_JSON = replace(LLAMA, arguments_key="arguments")  # for a template that shows no format
+
+# A template has the first format for which its source holds all of these texts.
+CALL_FORMAT_CLUES = (
+    (DEEPSEEK, DEEPSEEK.markers[:1]),
+    (MISTRAL_ARGS, ("[TOOL_CALLS]", "[ARGS]")),
+    (MISTRAL, ("[TOOL_CALLS]",)),
+    (HARMONY, (CHANNEL, "<|call|>")),
+    (GEMMA, ("<|tool_call>",)),
+    (PHI, ("<|tool|>", "<|/tool|>")),
+    (GRANITE, ("<|tool_call|>",)),
+    (QWEN_XML, ("<tool_call>", "<function=", "<parameter=")),
+    (GLM_47, ("</arg_key><arg_value>", "<tool_call>")),
+    (GLM_45, ("<arg_key>", "<tool_call>")),
+    (HERMES, ("<tool_call>",)),
+    (LFM, ("<|tool_call_start|>",)),
+    (LFM, ("List of tools: ", "<|im_start|>")),
+    (LLAMA, ("<|python_tag|>",)),
+    (LLAMA, ('"parameters": ',)),
+)
+REASONING_CLUES = (
+    (CHANNELS, (CHANNEL, MESSAGE)),
+    (THOUGHT_CHANNEL, (THOUGHT_CHANNEL.opening,)),
+    (THINK_TAGS, (THINK,)),
+    (THINK_TAGS, (END_THINK,)),
+    (THINK_BRACKETS, (THINK_BRACKETS.opening,)),
+)
 
 # The values of --tool-call-parser, which are vLLM's and FastDeploy's.
 TOOL_CALL_PARSERS = {
@@ -87,36 +232,56 @@ TOOL_CALL_PARSERS = {
     "granite": GRANITE,
     "llama3_json": LLAMA,
     "deepseek_v3": DEEPSEEK,
+    "granite4": HERMES,
+    "qwen3_coder": QWEN_XML,
+    "qwen3_xml": QWEN_XML,
+    "glm45": GLM_45,
+    "glm47": GLM_47,
+    "gemma4": GEMMA,
+    "openai": HARMONY,
+    "lfm2": LFM,
+    "pythonic": PYTHONIC,
+    "phi4_mini_json": PHI,
 }
-# The values of --reasoning-parser, each with Markup's has_reasoning and has_response_tags.
+# The values of --reasoning-parser, each with its format and Markup's has_response_tags.
 REASONING_PARSERS = {
-    "none": (False, False),
-    "deepseek_r1": (True, False),
-    "deepseek_v3": (True, False),
-    "qwen3": (True, False),
-    "ernie45": (True, True),
-    "ernie_x1": (True, True),
+    "none": (None, False),
+    "deepseek_r1": (THINK_TAGS, False),
+    "deepseek_v3": (THINK_TAGS, False),
+    "qwen3": (THINK_TAGS, False),
+    "ernie45": (THINK_TAGS, True),
+    "ernie_x1": (THINK_TAGS, True),
+    "glm45": (THINK_TAGS, False),
+    "glm47": (THINK_TAGS, False),
+    "mistral": (THINK_BRACKETS, False),
+    "gemma4": (THOUGHT_CHANNEL, False),
+    "openai_gptoss": (CHANNELS, False),
 }
+
+
+def _first_match(clues: Iterable[tuple[T, tuple[str, ...]]], template: str) -> T | None:
+    """Return the first format whose clues all appear in a template's source, if there is one."""
+    return next((format for format, texts in clues if all(t in template for t in texts)), None)
 
 
 @dataclass(frozen=True)
 class Markup:
     """Says how a model marks its reasoning, its answer and its tool calls, if it does."""
 
-    has_reasoning: bool = False  # between THINK and END_THINK
+    has_reasoning: bool = False  # which is separated from the answer, by `reasoning_format`
     has_response_tags: bool = False  # it puts its answer between RESPONSE and END_RESPONSE
     tool_call_format: ToolCallFormat | None = None
+    reasoning_format: ReasoningFormat = THINK_TAGS
 
     @classmethod
     def detect(cls, template: str) -> "Markup":
         """Infer a model's markup from the markers that appear in its chat template's source."""
-        has_reasoning = THINK in template or END_THINK in template
-        formats = (DEEPSEEK, MISTRAL, GRANITE, HERMES, LLAMA)
-        call_format = next((format for format in formats if format.markers[0] in template), None)
-        if not call_format and '"parameters": ' in template:
-            call_format = LLAMA
-        has_response_tags = has_reasoning and (RESPONSE in template or "think_mode" in template)
-        return cls(has_reasoning, has_response_tags, call_format)
+        reasoning = _first_match(REASONING_CLUES, template)
+        has_response_tags = reasoning is THINK_TAGS and (
+            RESPONSE in template or "think_mode" in template
+        )
+        call_format = _first_match(CALL_FORMAT_CLUES, template)
+        return cls(bool(reasoning), has_response_tags, call_format, reasoning or THINK_TAGS)
 
     def with_parsers(self, reasoning_parser: str | None, tool_call_parser: str | None) -> "Markup":
         """Return a copy that uses the parsers that are named. An unknown name is a LoadError."""
@@ -129,28 +294,40 @@ class Markup:
                     f"{flag} must be one of {', '.join(parsers)}, not {name!r}. "
                     "Without the flag, the chat template decides."
                 )
-        has_reasoning, has_response_tags = REASONING_PARSERS.get(
-            reasoning_parser or "", (self.has_reasoning, self.has_response_tags)
-        )
-        call_format = TOOL_CALL_PARSERS.get(tool_call_parser or "", self.tool_call_format)
-        return Markup(has_reasoning, has_response_tags, call_format)
+        markup = self
+        if reasoning_parser:
+            reasoning, has_response_tags = REASONING_PARSERS[reasoning_parser]
+            reasoning_format = reasoning or self.reasoning_format
+            markup = Markup(
+                bool(reasoning), has_response_tags, self.tool_call_format, reasoning_format
+            )
+        if tool_call_parser and tool_call_parser != self._tool_call_parser:  # or keep the variant
+            markup = replace(markup, tool_call_format=TOOL_CALL_PARSERS[tool_call_parser])
+        return markup
+
+    @property
+    def _tool_call_parser(self) -> str:
+        return self.tool_call_format.name if self.tool_call_format else "none"
 
     @property
     def markers(self) -> tuple[str, ...]:
         """Return the tags that the parsers look for, which must stay in the detokenized text."""
         return (
-            ((THINK, END_THINK) if self.has_reasoning else ())
+            (self.reasoning_format.markers if self.has_reasoning else ())
             + ((RESPONSE, END_RESPONSE) if self.has_response_tags else ())
             + (self.tool_call_format.markers if self.tool_call_format else ())
         )
 
+    def end_of_turn_ids(self, eos_ids: Iterable[int], tokenizer: Tokenizer) -> set[int]:
+        """Return the tokens that end a turn, given those that the checkpoint lists."""
+        stop_tokens = self.tool_call_format.stop_tokens if self.tool_call_format else ()
+        in_mid_turn = [END] if self.reasoning_format is CHANNELS else []
+        return {*eos_ids, *tokenizer.token_ids(stop_tokens)} - tokenizer.token_ids(in_mid_turn)
+
     def describe(self) -> str:
         """Return a line for the log that names the reasoning and tool-call parsers in use."""
         reasoning = "separated" if self.has_reasoning else "none"
-        parser_name = next(
-            name for name, format in TOOL_CALL_PARSERS.items() if format is self.tool_call_format
-        )
-        return f"reasoning {reasoning}, tool calls {parser_name}"
+        return f"reasoning {reasoning}, tool calls {self._tool_call_parser}"
 
 
 @dataclass(frozen=True)

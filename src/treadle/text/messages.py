@@ -1,14 +1,11 @@
 """Checks chat messages, and converts them from OpenAI's form to the one that templates expect."""
 
 import contextlib
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from treadle.errors import RequestError
-from treadle.text.markup import DEEPSEEK, MISTRAL, ToolCallFormat
-from treadle.text.tool_calls import CALL_ID_LENGTH
 
 Message = Mapping[str, Any]
 
@@ -36,8 +33,9 @@ def _normalize_message(message: Message, field: str) -> dict[str, Any]:
     result["content"] = _normalize_content(
         result.get("content", default_content), f"{field}.content"
     )
-    if "reasoning" in result:
-        result.setdefault("reasoning_content", result["reasoning"])
+    for alias in ("reasoning", "thinking"):
+        if alias in result:
+            result.setdefault("reasoning_content", result[alias])
     if calls := result.pop("tool_calls", None):
         result["tool_calls"] = _normalize_tool_calls(calls, f"{field}.tool_calls")
     return result
@@ -105,27 +103,3 @@ def _normalize_tool_calls(calls: object, field: str) -> list[dict[str, Any]]:
             {"type": "function", **call, "function": {**call["function"], "arguments": arguments}}
         )
     return parsed
-
-
-def adapt_tool_calls(
-    message: dict[str, Any], call_format: ToolCallFormat, template_renders_calls: bool
-) -> None:
-    """Rewrite a normalised message's tool calls and call ids in place, to suit the template.
-
-    Mistral's takes only ids of nine characters, and DeepSeek's takes arguments as text. For a
-    template that does not render calls, they are appended to the message's content.
-    """
-    calls = message.get("tool_calls", [])
-    functions = [call["function"] for call in calls]
-    if call_format is MISTRAL:
-        for holder, key in [(message, "tool_call_id"), *((call, "id") for call in calls)]:
-            if key in holder and len(id := str(holder[key])) != CALL_ID_LENGTH:
-                holder[key] = hashlib.sha256(ascii(id).encode()).hexdigest()[:CALL_ID_LENGTH]
-    if call_format is DEEPSEEK or not template_renders_calls:
-        for function in functions:
-            if not isinstance(function["arguments"], str):
-                function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-    if calls and not template_renders_calls and isinstance(message["content"], str):
-        message["content"] += call_format.format_calls(
-            (str(function.get("name")), function["arguments"]) for function in functions
-        )

@@ -1,19 +1,46 @@
 """Separates a model's reasoning from its answer, as the text arrives."""
 
-from treadle.text.markup import END_RESPONSE, END_THINK, HERMES, RESPONSE, THINK, OutputSpec
+from treadle.text import harmony
+from treadle.text.markup import (
+    CHANNELS,
+    END_RESPONSE,
+    HERMES,
+    RESPONSE,
+    OutputSpec,
+    ReasoningFormat,
+    ToolCallFormat,
+)
 from treadle.text.scanner import ParseCoroutine, Scanner
 
 
-def starts_in_reasoning(prompt: str, continued_content: object) -> bool | None:
+def starts_in_reasoning(
+    prompt: str, continued_content: object, reasoning_format: ReasoningFormat
+) -> bool | None:
     """Return whether the answer starts inside a reasoning block, or None if the model decides.
 
     `continued_content` is that of the message which the answer continues, if any. Only the
     assistant's turn is examined, since a user's text may hold the tags too.
     """
+    opening, closing = reasoning_format.opening, reasoning_format.closing
     if isinstance(continued_content, str) and continued_content.strip():
-        return continued_content.lstrip().startswith(THINK) and END_THINK not in continued_content
+        return continued_content.lstrip().startswith(opening) and closing not in continued_content
     ending = prompt[-100:].rstrip()
-    return ending.endswith(THINK) if ending.endswith((THINK, END_THINK)) else None
+    if ending.endswith(opening):
+        return True
+    return False if ending.endswith(reasoning_format.answer_opening or closing) else None
+
+
+def skip_reasoning(
+    prompt: str, thinking: bool | None, reasoning_format: ReasoningFormat, may_call: bool
+) -> str:
+    """Return a prompt that ends after an empty reasoning block, for a template with no switch.
+
+    `thinking` is what `starts_in_reasoning` says of the prompt.
+    """
+    if thinking:
+        return f"{prompt}\n{reasoning_format.closing}\n\n"
+    prompt += reasoning_format.opening + reasoning_format.closing
+    return prompt if may_call else prompt + reasoning_format.answer_opening
 
 
 class ReasoningParser:
@@ -24,7 +51,12 @@ class ReasoningParser:
         self._scanner = Scanner()
         self._reasoning: list[str] = []
         self._answer: list[str] = []
-        self._coroutine = self._parse()
+        if output_spec.markup.reasoning_format is CHANNELS:
+            self._coroutine = harmony.parse_messages(
+                self._scanner, output_spec, self._reasoning.append, self._answer.append
+            )
+        else:
+            self._coroutine = self._parse()
 
     def add(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
         """Take more output, and return the new reasoning and the new answer text.
@@ -44,11 +76,16 @@ class ReasoningParser:
         """Parse the whole output: first any reasoning block, and then the answer."""
         scanner = self._scanner
         thinking = self._output_spec.thinking
+        tags = self._output_spec.markup.reasoning_format
+        may_open = thinking is not False or tags.ignores_switch
         # A model may repeat the tag that its prompt ends with.
-        if thinking is not False and ((yield from scanner.consume_after_space(THINK)) or thinking):
+        is_opened = may_open and (
+            yield from scanner.consume_after_space(tags.opening, tags.markers[0])
+        )
+        if is_opened or thinking:
             yield from scanner.skip("\n")
-            yield from scanner.copy_until([END_THINK], self._reasoning.append)
-            yield from scanner.consume_after_space(END_THINK)
+            yield from self._parse_reasoning(tags.closing)
+            yield from scanner.consume_after_space(tags.closing)
             yield from scanner.skip("\n")
         if not self._output_spec.markup.has_response_tags:
             yield from scanner.copy_until([], self._answer.append)
@@ -56,6 +93,42 @@ class ReasoningParser:
             yield from scanner.skip("\n")
         while (yield from scanner.copy_until([RESPONSE, END_RESPONSE], self._answer.append)):
             yield from self._parse_response_tag()
+
+    def _parse_reasoning(self, closing: str) -> ParseCoroutine[None]:
+        """Pass on reasoning up to its closing tag, or up to tool calls that end the output.
+
+        A model may call a tool without closing its reasoning, but it also drafts calls there.
+        """
+        scanner, spec = self._scanner, self._output_spec
+        call_format = spec.markup.tool_call_format
+        if not (call_format and call_format.closing_markers) or spec.must_call:
+            yield from scanner.copy_until([closing], self._reasoning.append)
+            return
+        while (
+            yield from scanner.copy_until([closing, call_format.markers[0]], self._reasoning.append)
+        ):
+            start = scanner.position
+            is_closed = yield from scanner.consume_after_space(closing)
+            if is_closed or (yield from self._skip_calls(call_format, closing)):
+                scanner.position = start
+                return
+            self._reasoning.append(scanner.text_since(start))
+
+    def _skip_calls(self, call_format: ToolCallFormat, closing: str) -> ParseCoroutine[bool]:
+        """Move past what looks like tool calls, and return whether the output ends with them."""
+        scanner = self._scanner
+        opener, [closer] = call_format.markers[0], call_format.closing_markers
+        call_starts = ["{"]
+        if delimiters := call_format.name_delimiters:
+            call_starts = [delimiters[0] + tool.name for tool in self._output_spec.tools]
+        while (yield from scanner.consume_after_space(opener)):
+            yield from scanner.consume_after_space("[")
+            if not (yield from scanner.consume_after_space(*call_starts)):
+                return False
+            yield from scanner.read_until([closer, opener, closing])
+            if not (yield from scanner.consume(closer)):
+                return not (yield from scanner.peek())
+        return not (yield from scanner.has_more_text())
 
     def _parse_response_tag(self) -> ParseCoroutine[None]:
         """Consume the <response> or </response> tag that comes next.
@@ -73,13 +146,5 @@ class ReasoningParser:
             self._answer.append(scanner.text_since(start))
         elif is_opening:
             yield from scanner.skip("\n")
-        elif not (yield from self._has_more_text()):
+        elif not (yield from scanner.has_more_text()):
             yield from scanner.skip()
-
-    def _has_more_text(self) -> ParseCoroutine[bool]:
-        """Return whether anything but whitespace is still to come, without consuming it."""
-        start = self._scanner.position
-        yield from self._scanner.skip()
-        next_character = yield from self._scanner.peek()
-        self._scanner.position = start
-        return bool(next_character)

@@ -7,6 +7,8 @@ T = TypeVar("T")
 # A generator that yields whenever it needs more text, and returns a T. Call it with `yield from`.
 ParseCoroutine = Generator[None, None, T]
 
+WHITESPACE = " \t\r\n"
+
 
 class Scanner:
     """A cursor in a growing text, whose methods suspend until there is enough text to decide.
@@ -15,41 +17,49 @@ class Scanner:
     """
 
     def __init__(self) -> None:
-        self.text = ""
+        self._characters: list[str] = []  # unlike a string, a list grows without being copied
         self.position = 0
         self.ended = False
 
     def add(self, text: str, is_last: bool) -> None:
         """Append text to read. `is_last` says that no more will come."""
-        self.text += text
+        self._characters += text
         self.ended = is_last
-
-    def discard_consumed(self) -> None:
-        """Drop the text before the cursor. Positions that were saved earlier become invalid."""
-        self.text, self.position = self.text[self.position :], 0
 
     def text_since(self, start: int) -> str:
         """Return the text from position `start` up to the cursor."""
-        return self.text[start : self.position]
+        return "".join(self._characters[start : self.position])
 
     def peek(self) -> ParseCoroutine[str]:
         """Return the next character without consuming it, or an empty string at the end."""
-        while self.position == len(self.text) and not self.ended:
+        while self.position == len(self._characters) and not self.ended:
             yield
-        return self.text[self.position : self.position + 1]
+        return self._characters[self.position] if self.position < len(self._characters) else ""
 
-    def skip(self, characters: str = " \t\r\n") -> ParseCoroutine[None]:
+    def skip(self, characters: str = WHITESPACE) -> ParseCoroutine[None]:
         """Move the cursor past any run of these characters, which by default are whitespace."""
         while (character := (yield from self.peek())) and character in characters:
             self.position += 1
 
-    def starts_with(self, word: str) -> ParseCoroutine[bool]:
-        """Return whether `word` comes next, without consuming it."""
-        while not self.text.startswith(word, self.position):
-            if self.ended or not word.startswith(self.text[self.position :]):
-                return False
-            yield
-        return True
+    def has_more_text(self) -> ParseCoroutine[bool]:
+        """Return whether anything but whitespace is still to come, without consuming it."""
+        start = self.position
+        yield from self.skip()
+        next_character = yield from self.peek()
+        self.position = start
+        return bool(next_character)
+
+    def starts_with(self, *words: str) -> ParseCoroutine[bool]:
+        """Return whether any of the words comes next, without consuming it."""
+        for word in words:
+            for index, character in enumerate(word, self.position):
+                while index == len(self._characters) and not self.ended:
+                    yield
+                if index == len(self._characters) or self._characters[index] != character:
+                    break
+            else:
+                return True
+        return False
 
     def consume(self, *words: str) -> ParseCoroutine[bool]:
         """Move the cursor past the first of the words that comes next. Return whether one did."""
@@ -72,19 +82,33 @@ class Scanner:
     ) -> ParseCoroutine[bool]:
         """Pass text to `write` up to a marker or the end, and return whether a marker was found.
 
-        The cursor stays before the marker and any newlines that lead up to it. Positions that were
-        saved earlier become invalid.
+        The cursor stays before the marker and any newlines that lead up to it.
         """
         while True:
             start = self.position
             yield from self.skip("\n" if markers else "")
-            for marker in markers:
-                if (yield from self.starts_with(marker)):
-                    self.position = start
-                    return True
+            if (yield from self.starts_with(*markers)):
+                self.position = start
+                return True
             if not (yield from self.peek()):
                 write(self.text_since(start))
                 return False
             self.position += 1
             write(self.text_since(start))
-            self.discard_consumed()
+
+    def copy_verbatim(
+        self, markers: Sequence[str], write: Callable[[str], None]
+    ) -> ParseCoroutine[bool]:
+        """Work as `copy_until` does, but pass on the newlines before the marker too."""
+        while not (yield from self.starts_with(*markers)):
+            if not (character := (yield from self.peek())):
+                return False
+            self.position += 1
+            write(character)
+        return True
+
+    def read_until(self, markers: Sequence[str]) -> ParseCoroutine[str]:
+        """Consume and return the text up to a marker or the end."""
+        start = self.position
+        yield from self.copy_verbatim(markers, lambda _: None)
+        return self.text_since(start)

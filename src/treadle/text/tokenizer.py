@@ -13,6 +13,7 @@ from treadle.text.tokenizer_config import TokenizerConfig
 from treadle.text.tokenizer_json import JsonVocabulary
 
 SENTENCEPIECE_SPACE = "\u2581"
+GEMMA_TURN_TOKENS = ("<start_of_turn>", "<|turn>")  # up to Gemma 3, and in Gemma 4
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -58,6 +59,9 @@ class Tokenizer:
         self.special_ids = {id for id, special in vocabulary.added_tokens.items() if special}
         self.vocab_size = vocabulary.size
         self._bytes_cache: dict[int, bytes] = {}
+        # Gemma writes nonsense without its BOS, which some of its tokenizer files do not add.
+        is_gemma = bool(self.token_ids(GEMMA_TURN_TOKENS))
+        self._required_bos = vocabulary.piece_to_id("<bos>") if is_gemma else None
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
@@ -100,7 +104,11 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Return a text's token ids. `add_special_tokens` adds any BOS or EOS of the model's."""
-        return self._vocabulary.encode(text, add_special_tokens)
+        tokens = self._vocabulary.encode(text, add_special_tokens)
+        bos = self._required_bos
+        if add_special_tokens and bos is not None and tokens[:1] != [bos]:
+            return [bos, *tokens]
+        return tokens
 
     def token_bytes(self, token: int) -> bytes:
         """Return the bytes that a token adds to a text. Ids beyond the vocabulary add none."""

@@ -1,18 +1,22 @@
 """Separates a model's tool calls from its text, as they arrive."""
 
 import json
+import re
 import secrets
 import string
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.text.markup import OutputSpec, ToolCallFormat
+from treadle.text.argument_syntax import LiteralArguments, TaggedArguments
+from treadle.text.arguments import copy_literal_arguments, copy_tagged_arguments
+from treadle.text.markup import CALL_ID, OutputSpec, ToolCallFormat
 from treadle.text.scanner import ParseCoroutine, Scanner
 
 CALL_ID_LENGTH = 9  # Mistral's template takes no other
 CALL_ID_ALPHABET = string.ascii_letters + string.digits
 ARGUMENTS_KEYS = ("arguments", "parameters")
+FUNCTION_NAME = re.compile(r"[\w.:/-]+")
 
 
 @dataclass(slots=True)
@@ -37,6 +41,8 @@ class ToolCallParser:
         self._scanner = Scanner()
         self._text: list[str] = []
         self._pieces: list[ToolCall] = []
+        self._arguments: list[str] = []  # of the latest call, and not yet in `_pieces`
+        self._ids: set[str] = set()
         self._num_calls = 0
         call_format = output_spec.markup.tool_call_format
         self._coroutine = self._parse(call_format) if call_format else None
@@ -50,6 +56,7 @@ class ToolCallParser:
             return text, []
         self._scanner.add(text, is_last)
         next(self._coroutine, None)
+        self._flush_arguments()
         text = "".join(self._text)
         pieces, self._pieces = self._pieces, []
         self._text.clear()
@@ -90,7 +97,7 @@ class ToolCallParser:
         if self._num_calls == first_index:
             return False
         yield from scanner.consume_after_space("]")
-        closers = (*call_format.markers[1:2], *call_format.alternative_tags[1:])
+        closers = (*call_format.closing_markers, *call_format.alternative_tags[1:])
         yield from scanner.consume_after_space(*closers)
         yield from scanner.skip()
         return True
@@ -98,25 +105,47 @@ class ToolCallParser:
     def _parse_delimited_call(
         self, call_format: ToolCallFormat, after_marker: bool
     ) -> ParseCoroutine[bool]:
-        """Parse a call whose name precedes its JSON, as DeepSeek's does. Return False if none."""
+        """Parse a call whose name precedes its arguments. Return False if none comes next."""
         assert call_format.name_delimiters
         scanner = self._scanner
         before_name, after_name = call_format.name_delimiters
+        after_name = after_name.strip()
+        tools = {tool.name: tool for tool in self._output_spec.tools}
         if not (yield from scanner.consume(before_name)):
             return False
-        start = scanner.position
-        while (yield from scanner.peek()) not in ("", "\n"):
-            scanner.position += 1
-        name = scanner.text_since(start).strip()
-        yield from scanner.consume_after_space(after_name.strip())
-        yield from scanner.skip()
-        if not name or (yield from scanner.peek()) not in ("{", "`"):
+        if not (after_marker or (yield from scanner.starts_with(*tools))):
             return False
-        if (yield from scanner.starts_with("{")):
-            self._start_call(name, "")
-            yield from self._copy_json_value(self._add_arguments)
+        name_ends = [*filter(None, [after_name]), "\n", *call_format.markers]
+        name = (yield from scanner.read_until(name_ends)).strip()
+        id = (
+            (yield from scanner.read_until(name_ends))
+            if (yield from scanner.consume(CALL_ID))
+            else ""
+        )
+        is_delimited = yield from scanner.consume_after_space(after_name)
+        if not name:
+            return False
+        if syntax := call_format.argument_syntax:
+            if not after_name:  # so only the markup that follows shows that this is a name
+                is_delimited = yield from scanner.starts_with(*call_format.markers[1:])
+            is_name = name in tools or (after_marker and FUNCTION_NAME.fullmatch(name))
+            if not (is_delimited and is_name):
+                return False
         else:
-            self._start_call(name, "{}")
+            yield from scanner.skip()
+            if (yield from scanner.peek()) not in ("{", "`"):
+                return False
+        self._start_call(name, "", id)
+        write = self._arguments.append
+        if isinstance(syntax, TaggedArguments):
+            parameters = tools[name].parameters if name in tools else None
+            yield from copy_tagged_arguments(scanner, syntax, parameters or {}, write)
+        elif isinstance(syntax, LiteralArguments):
+            yield from copy_literal_arguments(scanner, syntax, call_format.markers, write)
+        elif (yield from scanner.starts_with("{")):
+            yield from self._copy_json_value(write)
+        else:
+            write("{}")
         for word in call_format.call_suffix.replace("<", " <").split():
             yield from scanner.consume_after_space(word)
         return True
@@ -138,7 +167,7 @@ class ToolCallParser:
             at_arguments = partial_call and list(partial_call)[-1] in ARGUMENTS_KEYS
             if at_arguments and (name := self._function_name(partial_call, after_marker)):
                 self._start_call(name, "")
-                yield from self._copy_json_value(self._add_arguments)
+                yield from self._copy_json_value(self._arguments.append)
             else:
                 yield from self._copy_json_value(lambda _: None)
         yield from scanner.consume("}")
@@ -185,17 +214,22 @@ class ToolCallParser:
         is_known = any(tool.name == name for tool in self._output_spec.tools)
         return name if after_marker or is_known else None
 
-    def _start_call(self, name: str, arguments: str) -> None:
-        """Emit the first piece of a new call, with the next index and a random id."""
-        id = "".join(secrets.choice(CALL_ID_ALPHABET) for _ in range(CALL_ID_LENGTH))
+    def _start_call(self, name: str, arguments: str, id: str = "") -> None:
+        """Emit the first piece of a new call. Its id is random, unless the model's own will do."""
+        self._flush_arguments()
+        if len(id) != CALL_ID_LENGTH or id.strip(CALL_ID_ALPHABET) or id in self._ids:
+            id = "".join(secrets.choice(CALL_ID_ALPHABET) for _ in range(CALL_ID_LENGTH))
+        self._ids.add(id)
         self._pieces.append(ToolCall(self._num_calls, arguments, id, name))
         self._num_calls += 1
 
-    def _add_arguments(self, text: str) -> None:
-        """Emit more of the latest call's arguments."""
-        if not self._pieces:
-            self._pieces.append(ToolCall(self._num_calls - 1))
-        self._pieces[-1].arguments += text
+    def _flush_arguments(self) -> None:
+        """Emit what has been read of the latest call's arguments."""
+        if text := "".join(self._arguments):
+            if not self._pieces:
+                self._pieces.append(ToolCall(self._num_calls - 1))
+            self._pieces[-1].arguments += text
+        self._arguments.clear()
 
 
 def _load_json_object(text: str) -> dict[str, Any]:
