@@ -179,9 +179,9 @@ def test_parsing_takes_linear_time(spec, start, repeated):
     assert seconds(8000) < 50 * seconds(500) + 0.05
 
 
-def frontend_of(name):
-    """Return a frontend with the chat template of this name, and a token for each byte."""
-    template = ChatTemplate(template_path(name).read_text(), {})
+def frontend_of(name, edit=str):
+    """Return a frontend with this chat template after any edit, and a token for each byte."""
+    template = ChatTemplate(edit(template_path(name).read_text()), {})
     return Frontend(
         Tokenizer.bytewise(), template, 256, 9999, frozenset(), {}, None, template.markup, {}
     )
@@ -235,6 +235,21 @@ def test_an_answer_sent_back_renders_as_the_model_wrote_it(name, spec):
     assert render(frontend, *history([("f", '{"a": "cut')])).text
     if spec.markup.has_reasoning and "E2B" not in name:  # whose prompt has no empty block
         assert render(frontend, enable_thinking=False, tools=None).output_spec.thinking is False
+
+
+def test_older_gemma_templates_get_the_content_before_a_call_as_reasoning():
+    frontend = frontend_of("thought_channel", lambda source: source.replace("_into_next", ""))
+    text = render(frontend, *history(CALLS, content="On it.", reasoning="Hm.")).text
+    assert "thought\nHm.\nOn it.\n<channel|><|tool_call>" in text
+
+
+def test_smollm3_gets_the_reasoning_of_the_last_turn_in_the_content():
+    frontend = frontend_of("hermes_reasoning", lambda source: "{# xml_tools #}" + source)
+    earlier = history(CALLS, reasoning="Old.")
+    later = history(CALLS, reasoning="New.", content="On it.")
+    text = render(frontend, *earlier, {"role": "user", "content": "More"}, *later).text
+    assert "<think>\nNew.\n</think>\nOn it." in text
+    assert "Old." not in text
 
 
 def test_tools_reach_a_template_that_reads_them_from_a_message():
@@ -334,6 +349,16 @@ def test_the_grammar_takes_free_reasoning_and_then_a_structure_or_native_calls(c
     assert not accepts(matcher, thought + call_format.format_calls(call(n="x")))
     assert accepts(matcher, answer := thought + tags.answer_opening + "yes")
     assert parse(spec, answer) == ("<b>?", "yes", [])
+
+
+@pytest.mark.parametrize("spec", [QWEN, GEMMA, LFM])
+def test_the_grammar_keeps_a_long_string_within_its_bounds(compiler, spec):
+    schema = {"properties": {"a": {"type": "string", "minLength": 2, "maxLength": 70}}}
+    spec = replace(spec, thinking=False, tools=(Tool("f", schema),))
+    matcher = compile(compiler, spec)
+    for length in (1, 2, 70, 71):
+        text = spec.markup.tool_call_format.format_calls(call(a="<" * length))
+        assert accepts(matcher, text) == (2 <= length <= 70)
 
 
 @pytest.mark.parametrize(

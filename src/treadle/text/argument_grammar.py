@@ -10,11 +10,12 @@ from typing import Any
 from treadle.errors import RequestError
 from treadle.text import schemas
 from treadle.text.argument_syntax import BARE_KEY, ArgumentSyntax, TaggedArguments
-from treadle.text.lark import Subgrammar, literal, one_of, text_without, with_json_style
+from treadle.text.lark import ANY_TEXT, Subgrammar, literal, one_of, text_without, with_json_style
 from treadle.text.schemas import Schema
 
 OBJECT_KEYWORDS = ("properties", "required", "additionalProperties")
 ESCAPED_CHARACTER = r"""[^'\\]|\\['"\\nrt]"""
+MAX_EXACT_LENGTH = 64  # llguidance cannot intersect a much longer bound with another regex
 CONSTANTS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 
 
@@ -93,7 +94,7 @@ class ArgumentGrammar:
                 texts += (syntax.format_value(str(v)) for v in values if isinstance(v, bool))
             return self._terminal(one_of(texts))
         if schemas.is_free_text(schema):
-            return self._string(_repetition(schema, "minLength", "maxLength"), schema)
+            return self._string(schema)
         if isinstance(syntax, TaggedArguments):
             return f"{self._json(schema)} {literal(syntax.after_value)}"
         if schemas.is_simple(schema, "object", *OBJECT_KEYWORDS) and not syntax.has_json_objects:
@@ -107,18 +108,28 @@ class ArgumentGrammar:
             return f'"[" ({body}){"" if schema.get("minItems") else "?"} "]"'
         return self._json(schema)
 
-    def _string(self, length: str, schema: Schema) -> str:
-        """Return the expression for a string of any characters, whose number `length` bounds."""
+    def _string(self, schema: Schema) -> str:
+        """Return the expression for a string that only its length may constrain."""
         syntax = self._syntax
-        text = f"/(?s:.{length})/"
+        length = _repetition(schema, "minLength", "maxLength")
         if isinstance(syntax, TaggedArguments):
-            text = text_without(syntax.value_ends, text)
-            return self._terminal(f"{text} {literal(syntax.after_value)}")
-        quote = literal(syntax.quote)
-        if not syntax.has_escapes:
-            return self._terminal(f"{quote} {text_without([syntax.quote], text)} {quote}")
-        quoted = self._terminal(f"{quote} /({ESCAPED_CHARACTER}){length}/ {quote}")
-        return f"{quoted} | {self._json(schema)}"  # Python takes either kind of quote
+            opening, closing, ends = "", syntax.after_value, syntax.value_ends
+        elif syntax.has_escapes:
+            quote = literal(syntax.quote)
+            quoted = self._terminal(f"{quote} /({ESCAPED_CHARACTER}){length}/ {quote}")
+            return f"{quoted} | {self._json(schema)}"  # Python takes either kind of quote
+        else:
+            opening, closing, ends = syntax.quote, syntax.quote, (syntax.quote,)
+        text = f"/(?s:.{length})/"
+        if schema.get("maxLength", 0) <= MAX_EXACT_LENGTH:
+            text = f"{text_without(ends, text)} {literal(closing)}"
+            return self._terminal(f"{literal(opening)} {text}")
+        # A lazy rule stops at the first `closing`, so only one that comes too early is excluded.
+        text = f"{text} {literal(closing)}"
+        if minimum := schema.get("minLength"):
+            text = f"({text}) & ~(/(?s:.{{0,{minimum - 1}}})/ {one_of(ends)} {ANY_TEXT})"
+        terminal = self._terminal(f"{literal(opening)} ({text})")
+        return self._rule(terminal, attributes="[lazy]")
 
     def _json(self, schema: Schema) -> str:
         """Return a reference to the subgrammar of a value in JSON, adding it if it is new."""
@@ -139,11 +150,11 @@ class ArgumentGrammar:
             raise RequestError("no value fits a part of the schema")
         return f"({' | '.join(expressions)})"
 
-    def _rule(self, expression: str, prefix: str = "members") -> str:
+    def _rule(self, expression: str, prefix: str = "rule", attributes: str = "") -> str:
         """Return the name of the rule for an expression, adding the rule if it is new."""
         if expression not in self._names:
             name = self._names[expression] = f"{prefix}{len(self._names)}"
-            self.rules.append(f"{name}: {expression}")
+            self.rules.append(f"{name}{attributes}: {expression}")
         return self._names[expression]
 
     def _terminal(self, expression: str) -> str:

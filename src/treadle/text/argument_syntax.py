@@ -61,7 +61,7 @@ class LiteralArguments:
         if isinstance(value, str):
             if self.has_escapes:
                 value = value.replace("\\", "\\\\").replace(self.quote, "\\" + self.quote)
-            return self.quote + value + self.quote
+            return f"{self.quote}{value}{self.quote}"
         if isinstance(value, list):
             return f"[{self.separator.join(map(self.format_value, value))}]"
         if isinstance(value, dict) and not self.has_json_objects:

@@ -22,6 +22,7 @@ class HistoryAdapter:
         self._markup = template_markup
         self._renders_calls = "tool_calls" in source
         self._keeps_reasoning_in_content = "xml_tools" in source  # which is SmolLM3's
+        self._joins_messages = "continues_into_next" in source  # as Gemma 4's later ones do
         self._has_one_system_message = (
             template_markup.tool_call_format is markup.HARMONY
             or "System message must be at the beginning" in source
@@ -41,7 +42,7 @@ class HistoryAdapter:
             if call_format:
                 _adapt_calls(message, call_format, self._renders_calls)
         if call_format is markup.GEMMA:
-            conversation = list(_with_content_before_calls(conversation))
+            conversation = list(_with_content_before_calls(conversation, self._joins_messages))
         elif call_format is markup.HARMONY:
             conversation = list(_with_one_call_each(conversation))
             tools = list(map(_with_description, tools)) if isinstance(tools, list) else tools
@@ -111,18 +112,23 @@ def _with_one_system_message(conversation: Conversation) -> Conversation:
     return conversation
 
 
-def _with_content_before_calls(conversation: Conversation) -> Iterator[dict[str, Any]]:
-    """Split each message that has both content and calls in two.
+def _with_content_before_calls(
+    conversation: Conversation, template_joins_messages: bool
+) -> Iterator[dict[str, Any]]:
+    """Move the content of each message with calls to a message of its own, or to its reasoning.
 
     Gemma 4's template would put the content after the results, and end the turn that must resume.
     """
     for message in conversation:
-        if message["content"] and "tool_calls" in message:
+        if not (message["content"] and "tool_calls" in message):
+            yield message
+        elif template_joins_messages:
             calls = message.pop("tool_calls")
             yield message
             yield {"role": message["role"], "content": "", "tool_calls": calls}
         else:
-            yield message
+            thought = f"{message.get('reasoning_content', '')}\n{message['content']}".lstrip()
+            yield message | {"content": "", "reasoning": thought, "reasoning_content": thought}
 
 
 def _with_one_call_each(conversation: Conversation) -> Iterator[dict[str, Any]]:
