@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import PADDED, TORCH, answer, edit_json
+from helpers import PADDED, PASSAGE, TORCH, answer, edit_json
 from reference import logprob_gaps
 from safetensors.torch import load_file, save_file
 from tiny_models import (
@@ -245,3 +245,13 @@ def test_what_cannot_run_is_refused_from_its_config(tmp_path, model_type, change
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(LoadError, match=problem):
         LLM(tmp_path, load_format="dummy")
+
+
+def test_granite_4_matches_transformers_on_its_real_weights():
+    model, messages = "ibm-granite/granite-4.0-350m", [{"role": "user", "content": PASSAGE}]
+    llm = LLM(model, **PRECISE)
+    [output] = llm.chat(messages, SamplingParams(temperature=0, max_tokens=20))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert output.prompt_token_ids == prompt
+    assert_matches_transformers(llm, model, prompt + output.outputs[0].token_ids)

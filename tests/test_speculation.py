@@ -126,6 +126,11 @@ MTP_LAYOUTS = {
         "model.layers.3",
         [f"model.layers.3.{name}" for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm")],
     ),
+    "qwen3_5_moe_text": (
+        1,
+        "mtp.layers.0",
+        ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"],
+    ),
     "ernie4_5_moe": (
         0,
         "model.mtp_block.0",
@@ -149,11 +154,14 @@ def mtp_checkpoint(request, tmp_path_factory):
     )
     tensors, width = load_file(folder / "model.safetensors"), model.config.hidden_size
     for name, tensor in list(tensors.items()):
-        if name.startswith(prefix := f"model.layers.{index}."):
-            tensors[f"{block}.{name.removeprefix(prefix)}"] = tensor.clone()
+        if suffix := name.partition(f".layers.{index}.")[2]:
+            tensors[f"{block}.{suffix}"] = tensor.clone()
+    norm_offset = request.param.startswith("qwen")
     for name in names:
-        shape = (width, 2 * width) if "proj" in name else (width,)
-        tensors.setdefault(f"{name}.weight", torch.randn(shape) / 8 + (len(shape) == 1))
+        shape = (width, 2 * width) if name == names[2] else (width,)
+        tensors.setdefault(
+            f"{name}.weight", torch.randn(shape) / 8 + (len(shape) == 1 and not norm_offset)
+        )
     save_file(tensors, folder / "model.safetensors")
     for_token, for_state, projection, final = (tensors[f"{name}.weight"] for name in names)
 
@@ -163,7 +171,7 @@ def mtp_checkpoint(request, tmp_path_factory):
         inner, ids = model.model, torch.tensor([tokens])
 
         def norm(x, weight):
-            return torch.rms_norm(x, (width,), weight, model.config.rms_norm_eps)
+            return torch.rms_norm(x, (width,), weight + norm_offset, model.config.rms_norm_eps)
 
         states = inner(ids[:, :-1]).last_hidden_state[:, first - 1 :]
         both = norm(inner.embed_tokens(ids[:, first:]), for_token), norm(states, for_state)

@@ -23,6 +23,7 @@ from treadle.sampling_params import (
     check_token_ids,
     to_engine_params,
 )
+from treadle.text.branches import branch_offsets
 from treadle.text.chat_template import ChatTemplate, check_prompt_length
 from treadle.text.choice import Choice
 from treadle.text.generation_config import GenerationConfig
@@ -53,6 +54,7 @@ class Prompt:
     images: tuple[Image, ...] = ()
     output_spec: OutputSpec = PLAIN_TEXT
     cache_salt: str = ""
+    branch_positions: tuple[int, ...] = ()  # as in Request
 
     def truncated(self, max_length: int, *, keep_start: bool) -> "Prompt":
         """Return the prompt with only its last `max_length` tokens, or else its first."""
@@ -62,7 +64,7 @@ class Prompt:
             problem = "truncate_prompt_tokens cannot shorten a prompt that has images."
             raise RequestError(problem, "truncate_prompt_tokens")
         tokens = self.tokens[:max_length] if keep_start else self.tokens[-max_length:]
-        return replace(self, tokens=tokens, text=None)
+        return replace(self, tokens=tokens, text=None, branch_positions=())
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ class Frontend:
     markup: Markup
     template_defaults: dict[str, Any]
     max_new_tokens: int | None = None
+    needs_snapshots: bool = False  # the engine must be told where prompts are likely to branch
     limit_name: str = "This model's maximum context length"  # what errors call `max_model_len`
     cancelled: threading.Event | None = None  # once set, long work raises RequestError
     _request_ids: "itertools.count[int]" = field(default_factory=itertools.count)
@@ -88,7 +91,9 @@ class Frontend:
     def beyond_context(self) -> "Frontend":
         """Return a copy that tokenizes up to MAX_TOKENIZED_LENGTH, to count or to truncate."""
         limit = max(MAX_TOKENIZED_LENGTH, self.max_model_len)
-        return replace(self, max_model_len=limit, limit_name="The limit on tokenizing")
+        return replace(
+            self, max_model_len=limit, limit_name="The limit on tokenizing", needs_snapshots=False
+        )
 
     def text_prompt(
         self, prompt: str | Iterable[int], *, add_special_tokens: bool = True
@@ -155,12 +160,22 @@ class Frontend:
                 prompt,
                 output_spec=OutputSpec(replace(self.markup, tool_call_format=None), thinking),
             )
+        positions = []
+        if self.needs_snapshots:
+            for offset in sorted(branch_offsets(self.template, messages, variables, text)):
+                # The token before a cut may merge with what another prompt has after it.
+                num_after = len(self._encode(text[offset:], "messages", False).tokens) + 1
+                positions.append(max(len(prompt.tokens) - num_after, 0))
+            prompt = replace(prompt, branch_positions=tuple(positions))
         if not (urls and self.image_reader):
             return prompt
         tokens, images = self.image_reader.expand_placeholders(
             prompt.tokens, urls, self.max_model_len, self._check_cancelled
         )
-        return replace(prompt, tokens=tokens, images=images)
+        for image in images:
+            growth = image.end - image.start - 1
+            positions = [p + growth if p > image.start else p for p in positions]
+        return replace(prompt, tokens=tokens, images=images, branch_positions=tuple(positions))
 
     def check_renders_tools(self) -> None:
         """Raise RequestError if the chat template would not show tools to the model."""
@@ -218,6 +233,7 @@ class Frontend:
                     prompt.images,
                     priority=priority,
                     group_id=group_id,
+                    branch_positions=prompt.branch_positions,
                 )
                 spec = prompt.output_spec
                 choices.append(
@@ -369,4 +385,5 @@ def load_frontend(
         markup,
         options.default_chat_template_kwargs or {},
         generation.max_new_tokens,
+        decoder.caches.needs_snapshots and options.enable_prefix_caching,
     )

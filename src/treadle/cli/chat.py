@@ -55,7 +55,9 @@ def chat(
         elif line:
             messages = [*history, {"role": "user", "content": line}]
             try:
-                [choice] = frontend.create_choices([frontend.chat_prompt(messages)], params)
+                [choice] = frontend.create_choices(
+                    [frontend.chat_prompt(messages, parse_reasoning=True)], params
+                )
             except RequestError as error:
                 print(f"Error: {error} /clear starts afresh.", file=sys.stderr)
                 continue
@@ -78,9 +80,13 @@ def _read_line(prompt: str) -> str:
 
 
 def _print_answer(engine: Engine, choice: Choice) -> None:
-    """Generate an answer, and print it as it streams. Ctrl-C stops it early."""
+    """Generate an answer, and print its reasoning and text as they stream. Ctrl-C stops it."""
     deltas = stream_choices(engine, [choice])
     with contextlib.suppress(KeyboardInterrupt), contextlib.closing(deltas):
         for delta in deltas:
-            print(CONTROL_CHARACTERS.sub("", delta.text), end="", flush=True)
+            is_first_text = delta.text and delta.text == choice.answer.text
+            gap = "\n\n" if is_first_text and choice.answer.reasoning else ""
+            print(
+                CONTROL_CHARACTERS.sub("", delta.reasoning + gap + delta.text), end="", flush=True
+            )
     print(" [cut off at the length limit]" if choice.answer.finish_reason == "length" else "")

@@ -5,6 +5,7 @@ the step's budget allows. That one rule covers decoding, chunked prefill and cac
 """
 
 from bisect import bisect_left
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from treadle.engine.block_pool import BlockPool, hash_block, hash_salt
@@ -98,6 +99,8 @@ class Scheduler:
             budget = min(budget, max(prefill_budget, 2 * num_new))
         if len(ends) < self._queue.num_admitted:
             self._schedule_prompts(budget)
+            for sequence in self._admitted_waiting() if self.snapshots else ():
+                self._expect_branches(sequence)
         self._ends = {}
         if self.snapshots:  # it falls short only while an export holds some of its blocks
             ends = {seq: self.snapshots.reserve(seq, end) for seq, end in ends.items()}
@@ -236,12 +239,11 @@ class Scheduler:
 
     def _num_new_prompt_tokens(self) -> int:
         """Return the uncomputed tokens of all the sequences that have a slot but do not run."""
-        return sum(
-            self._num_uncomputed_tokens(sequence)
-            for group in self._queue.admitted_groups.values()
-            for sequence in group.admitted.values()
-            if not sequence.is_running
-        )
+        return sum(map(self._num_uncomputed_tokens, self._admitted_waiting()))
+
+    def _admitted_waiting(self) -> Iterator[Sequence]:
+        for group in self._queue.admitted_groups.values():
+            yield from (sequence for sequence in group.admitted.values() if not sequence.is_running)
 
     def _num_uncomputed_tokens(self, sequence: Sequence) -> int:
         """Return how many tokens a sequence has left to compute, or would have if it started."""
@@ -292,27 +294,29 @@ class Scheduler:
         return self._first_uncached_hash(sequence) in pending_hashes
 
     def _awaits_snapshot(self, sequence: Sequence) -> bool:
-        """Return whether a prompt in this step will leave a snapshot that a waiting one can use.
-
-        If the two share much that has no snapshot, it first asks for one where they part.
-        """
-        size = self.block_size
-        hashes = self._block_hashes(sequence, 0, sequence.first_logits_position)
+        """Return whether a prompt in this step will leave a snapshot that a waiting one can use."""
         self._first_uncached_hash(sequence)
-        num_reusable = self._num_reusable(hashes, min(sequence.num_found_blocks, len(hashes)))
+        num_reusable = self._num_reusable(sequence.block_hashes, sequence.num_found_blocks)
+        return max(self._expect_branches(sequence), default=0) > num_reusable
+
+    def _expect_branches(self, sequence: Sequence) -> list[int]:
+        """Have this step's prompts keep a snapshot where a waiting one parts from them, if it pays.
+
+        Return all of their coming snapshots that it could use.
+        """
+        size, coming = self.block_size, []
+        hashes = self._block_hashes(sequence, 0, sequence.first_logits_position)
         for other in self._ends:
             if other.is_decoding:
                 continue
             num_shared = _common_length(hashes, self._block_hashes(other, 0, len(other.tokens)))
-            passed = max(num_reusable, 0 if other.imported_blocks else other.num_computed // size)
-            points = [point for point in other.branch_points if passed < point <= num_shared]
-            is_worthwhile = (num_shared - max([num_reusable, *points])) * size >= MIN_BRANCH_TOKENS
-            if is_worthwhile and num_shared > passed:
-                other.branch_points.add(num_shared)
-                return True
-            if points:
-                return True
-        return False
+            nearest = max((p for p in other.branch_points if p <= num_shared), default=0)
+            num_passed = other.num_computed // size
+            if num_shared > num_passed and (num_shared - nearest) * size >= MIN_BRANCH_TOKENS:
+                other.branch_points.add(nearest := num_shared)
+            if nearest > num_passed or (other.imported_blocks and nearest == num_passed):
+                coming.append(nearest)
+        return coming
 
     def _make_room(self, sequence: Sequence, num_blocks: int, cached: list[int]) -> bool:
         """Preempt enough of larger groups to free this many blocks, none of them in `cached`.

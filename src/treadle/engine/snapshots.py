@@ -201,7 +201,7 @@ class SnapshotManager:
             if is_new and (indices := self.window_range(point)).start >= sequence.num_freed_blocks:
                 self._cache_windows(sequence, indices, point)
         blocks = sequence.window_blocks
-        while (len(blocks) - 1) * size >= end:
+        while (len(blocks) - 1) * size >= len(sequence.tokens):  # only rejected drafts needed it
             self.windows.release([blocks.pop()])
         for index in range(sequence.num_freed_blocks, self.window_range((end - 1) // size).start):
             self.windows.release([blocks[index]])

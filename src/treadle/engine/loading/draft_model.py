@@ -15,6 +15,8 @@ from treadle.layers.mtp import MTPLayer
 
 log = logging.getLogger(__name__)
 
+MTP_COUNT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
+
 
 class DraftModel(NamedTuple):
     """Holds a draft model that has been chosen and is yet to be loaded."""
@@ -70,7 +72,7 @@ def choose_draft_model(
                 if source.dtype(part) == FLOAT8:  # each of these calls raises for a missing tensor
                     source.scales(part.slice_rows(0, 1))
         except LoadError as error:
-            if model.config.get_non_negative_int("num_nextn_predict_layers"):
+            if any(map(model.config.get_non_negative_int, MTP_COUNT_KEYS)):
                 log.info("No multi-token-prediction layer will draft. %s", error)
             return None
     else:

@@ -134,7 +134,7 @@ def _allocate_kv_cache(
             f"{'Recurrent states' if model.caches.states else 'Sliding windows'}: "
             f"{format_bytes(sizes.sequence_bytes)} for each sequence or snapshot, "
             f"{format_bytes(sizes.planned_bytes(plan))} when full; "
-            f"up to {plan.max_num_seqs:,} sequences run at once"
+            f"sequences that run at once: {plan.max_num_seqs:,}"
         )
     if options.max_model_len is None and max_model_len < model.context_length:
         log.warning(
