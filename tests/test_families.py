@@ -203,13 +203,18 @@ WITH_TOWERS = {"gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwe
 def test_a_minimal_config_declares_as_many_parameters_as_transformers(model_type):
     settings = TINY | SHAPES.get(model_type, {})
     auto_model = transformers.AutoModelForCausalLM
-    if model_type == "qwen2_5_vl":
+    if "_vl" in model_type:
+        rope = {"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 2]}}
         tower = {"depth": 2, "hidden_size": 40, "num_heads": 2, "intermediate_size": 57}
-        settings |= {
-            "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 2]},
-            "vision_config": tower | {"out_hidden_size": TINY["hidden_size"]},
-            "image_token_id": 259,
-        }
+        if model_type == "qwen2_5_vl":
+            settings |= rope
+        elif model_type == "qwen3_vl":
+            settings = {"text_config": settings}
+        else:
+            rope["rope_scaling"]["type"] = "default"
+            settings = {"text_config": settings | SHAPES["qwen3_moe"] | rope}
+        tower |= {"out_hidden_size": TINY["hidden_size"], "deepstack_visual_indexes": [1]}
+        settings |= {"vision_config": tower, "image_token_id": 259}
         auto_model = transformers.AutoModelForImageTextToText
     reference = auto_model.from_config(
         transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))

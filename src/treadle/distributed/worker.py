@@ -56,6 +56,7 @@ def run_worker(channel: Channel) -> None:
     engine, _ = load_engine(checkpoint, init.options, init.vocab_size, worker)
     runner = engine.runner
     proposer = engine.speculator and engine.speculator.draft_proposer
+    image_width = checkpoint.model.vision.output_size if checkpoint.model.vision else 0
     with suppress(ConnectionError):
         while True:
             match channel.receive(
@@ -63,7 +64,7 @@ def run_worker(channel: Channel) -> None:
             ):
                 case ExecuteModel(batch):
                     if batch.embedding_indices:  # the driver alone adds the image's embeddings
-                        shape = len(batch.embedding_indices), checkpoint.model.hidden_size
+                        shape = len(batch.embedding_indices), image_width
                         batch.embeddings.append(np.zeros(shape, np.float32))
                     # Only a batch for the MTP layer has hidden states.
                     model = proposer.model if proposer and batch.hidden_states else runner

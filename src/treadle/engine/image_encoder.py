@@ -45,7 +45,7 @@ class ImageEncoder:
             self._stages = [backend.compile_encoder(s, s.input_size) for s in tower.stages]
             self._attend = backend.compile_encoder(tower.attend_one_head, 3 * tower.head_dim)
         else:
-            self._whole = backend.compile_encoder(tower, tower.patch_embed.in_features)
+            self._whole = backend.compile_encoder(tower, tower.input_size)
 
     def prepare(self, sequence: Sequence, start: int, end: int) -> tuple[int, int]:
         """Spend part of a chunk's budget on encoding its images, at most one piece too much.
@@ -92,9 +92,14 @@ class ImageEncoder:
             embeddings: Floats = self._whole(patches)[token_order]
             yield len(patches.pixels) * len(tower.blocks) * _layer_cost(tower.hidden_size)
             return embeddings
+        deepstack_states, width = [], 4 * tower.hidden_size
         for index in range(len(self._stages) - 1):
-            projected = yield from self._run_stage(index, patches)
-            patches = patches._replace(pixels=(yield from self._attend_fully(projected)))
+            outputs = yield from self._run_stage(index, patches)
+            if outputs.shape[1] > width:
+                deepstack_states.append(outputs[:, width:].copy())
+            patches = patches._replace(pixels=(yield from self._attend_fully(outputs[:, :width])))
+        if deepstack_states:
+            patches = patches._replace(pixels=np.hstack([patches.pixels, *deepstack_states]))
         return (yield from self._run_stage(-1, patches))[token_order]
 
     def _run_stage(self, index: int, patches: Patches) -> _Work:
@@ -118,7 +123,7 @@ class ImageEncoder:
             qkv = by_head[:, 1:, head].reshape(num_rows, -1)
             by_head[:, 1, head] = self._attend(Patches(np.ascontiguousarray(qkv), [], []))
             yield 2 * num_rows**2 * head_dim
-        return np.ascontiguousarray(projected[:, : 2 * self._tower.hidden_size])
+        return np.ascontiguousarray(by_head[:, :2]).reshape(num_rows, -1)
 
 
 def _layer_cost(hidden_size: int) -> int:

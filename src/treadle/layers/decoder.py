@@ -12,7 +12,7 @@ from treadle.layers.norm import RMSNorm
 from treadle.layers.rope import context_length
 from treadle.layers.scope import Scope
 from treadle.layers.shard import UNSHARDED, ShardSpec
-from treadle.layers.vision import VisionTower
+from treadle.layers.vision import TOWER_NAME, BuildTower
 
 MAX_LAYERS = 1024
 
@@ -52,6 +52,20 @@ class LayerInputs(Protocol):
 
     def __call__(self, ops: Ops[T], embeddings: T) -> list[T]:
         """Return an input for each of those layers."""
+
+
+class DeepstackFeatures:
+    """Gives each of the first layers an image's features from one depth of the vision tower."""
+
+    def __init__(self, hidden_size: int, num_layers: int, shard: ShardSpec) -> None:
+        self._widths = [hidden_size] * num_layers
+        self._is_sharded = shard.world_size > 1
+
+    def __call__(self, ops: Ops[T], embeddings: T) -> list[T]:
+        features = ops.image_features(self._widths[0], sum(self._widths))
+        if self._is_sharded:  # rank 0 has them, and the others have zeros
+            features = ops.all_reduce(features)
+        return ops.split(features, self._widths)
 
 
 class DecoderLayer:
@@ -138,7 +152,7 @@ class Decoder:
         module_names: Mapping[str, str] | None = None,
         unused_prefixes: tuple[str, ...] = (),
         build_layer_inputs: Callable[[Scope], LayerInputs] | None = None,
-        build_vision: Callable[[Scope], VisionTower] | None = None,
+        build_vision: BuildTower | None = None,
         mtp_spec: MTPSpec | None = None,
         shard: ShardSpec = UNSHARDED,
         untie_head: bool = False,
@@ -194,6 +208,12 @@ class Decoder:
         # Rank 0 alone encodes images, so the other ranks leave the tower out of their weights.
         vision_scope = Scope(weights=self.weights if shard.rank == 0 else [])
         self.vision = build_vision(vision_scope) if build_vision else None
+        if not self.vision:
+            unused_prefixes += (f"{TOWER_NAME}.",)
+        elif self.vision.deepstack:
+            self.layer_inputs = DeepstackFeatures(
+                self.hidden_size, len(self.vision.deepstack), shard
+            )
 
         ropes = [layer.attention.rope for layer in self.layers]
         self.ropes = list(dict.fromkeys(filter(None, ropes)))

@@ -6,6 +6,7 @@ on the tokens after it. LongRoPE's factors are therefore chosen once, for all le
 
 import math
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,6 +47,16 @@ def with_longrope_factors(config: Config, max_model_len: int | None) -> Config:
         return config
     is_short = max_model_len <= _original_context_length(config)
     return config.with_overrides({"use_short_factor": True}) if is_short else config
+
+
+def with_interleaved_mrope(config: Config, sections: tuple[int, int, int] | None) -> Config:
+    """Return a config whose M-RoPE axes take turns, with this many frequencies each.
+
+    Without `sections` its rope is a plain one, which is the same for text.
+    """
+    key = "rope_scaling" if config.has("rope_scaling") else "rope_parameters"
+    mrope = {"mrope_section": sections, "mrope_interleaved": True}
+    return config.with_overrides({key: config.get(key, dict[str, Any], {}) | mrope})
 
 
 def _compute_rope(config: Config, head_dim: int) -> Rope:
@@ -167,7 +178,7 @@ def _mrope_axes(settings: Config, head_dim: int) -> tuple[int, ...]:
     """Return each frequency's M-RoPE axis (0 time, 1 row, 2 column), or () for plain rope."""
     sections = settings.get("mrope_section", tuple[int, int, int], ())
     if sections and (min(sections) < 1 or sum(sections) != head_dim // 2):
-        raise settings.error(f"mrope_section must add up to {head_dim // 2}, half of a head")
+        raise settings.error(f"mrope_section must add up to {head_dim // 2}, half of rope's width")
     if sections and settings.get_bool("mrope_interleaved"):
         return tuple(i % 3 if i < 3 * sections[i % 3] else 0 for i in range(head_dim // 2))
     return tuple(axis for axis, num_pairs in enumerate(sections) for _ in range(num_pairs))

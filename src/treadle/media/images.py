@@ -1,4 +1,4 @@
-"""Turns image files into the pixels and tokens of a prompt, as Qwen2.5-VL's processor does."""
+"""Turns image files into the pixels and tokens of a prompt, as Qwen's image processor does."""
 
 import hashlib
 import math
@@ -28,8 +28,6 @@ EXIF_ORIENTATION = 0x0112  # the tag's number
 # Maps the tag's values to those of Pillow's Transpose.
 TRANSPOSE_BY_ORIENTATION = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
 FORMATS = ("PNG", "JPEG", "WEBP")
-CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
-CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 
 
 class ImageReader:
@@ -45,7 +43,7 @@ class ImageReader:
         # One image is decoded at a time, since a file of a few kilobytes can decode to a gigabyte.
         self._decode_lock = threading.Lock()
         self._fetcher = MediaFetcher(options.allowed_media_domains or [])
-        pixels_per_token = self._token_side**2
+        pixels_per_token, defaults = self._token_side**2, tower.image_defaults
 
         def read_area_bound(key: str, newer_key: str, default_tokens: int) -> int:
             """Return a bound on an image's area in pixels, from `key` or else size.`newer_key`."""
@@ -54,12 +52,14 @@ class ImageReader:
             return config.get_positive_int(key, default, maximum=2**31)
 
         self._max_pixels = min(
-            read_area_bound("max_pixels", "longest_edge", 1280),
+            read_area_bound("max_pixels", "longest_edge", defaults.max_tokens),
             options.max_image_tokens * pixels_per_token,
         )
-        self._min_pixels = min(read_area_bound("min_pixels", "shortest_edge", 4), self._max_pixels)
-        mean = config.get("image_mean", tuple[float, float, float], CLIP_MEAN)
-        std = config.get("image_std", tuple[float, float, float], CLIP_STD)
+        self._min_pixels = min(
+            read_area_bound("min_pixels", "shortest_edge", defaults.min_tokens), self._max_pixels
+        )
+        mean = config.get("image_mean", tuple[float, float, float], defaults.mean)
+        std = config.get("image_std", tuple[float, float, float], defaults.std)
         # [256, 3]: the normalised value of each byte in each channel.
         self._normalised_levels = ((np.arange(256)[:, None] / 255 - mean) / std).astype(np.float32)
 

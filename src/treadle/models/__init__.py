@@ -24,6 +24,7 @@ from treadle.models import (
     qwen2_5_vl,
     qwen3,
     qwen3_5,
+    qwen3_vl,
     qwen_moe,
     smollm3,
 )
@@ -64,6 +65,8 @@ FAMILIES: dict[str, Callable[[Config], Decoder]] = {
     "qwen3_5_text": qwen3_5.build,
     "qwen3_moe": qwen_moe.build_qwen3,
     "qwen3_next": qwen3_5.build,
+    "qwen3_vl": qwen3_vl.build,
+    "qwen3_vl_moe": qwen3_vl.build_moe,
     "smollm3": smollm3.build,
 }
 

@@ -1,5 +1,6 @@
 """Defines Qwen3-Next, and Qwen3.5 and later, in which most layers are Gated DeltaNet."""
 
+from dataclasses import replace
 from functools import partial
 
 from treadle.checkpoint.config import Config
@@ -9,6 +10,7 @@ from treadle.layers.decoder import Decoder, MTPSpec, layer_types
 from treadle.layers.mlp import GatedMLP
 from treadle.layers.recurrent import GatedDeltaNet
 from treadle.layers.scope import Scope
+from treadle.models import qwen3_vl
 from treadle.models.qwen_moe import build_mlp
 
 LINEAR, FULL = "linear_attention", "full_attention"
@@ -25,12 +27,16 @@ DEFAULTS = {
     "norm_offset": 1,
     "norm_topk_prob": True,
 }
+TOWER = replace(qwen3_vl.TOWER, has_deepstack=False)
 
 
 def build(config: Config) -> Decoder:
-    """Build a dense or mixture-of-experts model, as its model_type says."""
+    """Build a dense or mixture-of-experts model, as its model_type says, with any tower."""
     family = config.get("model_type", str).removesuffix("_text")
-    config = config.flattened("text_config").with_defaults(**DEFAULTS)
+    config, build_vision = qwen3_vl.split_config(
+        config, TOWER, image_token_id=248_056, mrope_section=(11, 11, 10)
+    )
+    config = config.with_defaults(**DEFAULTS)
     if family == "qwen3_next":
         config = config.with_defaults(linear_fused_qkvz=True, linear_fused_ba=True)
     if config.get_bool("attention_bias") or not config.get_bool("attn_output_gate", True):
@@ -60,4 +66,4 @@ def build(config: Config) -> Decoder:
         projection="mtp.fc",
         final_norm="mtp.norm",
     )
-    return Decoder(config, build_layer, mtp_spec=mtp_spec)
+    return Decoder(config, build_layer, build_vision=build_vision, mtp_spec=mtp_spec)

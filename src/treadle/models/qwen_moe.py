@@ -14,6 +14,7 @@ from treadle.layers.moe import (
     declare_router,
 )
 from treadle.layers.scope import Scope
+from treadle.layers.vision import BuildTower
 from treadle.models.qwen2 import layer_sliding_window
 
 DEFAULTS = {"max_position_embeddings": 32_768, "sliding_window": 4096}
@@ -38,7 +39,7 @@ def build_qwen2(config: Config) -> Decoder:
     return Decoder(config, build_layer)
 
 
-def build_qwen3(config: Config) -> Decoder:
+def build_qwen3(config: Config, build_vision: BuildTower | None = None) -> Decoder:
     """Build a Qwen3-MoE model, which normalises query and key heads and has no shared expert."""
     config = config.with_defaults(**DEFAULTS, num_key_value_heads=4)
     bias = config.get_bool("attention_bias")
@@ -51,7 +52,7 @@ def build_qwen3(config: Config) -> Decoder:
         )
         return attention, build_mlp(config, scope / "mlp", index, has_shared_expert=False)
 
-    return Decoder(config, build_layer)
+    return Decoder(config, build_layer, build_vision=build_vision)
 
 
 def build_mlp(config: Config, scope: Scope, index: int, *, has_shared_expert: bool) -> FeedForward:

@@ -54,6 +54,10 @@ VISION_CONFIG = {
     "image_token_id": 1,
     "vision_config": VISION_TOWER_CONFIG | {"fullatt_block_indexes": [1]},
 }
+DEEPSTACK_CONFIG = VISION_CONFIG | {
+    "vision_config": VISION_TOWER_CONFIG
+    | {"num_position_embeddings": 25, "deepstack_visual_indexes": [0, 1]},
+}
 # The families that are checked, each with its settings. The others use no further operation.
 FAMILY_CONFIGS: dict[str, dict[str, Any]] = {
     "deepseek_v2": {},
@@ -73,6 +77,7 @@ FAMILY_CONFIGS: dict[str, dict[str, Any]] = {
     "qwen3": {},
     "qwen3_5_text": DELTA_NET_CONFIG,
     "qwen3_moe": {},
+    "qwen3_vl": DEEPSTACK_CONFIG,
 }
 # The combinations of --fp8-activations and --experts that are checked.
 FP8_MODES = [("none", "routed"), ("dynamic", "masked"), ("dynamic", "routed"), ("static", "routed")]

@@ -132,7 +132,9 @@ def load_case(backend: Backend, case: Case) -> Callable[[Batch], Any]:
     allocate_caches(backend, case.caches, CachePlan(72, 0, 0, 72, 3), block_size=16)
     limits, ropes = replace(LIMITS, hidden_size=case.width), list(case.ropes)
     if case.vision:
-        limits = replace(limits, max_patches=256, patches_per_token=4)
+        limits = replace(
+            limits, max_patches=256, patches_per_token=4, image_width=case.vision.output_size
+        )
         ropes.append(case.vision.rope)
     backend.prepare(limits, ropes)
     return backend.compile_trunk(case.trunk)
@@ -163,8 +165,9 @@ def _run_case(backend: Backend, case: Case) -> tuple[list[NDArray[np.float32]], 
     batches = [make_batch(case, step) for step in STEPS]
     image = []
     if tower := case.vision:
-        pixels = np.random.default_rng(0).standard_normal((168, 196, 3), np.float32)
-        encode = backend.compile_encoder(tower, tower.patch_embed.in_features)
+        shape = 6 * tower.token_side, 7 * tower.token_side, 3
+        pixels = np.random.default_rng(0).standard_normal(shape, np.float32)
+        encode = backend.compile_encoder(tower, tower.input_size)
         patches, _ = tower.patchify(pixels)
         image = [encode(patches).copy()]
         batches[0] = replace(batches[0], embedding_indices=list(range(5, 47)), embeddings=image)

@@ -48,6 +48,8 @@ class Checkpoint(NamedTuple):
         config = with_longrope_factors(
             config.with_overrides(options.hf_overrides), options.max_model_len
         )
+        if options.language_model_only:
+            config = config.with_overrides({"language_model_only": True})
         return cls(repository, config, build_model(config))
 
     @property

@@ -152,6 +152,11 @@ def _prepare_backend(
     if model.vision:
         patches_per_token = model.vision.spatial_merge_size**2
         max_patches = patches_per_token * min(options.max_image_tokens, max_model_len)
-        limits = replace(limits, max_patches=max_patches, patches_per_token=patches_per_token)
+        limits = replace(
+            limits,
+            max_patches=max_patches,
+            patches_per_token=patches_per_token,
+            image_width=model.vision.output_size,
+        )
         ropes.append(model.vision.rope)
     backend.prepare(limits, ropes)
