@@ -389,7 +389,7 @@ class Backend(Protocol):
     ) -> Callable[[Patches], Array]:
         """Turn a vision encoder into a function from an image's patches to its tokens' embeddings.
 
-        `width` is the number of values in one patch.
+        `width` is the number of values in one patch. A result is valid until any encoder runs.
         """
 
     def sample(

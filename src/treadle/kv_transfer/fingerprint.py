@@ -10,7 +10,7 @@ from treadle.backends.weights import read_floats
 from treadle.engine.loading.checkpoint import Checkpoint
 from treadle.engine.options import EngineOptions
 
-IGNORED_CONFIG_KEYS = ("_name_or_path", "transformers_version")
+IGNORED_CONFIG_KEYS = ("_name_or_path", "transformers_version", "language_model_only")
 
 
 def model_fingerprint(

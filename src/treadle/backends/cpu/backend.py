@@ -83,6 +83,7 @@ class CpuBackend:
         self._caches = Caches()
         self._communicator: _kernels.ShmCommunicator | AllGather | None = None
         self._recorders: list[Recorder] = []
+        self._encoder_buffers: list[_kernels.Buffer] = []  # shared by a tower's many stages
         self._sampling_seconds = 0.0
         self._is_tracing = False
 
@@ -186,22 +187,32 @@ class CpuBackend:
         return dict(cache.counters) if (cache := self._weights.expert_cache) else {}
 
     def compile_trunk(self, trunk: Callable[[Ops[Value]], Value]) -> Callable[[Batch], Floats]:
-        recorder = self._new_recorder()
+        recorder = self._new_recorder([])
         out = trunk(recorder)
         return lambda batch: self._run(recorder, batch, out, self._caches)
 
     def compile_head(
         self, head: Callable[[Ops[Value], Value], Value], width: int
     ) -> Callable[[Floats], Floats]:
-        run = self.compile_encoder(head, width)
+        run = self._compile_rows(head, width, [])
         return lambda rows: run(Patches(rows, [], []))
 
     def compile_encoder(
         self, encoder: Callable[[Ops[Value], Value], Value], width: int
     ) -> Callable[[Patches], Floats]:
-        recorder = self._new_recorder()
+        return self._compile_rows(encoder, width, self._encoder_buffers)
+
+    def _compile_rows(
+        self,
+        function: Callable[[Ops[Value], Value], Value],
+        width: int,
+        free_buffers: list[_kernels.Buffer],
+    ) -> Callable[[Patches], Floats]:
+        """Record a function of rows that uses no cache."""
+        recorder = self._new_recorder(free_buffers)
         x = recorder.new_value(width)
-        out = encoder(recorder, x)
+        out = function(recorder, x)
+        recorder.finish()
 
         def run(patches: Patches) -> Floats:
             x.tensor.write(patches.pixels)
@@ -302,10 +313,10 @@ class CpuBackend:
         recorder.program.run(*batch_fields, embeddings, *caches.native())
         return out.tensor.view()
 
-    def _new_recorder(self) -> Recorder:
+    def _new_recorder(self, free_buffers: list[_kernels.Buffer]) -> Recorder:
         """Start a new program, whose costs `take_costs` will include."""
         self._recorders.append(
-            Recorder(self._device, self._weights, self._profile, self._communicator)
+            Recorder(self._device, self._weights, self._profile, self._communicator, free_buffers)
         )
         return self._recorders[-1]
 

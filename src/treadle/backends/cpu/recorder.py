@@ -40,7 +40,8 @@ class Recorder:
     into one parallel loop, which saves their barriers and changes no result.
 
     `communicator` reaches the other ranks: through shared memory in C++, or through a Python
-    function between machines. It is None for a single rank.
+    function between machines. It is None for a single rank. Programs may share `free_buffers` if
+    each one's output is copied before another runs.
     """
 
     def __init__(
@@ -49,12 +50,13 @@ class Recorder:
         weights: WeightStore,
         timed: bool,
         communicator: _kernels.ShmCommunicator | AllGather | None,
+        free_buffers: list[_kernels.Buffer],
     ) -> None:
         self._communicator = communicator
         self.program = _kernels.Program(device, timed)
         self.hidden_states_input: Value | None = None  # to be written before each run
         self._weights = weights
-        self._free_buffers: list[_kernels.Buffer] = []
+        self._free_buffers = free_buffers
         # The operands of the latest fused calls. Their tasks overlap, so they must share no buffer.
         self._fused_operands: list[object] = []
 
@@ -64,6 +66,10 @@ class Recorder:
         value = Value(_kernels.Tensor(width, buffer), width)
         weakref.finalize(value, self._free_buffers.append, buffer)
         return value
+
+    def finish(self) -> None:
+        """End the recording, and free the buffers of its last fused calls."""
+        self._fused_operands.clear()
 
     def _record(self, kernel: str, width: int, *arguments: object) -> Value:
         """Append a call of the named kernel to the program, and return its `width`-wide output."""
