@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import PASSAGE, answer, assert_clean_error, edit_json, run
+from helpers import PASSAGE, answer, assert_clean_error, edit_json, run, score
 from numpy.testing import assert_array_equal
 from op_runner import OpRunner
 from safetensors.torch import load_file, save_file
-from tiny_models import save_tiny
+from tiny_models import GEMMA4_E2B, GEMMA4_MOE, save_tiny
 
 from treadle import LLM, LoadError, SamplingParams, TreadleError
 from treadle.backends.cpu.backend import CpuBackend
@@ -198,6 +198,60 @@ def test_calibration_matches_what_transformers_sees(tmp_path):
     stored_amax = {name: written[f"{name}.input_scale"].item() * 240 for name in input_amax}
     assert stored_amax == pytest.approx(input_amax, rel=0.01)
     assert answer(tmp_path / "out")
+
+
+@pytest.mark.parametrize("calibrates", [False, True])
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("gemma4_text", GEMMA4_MOE | GEMMA4_E2B),
+        ("qwen3_5_moe_text", {}),
+        ("lfm2", {"conv_bias": True}),
+        ("phi3", {}),
+    ],
+)
+def test_convert_keeps_every_tensor_under_its_name(tmp_path, model_type, settings, calibrates):
+    source, out = save_tiny(tmp_path / "source", model_type, **settings), tmp_path / "out"
+    before = {
+        name.replace("model.", "model.language_model.", 1).replace(
+            "language_model.language_model", "language_model"
+        ): tensor
+        for name, tensor in load_all_tensors(source).items()
+    }
+    before |= {"model.vision_tower.std_scale": torch.ones(3), "mtp.fc.weight": torch.ones(3, 3)}
+    save_file(before, source / "model.safetensors")
+    (text := tmp_path / "text.txt").write_text(PASSAGE * 2)
+    convert_checkpoint(str(source), out, not calibrates, 448, text if calibrates else None)
+
+    written = load_all_tensors(out)
+    config = json.loads((out / "config.json").read_text())["quantization_config"]
+    ignored = config["ignore" if calibrates else "ignored_layers"]
+    for name, tensor in before.items():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            prefix, _, module = name.rpartition(".")
+            assert written[f"{prefix}.6.{module.removeprefix('gate_')}.weight"].dtype == FP8
+        elif written[name].dtype == FP8:
+            assert (name.replace("weight", "input_scale") in written) == calibrates
+        else:
+            assert torch.equal(written[name], tensor)
+            assert tensor.ndim == 1 or name.removesuffix(".weight") in ignored
+    assert 0 < np.median(np.abs(score(out) - score(source))) < 0.2
+
+
+def test_calibration_says_that_it_leaves_out_an_fp8_mtp_layer(tiny_copy, tmp_path, caplog):
+    mtp = {"mtp.fc.weight": torch.ones(3, 3).to(FP8), "mtp.fc.weight_scale": torch.ones(1)}
+    save_file(load_all_tensors(tiny_copy) | mtp, tiny_copy / "model.safetensors")
+    (text := tmp_path / "text.txt").write_text(PASSAGE)
+    convert_checkpoint(str(tiny_copy), out := tmp_path.with_suffix(".out"), False, 448, text)
+    assert "multi-token-prediction layer cannot be calibrated" in caplog.text
+    assert not load_all_tensors(out).keys() & mtp
+
+
+def test_convert_refuses_gpt_oss(tmp_path):
+    with pytest.raises(TreadleError, match="Serve its published MXFP4"):
+        convert_checkpoint(
+            str(save_tiny(tmp_path / "source", "gpt_oss")), tmp_path / "out", True, 448, None
+        )
 
 
 def test_an_interrupted_conversion_leaves_nothing(tiny, tmp_path, monkeypatch):

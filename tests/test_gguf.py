@@ -8,7 +8,7 @@ import struct
 import gguf
 import numpy as np
 import pytest
-from gguf_files import convert_tensors, random_blocks, save_gguf, write_gguf
+from gguf_files import convert_tensors, save_gguf, save_quantized_and_twin, write_gguf
 from helpers import PASSAGE, TORCH, answer, score
 from tiny_models import save_tiny
 
@@ -47,7 +47,6 @@ LATENT = {
     "qk_nope_head_dim": 32,
     "v_head_dim": 64,
 }
-MIXED_TYPES = ["Q4_K", "Q6_K", "Q8_0", "IQ4_XS", "Q5_K", "Q4_0", "Q3_K", "Q5_1", "Q2_K", "IQ3_S"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -92,17 +91,7 @@ def test_fused_tensors_are_taken_apart(tmp_path):
 def mixed(request, tmp_path_factory):
     """Return a file whose matrices take turns at many types, and its twin in float32."""
     family, settings = request.param
-    folder = save_tiny(tmp_path_factory.mktemp(family), family, **settings)
-    quantized, floats = convert_tensors(folder), convert_tensors(folder)
-    names = [name for name, array in floats.items() if array.ndim > 1 and "_inp" not in name]
-    for index, name in enumerate(names):
-        shape = floats[name].shape
-        kind = "Q5_0" if shape[-1] % 256 else MIXED_TYPES[index % len(MIXED_TYPES)]
-        quantized[name] = random_blocks(kind, shape, index), kind
-        floats[name] = gguf.dequantize(quantized[name][0], gguf.GGMLQuantizationType[kind])
-    return save_gguf(folder, folder / "mixed.gguf", quantized), save_gguf(
-        folder, folder / "twin.gguf", floats
-    )
+    return save_quantized_and_twin(save_tiny(tmp_path_factory.mktemp(family), family, **settings))
 
 
 def test_mixed_types_widen_to_exactly_their_values(mixed):

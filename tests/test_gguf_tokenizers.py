@@ -1,7 +1,6 @@
 """Checks that a GGUF file's tokenizer gives the ids that its source does."""
 
 import io
-import os
 import unicodedata
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import gguf
 import pytest
 import sentencepiece
 import transformers
-from gguf_files import describe_tokenizer, write_gguf
+from gguf_files import describe_tokenizer, llama_cpp_source, write_gguf
 from helpers import GRANITE, PASSAGE, SMOLLM
 
 from treadle import LoadError
@@ -84,6 +83,59 @@ def test_a_sentencepiece_tokenizer_equals_its_source(tmp_path):
     assert ours.vocab_size == 401
 
 
+BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
+
+
+def save_pieces(path, architecture, model, pieces, merges=(), **ids):
+    """Write a file that has only a tokenizer. `pieces` maps each token to its type."""
+
+    def describe(writer):
+        writer.add_tokenizer_model(model)
+        writer.add_tokenizer_pre("gpt-4o")
+        writer.add_token_list(list(pieces))
+        writer.add_token_types(list(pieces.values()))
+        writer.add_token_merges(merges)
+        for kind, id in ids.items():
+            getattr(writer, f"add_{kind}_token_id")(id)
+
+    return write_gguf(path / "a.gguf", architecture, {}, describe)
+
+
+def test_gemma_4_merges_across_words_and_falls_back_on_bytes(tmp_path):
+    pieces = {"<bos>": 3, "<|channel>": 4, "<mine>": 4}
+    pieces |= dict.fromkeys(["a", "\u2581", "\n", "\u2581a", "a\u2581a", "\n\n"], 1)
+    merges = ["\u2581 a", "a \u2581a", "\n \n"]
+    ours = load(
+        save_pieces(tmp_path, "gemma4", "gemma4", pieces | dict.fromkeys(BYTES, 6), merges, bos=0)
+    )
+    text = "a a a\n\n<|channel>é<mine>"
+    tokens = ours.encode(text, add_special_tokens=True)
+    assert tokens == [0, 7, 6, 8, 1, 9 + 0xC3, 9 + 0xA9, 2]
+    assert b"".join(map(ours.token_bytes, tokens[1:])) == text.encode()
+    assert ours.special_ids == {0, 1}
+
+
+def test_phi_3s_special_tokens_absorb_the_spaces_after_them(tmp_path):
+    pieces = {"<unk>": 3, "<s>": 3, "<|user|>": 3, "\u2581": 1, "a": 1, "\n": 1}
+    ours = load(save_pieces(tmp_path, "phi3", "llama", pieces | {"[PAD6]": 2, "[PAD7]": 2}))
+    assert ours.encode("<|user|>\na<s>\na", add_special_tokens=False) == [2, 3, 4, 1, 3, 5, 4]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "stops", "others"),
+    [
+        ("gpt-oss", {"<|return|>": 3, "<|call|>": 3}, {"<|end|>": 3}),
+        ("phi3", {"<|endoftext|>": 3, "<|end|>": 3}, {"<|user|>": 3}),
+        ("gemma3", {"<eos>": 3, "<end_of_turn>": 3}, {"</s>": 4}),
+        ("gemma4", {"<eos>": 3, "<turn|>": 3, "<|tool_response>": 4}, {"<tool_call|>": 4}),
+    ],
+)
+def test_each_family_stops_at_its_own_tokens(tmp_path, architecture, stops, others):
+    eot = len(stops) if architecture == "gpt-oss" else 0  # even if the file names <|end|>
+    ours = load(save_pieces(tmp_path, architecture, "gpt2", stops | others, eos=0, eot=eot))
+    assert set(map(ours.token_text, ours.eos_ids)) == set(stops)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -108,9 +160,11 @@ def test_a_damaged_vocabulary_is_refused(tmp_path, change, message):
     [
         "deepseek-coder",
         "deepseek-llm",
+        "gemma-4",
         "gpt-2",
         "llama-bpe",
         "llama-spm",
+        "phi-3",
         "qwen2",
         "qwen35",
         "refact",
@@ -118,9 +172,7 @@ def test_a_damaged_vocabulary_is_refused(tmp_path, change, message):
     ],
 )
 def test_llama_cpps_vocabulary_files(name):
-    if not (source := os.environ.get("LLAMA_CPP_SOURCE")):
-        pytest.skip("a further check that needs LLAMA_CPP_SOURCE, a checkout of llama.cpp")
-    path = Path(source) / "models" / f"ggml-vocab-{name}.gguf"
+    path = llama_cpp_source() / "models" / f"ggml-vocab-{name}.gguf"
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     tokenizer = load(path)
     for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):

@@ -2,6 +2,7 @@
 
 import re
 import zlib
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -9,25 +10,43 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends.quantized import QuantizedRows, QuantizedTensor, QuantScheme
-from treadle.backends.weights import FLOAT8, SCALE_GROUP, TensorSlice
+from treadle.backends.weights import FLOAT8, SCALE_GROUP, TensorSlice, Vector, Weight
+from treadle.checkpoint.quantization import MXFP4_EXPERTS
 
 POOL_SIZE = 2_097_143  # a prime, so that rows do not repeat
 WEIGHT_STD = 0.02
 FLOAT8_STD = 64  # of FP8 values before they are scaled
 # Matches the names of the tensors that checkpoints quantise.
-PROJECTION = re.compile(r"model\.layers\..*(_proj|_mqa|_linear)\.weight")
+PROJECTION = re.compile(r"model\.layers\..*(_proj(_qkvz?|_z)?|_mqa|_linear|\.w[123])\.weight")
+EXPERT_PROJECTION = re.compile(r"model\.layers\..*\.experts\..*\.weight")
+# A vector with one of these endings holds gains: of a norm, or of Gemma 4's layers and routers.
+GAIN_SUFFIXES = (".weight", ".layer_scalar", ".router.scale", ".router.per_expert_scale")
 
 
 class DummyTensors:
     """A TensorSource of repeatable random weights, all cut from one pool of normal values.
 
-    Projections are quantised in `scheme`, if there is one, or else in FP8 if `fp8`.
+    Projections are quantised in `scheme`, if there is one, or else in FP8 if `fp8`. Gains are 1,
+    once any offset that their vector among `weights` declares has been added.
     """
 
-    def __init__(self, dtype: str, fp8: bool = False, scheme: QuantScheme | None = None) -> None:
+    def __init__(
+        self,
+        dtype: str,
+        fp8: bool = False,
+        scheme: QuantScheme | None = None,
+        weights: Iterable[Weight] = (),
+    ) -> None:
         self._dtype = np.dtype(dtype)
         self._is_fp8 = fp8 and not scheme
         self._scheme = scheme
+        self._quantized_names = EXPERT_PROJECTION if scheme is MXFP4_EXPERTS else PROJECTION
+        self._offsets = {
+            part.name: weight.offset
+            for weight in weights
+            if isinstance(weight, Vector)
+            for part in weight.parts
+        }
         self._pool = cache(_make_pool)
 
     def dtype(self, rows: TensorSlice) -> np.dtype[Any]:
@@ -35,13 +54,13 @@ class DummyTensors:
 
     def read(self, rows: TensorSlice) -> NDArray[Any]:
         shape = rows.num_rows, rows.width
-        if len(rows.shape) == 1 and rows.name.endswith(".weight"):  # a norm's gains
-            return np.ones(shape, self._dtype)
+        if len(rows.shape) == 1 and rows.name.endswith(GAIN_SUFFIXES):
+            return np.full(shape, 1 - self._offsets.get(rows.name, 0), self._dtype)
         return self._cut(self.dtype(rows), rows)
 
     def quantized(self, rows: TensorSlice, transposed: bool = False) -> QuantizedTensor | None:
         scheme = self._scheme
-        if not scheme or transposed or not PROJECTION.fullmatch(rows.name):
+        if not scheme or transposed or not self._quantized_names.fullmatch(rows.name):
             return None
 
         def read(first_row: int, num_rows: int) -> QuantizedRows:

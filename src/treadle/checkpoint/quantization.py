@@ -11,6 +11,7 @@ from treadle.checkpoint.fp8 import Fp8Config
 MODELOPT_FILE = "hf_quant_config.json"  # older ModelOpt checkpoints have only this
 INTEGER_BITS = (2, 4, 8)
 MXFP4 = QuantScheme("MXFP4", 4, {"scale": Factor("bfloat16", 32)}, levels=E2M1_LEVELS)
+MXFP4_EXPERTS = replace(MXFP4, name="MXFP4 experts")  # gpt-oss leaves the rest as floats
 NVFP4 = QuantScheme(
     "NVFP4",
     4,
@@ -139,5 +140,5 @@ METHODS: dict[str, Callable[[Config], Quantization]] = {
     "fp8": _read_fp8,
     "gptq": _read_gptq,
     "modelopt": _read_modelopt,
-    "mxfp4": lambda _: Quantization("mxfp4", typical_scheme=MXFP4),
+    "mxfp4": lambda _: Quantization("mxfp4", typical_scheme=MXFP4_EXPERTS),
 }

@@ -59,11 +59,16 @@ class CheckpointTensors:
         self._quantization = quantization
         self._fp8 = quantization.fp8 or Fp8Config(None)
         self._packed: dict[tuple[str, tuple[int, ...]], PackedWeight] = {}
-        self.stored: dict[str, StoredTensor] = {}
+        stored: dict[str, StoredTensor] = {}
         for name in weight_file_names(folder):
-            for tensor_name, tensor in _read_header(folder / name).items():
-                self.stored[_canonical_name(tensor_name)] = tensor
-        self.stored = unstack_experts(self.stored)
+            stored |= _read_header(folder / name)
+        stored = unstack_experts(stored)
+        self._full_names = {_canonical_name(name): name for name in stored}
+        self.stored = {name: stored[full_name] for name, full_name in self._full_names.items()}
+
+    def full_name(self, name: str) -> str:
+        """Return a tensor's name with any prefix that a multimodal checkpoint gives it."""
+        return self._full_names.get(name, name)
 
     def check(self, declared: Collection[TensorSlice], unused_prefixes: tuple[str, ...]) -> None:
         """Raise LoadError unless the checkpoint has the declared tensors, and its layers no others.

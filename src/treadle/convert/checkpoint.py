@@ -1,6 +1,8 @@
 """Converts a checkpoint to FP8, streaming its tensors a slice at a time."""
 
 import json
+import logging
+import re
 import shutil
 from collections.abc import Iterable
 from itertools import chain
@@ -16,6 +18,7 @@ from treadle.checkpoint.files import read_json, read_text
 from treadle.checkpoint.find import find_model
 from treadle.checkpoint.hub import METADATA_FILES, Repository
 from treadle.checkpoint.quantization import MODELOPT_FILE, Quantization
+from treadle.checkpoint.sliced import SlicedTensors
 from treadle.checkpoint.tensors import (
     AUXILIARY_TENSOR,
     INDEX_SUFFIX,
@@ -30,6 +33,8 @@ from treadle.errors import TreadleError
 from treadle.layers.decoder import Decoder
 from treadle.models import build_model
 from treadle.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 COPY_CHUNK_VALUES = 1 << 22
 # These are copied as they are. The config and the shard index are written anew.
@@ -64,22 +69,27 @@ def convert_checkpoint(
         raise TreadleError(
             f"{name} is already quantised, to {scheme_in_file.name}. Serve it as it is."
         )
+    if config.get("model_type", str) == "gpt_oss":
+        raise TreadleError(
+            f"{name} is gpt-oss, whose experts Treadle does not write in FP8. "
+            "Serve its published MXFP4 checkpoint, which is smaller."
+        )
     model = build_model(config)
     tokens = _read_calibration_tokens(calibration, folder, model) if calibration else []
     tensors = open_tensors(repository, config, model)
-    input_amax = measure_input_amax(model, tensors, tokens) if tokens else {}
+    input_amax = measure_input_amax(model, SlicedTensors(tensors), tokens) if tokens else {}
 
     fp8_names = _select_fp8_tensors(model, tensors)
-    groups: list[TensorGroup] = []
-    for tensor_name in tensors.stored:
-        # Multi-token-prediction layers do not run in calibration, so they could get no scales.
-        is_uncalibrated = calibration and tensor_name.startswith(model.unused_prefixes)
-        if AUXILIARY_TENSOR.search(tensor_name) or is_uncalibrated:
-            continue
-        if tensor_name in fp8_names:
-            groups.append(_plan_quantisation(tensors, tensor_name, scheme, input_amax))
-        else:
-            groups.append(_plan_copy(tensors, tensor_name))
+    left_out = _stale_tensors(model, tensors, fp8_names)
+    if calibration:
+        left_out |= _uncalibrated_tensors(model, fp8_names, tensors)
+    groups = [
+        _plan_quantisation(tensors, tensor_name, scheme, input_amax)
+        if tensor_name in fp8_names
+        else _plan_copy(tensors, tensor_name)
+        for tensor_name in tensors.stored
+        if tensor_name not in left_out
+    ]
     ignored = _unquantised_modules(tensors, fp8_names)
     settings = read_json(folder / "config.json")
     settings["quantization_config"] = scheme.quantization_config(ignored)
@@ -123,10 +133,43 @@ def _select_fp8_tensors(model: Decoder, tensors: CheckpointTensors) -> set[str]:
     return projections | already_fp8
 
 
+def _stale_tensors(model: Decoder, tensors: CheckpointTensors, fp8_names: set[str]) -> set[str]:
+    """Name the scales of the source's own quantisation, and the buffers that loaders compute.
+
+    Some weights are named like scales, so those that the model reads, and a tower's, are kept.
+    """
+    declared = {part.name for weight in model.weights for part in weight.parts}
+    fp8_modules = {name.rpartition(".")[0] for name in fp8_names}
+    return {
+        name
+        for name in tensors.stored.keys() - declared
+        if AUXILIARY_TENSOR.search(name)
+        and (name.startswith("model.layers.") or name.rpartition(".")[0] in fp8_modules)
+    }
+
+
+def _uncalibrated_tensors(
+    model: Decoder, fp8_names: set[str], tensors: CheckpointTensors
+) -> set[str]:
+    """Name the tensors of any MTP layers that are in FP8, and warn that they are left out.
+
+    Those layers do not run in calibration, so they could get no activation scales.
+    """
+    names = set()
+    for name in tensors.stored:
+        layer = re.match(r"model\.layers\.(\d+)\.", name)
+        if name.startswith("mtp.") or (layer and int(layer[1]) >= len(model.layers)):
+            names.add(name)
+    if not names & fp8_names:
+        return set()
+    log.warning("The multi-token-prediction layer cannot be calibrated, so it is left out")
+    return names
+
+
 def _unquantised_modules(tensors: CheckpointTensors, fp8_names: set[str]) -> list[str]:
     """Return the sorted names of the modules whose matrices stay unquantised, lm_head included."""
     modules = {
-        name.removesuffix(".weight")
+        tensors.full_name(name).removesuffix(".weight")
         for name, tensor in tensors.stored.items()
         if name.endswith(".weight") and name not in fp8_names and len(tensor.shape) > 1
     }
@@ -137,15 +180,15 @@ def _plan_quantisation(
     tensors: CheckpointTensors, name: str, scheme: Fp8Scheme, input_amax: dict[str, list[float]]
 ) -> TensorGroup:
     """Return a tensor's FP8 values and scales as a group, to be computed as it is written."""
-    shape = tensors.stored[name].shape
+    shape, full_name = tensors.stored[name].shape, tensors.full_name(name)
     entries = {
-        name: ("F8_E4M3", shape),
-        name + scheme.scale_suffix: ("F32", scheme.scale_shape(shape)),
+        full_name: ("F8_E4M3", shape),
+        full_name + scheme.scale_suffix: ("F32", scheme.scale_shape(shape)),
     }
     arrays: Iterable[NDArray[Any]] = scheme.quantise(tensors, name, shape)
     if name in input_amax:
         scales = np.array([amax or 1 for amax in input_amax[name]], np.float32) / scheme.fp8_max
-        entries[name.removesuffix("weight") + "input_scale"] = "F32", scales.shape
+        entries[full_name.removesuffix("weight") + "input_scale"] = "F32", scales.shape
         arrays = chain(arrays, [scales])
     return TensorGroup(entries, arrays)
 
@@ -155,4 +198,4 @@ def _plan_copy(tensors: CheckpointTensors, name: str) -> TensorGroup:
     stored = tensors.find(name)
     starts = range(0, stored.size, COPY_CHUNK_VALUES)
     arrays = (stored.read(start, min(COPY_CHUNK_VALUES, stored.size - start)) for start in starts)
-    return TensorGroup({name: (stored.dtype, stored.shape)}, arrays)
+    return TensorGroup({tensors.full_name(name): (stored.dtype, stored.shape)}, arrays)

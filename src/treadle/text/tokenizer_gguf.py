@@ -1,6 +1,8 @@
 """Builds a vocabulary from a GGUF file's metadata, with the library that its source used."""
 
+import re
 import struct
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -23,9 +25,19 @@ STOP_PIECES = frozenset(
         "<|end_of_text|>",
         "<|eot_id|>",
         "<|eom_id|>",
+        "<|end|>",
+        "<|return|>",
+        "<|call|>",
+        "<eos>",
+        "<end_of_turn>",
+        "<turn|>",
+        "<|tool_response>",
         "<\uff5cend\u2581of\u2581sentence\uff5c>",
     }
 )
+# These are special in Gemma 4's own tokenizer, and the converter makes them ordinary added tokens.
+GEMMA4_MARKUP = re.compile(r'<\|(channel|tool_call|tool_response|"\|)>|<(channel|tool_\w+)\|>')
+PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")  # its other added tokens absorb later spaces
 ADDED_TOKEN_SCORE = -1000  # the converter gives it to tokens that are not SentencePiece's own
 
 
@@ -114,8 +126,12 @@ class GgufTokenizer:
         self._architecture = metadata.get("general.architecture", str)
         self._pieces: list[str] = metadata.get(PREFIX + "tokens", list[str])
         self._types = self._per_token("token_type", TokenType, TokenType.NORMAL)
-        while self._types and self._types[-1] is TokenType.UNUSED:  # the embedding's padding
+        while self._types and _is_padding(self._pieces[-1], self._types[-1]):
             del self._pieces[-1], self._types[-1]
+        if self._architecture == "gemma4":
+            for token in self._ids_of(TokenType.USER_DEFINED):
+                if GEMMA4_MARKUP.fullmatch(self._pieces[token]):
+                    self._types[token] = TokenType.CONTROL
         self.settings: dict[str, Any] = {
             f"{kind}_token": self._pieces[id]
             for kind, key in NAMED_TOKENS.items()
@@ -123,40 +139,39 @@ class GgufTokenizer:
         }
         if metadata.has("tokenizer.chat_template"):
             self.settings["chat_template"] = metadata.get("tokenizer.chat_template", str)
-        self.stop_ids = [id for id in map(self._token_id, ("eos", "eot", "eom")) if id is not None]
-        self.stop_ids += [
-            id for id in self._ids_of(TokenType.CONTROL) if self._pieces[id] in STOP_PIECES
-        ]
-        if (model := metadata.get(PREFIX + "model", str)) not in ("gpt2", "llama"):
+        self.stop_ids = self._find_stop_ids()
+        builders: dict[str, Callable[[], JsonVocabulary | SentencePieceVocabulary]] = {
+            "gpt2": self._build_byte_level,
+            "llama": self._build_sentencepiece,
+            "gemma4": self._build_gemma4,
+        }
+        if (model := metadata.get(PREFIX + "model", str)) not in builders:
             raise metadata.error(
-                f"the tokenizer {model!r:.100} is not supported. Treadle reads gpt2 and llama"
+                f"the tokenizer {model!r:.100} is not supported. "
+                f"Treadle reads {', '.join(builders)}"
             )
-        self.vocabulary = (
-            self._build_byte_level() if model == "gpt2" else self._build_sentencepiece()
-        )
+        self.vocabulary = builders[model]()
+
+    def _find_stop_ids(self) -> list[int]:
+        ids = [id for id in map(self._token_id, ("eos", "eot", "eom")) if id is not None]
+        ids += [id for id in self._ids_of(TokenType.CONTROL) if self._pieces[id] in STOP_PIECES]
+        if any(self._pieces[id] == "<|return|>" for id in ids):
+            # In gpt-oss's format, <|end|> closes one message, and the answer goes on.
+            return [id for id in ids if self._pieces[id] != "<|end|>"]
+        return ids
 
     def _build_byte_level(self) -> JsonVocabulary:
         metadata = self._metadata
         name = metadata.get(PREFIX + "pre", str, "default")
-        if (self._architecture, name) == ("granitemoe", "refact"):
-            name = (
-                "gpt-2"  # Granite 3 does not split digits off, which the converter's probe misses
-            )
+        # Granite 3 does not split digits off, which the converter's probe misses.
+        if self._architecture.startswith("granite") and name == "refact":
+            name = "gpt-2"
         if not (kind := PRE_TOKENIZERS.get(name)):
             raise metadata.error(
                 f"the pre-tokenizer {name!r:.100} is not supported. "
                 f"Treadle has {', '.join(PRE_TOKENIZERS)}"
             )
-        ids = {piece: id for id, piece in enumerate(self._unique_pieces())}
-        merges = []
-        for merge in metadata.get(PREFIX + "merges", list[str], []):
-            left, _, right = merge.partition(" ")
-            if not (left in ids and right in ids and left + right in ids):
-                raise metadata.error(f"the merge {merge!r:.100} is not of tokens that it has")
-            merges.append((left, right))
-        backend = tokenizers.Tokenizer(
-            tokenizers.models.BPE(ids, merges, ignore_merges=kind.ignore_merges)
-        )
+        backend = self._merging_tokenizer(ignore_merges=kind.ignore_merges)
         if kind.normalizes:
             backend.normalizer = tokenizers.normalizers.NFC()
         splits = [
@@ -167,6 +182,26 @@ class GgufTokenizer:
         backend.decoder = tokenizers.decoders.ByteLevel()
         added = self._ids_of(TokenType.CONTROL, TokenType.USER_DEFINED)
         return JsonVocabulary(backend, self._config(added, kind.adds_bos))
+
+    def _build_gemma4(self) -> JsonVocabulary:
+        """Build BPE over whole texts, with pieces that are spelt as SentencePiece's are."""
+        backend = self._merging_tokenizer(byte_fallback=True)
+        backend.normalizer = tokenizers.normalizers.Replace(" ", "\u2581")
+        backend.decoder = tokenizers.decoders.ByteFallback()
+        added = self._ids_of(TokenType.CONTROL, TokenType.USER_DEFINED)
+        return JsonVocabulary(backend, self._config(added, adds_bos=True))
+
+    def _merging_tokenizer(self, **options: Any) -> tokenizers.Tokenizer:
+        """Return a tokenizer that has only a BPE model, of the file's tokens and merges."""
+        metadata = self._metadata
+        ids = {piece: id for id, piece in enumerate(self._unique_pieces())}
+        merges = []
+        for merge in metadata.get(PREFIX + "merges", list[str], []):
+            left, _, right = merge.partition(" ")
+            if not (left in ids and right in ids and left + right in ids):
+                raise metadata.error(f"the merge {merge!r:.100} is not of tokens that it has")
+            merges.append((left, right))
+        return tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, **options))
 
     def _build_sentencepiece(self) -> SentencePieceVocabulary:
         """Write the tokens as the protobuf of a tokenizer.model, and load that."""
@@ -196,11 +231,16 @@ class GgufTokenizer:
 
     def _config(self, added_ids: list[int], adds_bos: bool) -> TokenizerConfig:
         """Return the settings, with the tokens that are matched whole, as in a checkpoint."""
+        is_phi3 = (self._architecture, self._metadata.get(PREFIX + "model", str)) == (
+            "phi3",
+            "llama",
+        )
         added = {
             str(id): {
                 "content": self._pieces[id],
                 "special": self._types[id] is not TokenType.USER_DEFINED,
                 "normalized": False,
+                "rstrip": is_phi3 and self._pieces[id] not in PHI3_UNSTRIPPED,
             }
             for id in added_ids
         }
@@ -244,6 +284,11 @@ class GgufTokenizer:
         """Return the id of a named token, or None if the file has no such token."""
         id = int(self._metadata.get(f"{PREFIX}{name}_token_id", int, -1))
         return id if 0 <= id < len(self._pieces) else None
+
+
+def _is_padding(piece: str, kind: TokenType) -> bool:
+    """Return whether a token only fills out the embedding. Older Phi-3 files call those unknown."""
+    return kind is TokenType.UNUSED or (kind is TokenType.UNKNOWN and piece.startswith("[PAD"))
 
 
 def _field(number: int, payload: bytes) -> bytes:

@@ -1,10 +1,8 @@
 """Serves a GGUF file's tensors under the names and in the order of the original checkpoint."""
 
 import math
-import re
 from collections.abc import Collection
 from dataclasses import replace
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,48 +13,19 @@ from treadle.backends.weights import TensorSlice
 from treadle.checkpoint.config import Config
 from treadle.checkpoint.gguf.blocks import widen
 from treadle.checkpoint.gguf.header import GgufTensor
+from treadle.checkpoint.gguf.metadata import ROPE_TENSORS
+from treadle.checkpoint.gguf.names import GgufName, translate_name
 from treadle.checkpoint.gguf.repository import GgufRepository
 from treadle.errors import LoadError
 
-# GGUF's name for each of a checkpoint's modules: first those outside the layers.
-MODULES = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
-LAYER_MODULES = {
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "self_attn.q_a_proj": "attn_q_a",
-    "self_attn.q_b_proj": "attn_q_b",
-    "self_attn.q_a_layernorm": "attn_q_a_norm",
-    "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
-    "self_attn.kv_a_layernorm": "attn_kv_a_norm",
-    "self_attn.kv_b_proj": "attn_kv_b",
-    "mlp.gate": "ffn_gate_inp",
-    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
-    "block_sparse_moe.router.layer": "ffn_gate_inp",
-    "block_sparse_moe.input_linear": "ffn_gate_up_exps",
-    "block_sparse_moe.output_linear": "ffn_down_exps",
-    "eh_proj": "nextn.eh_proj",
-    "enorm": "nextn.enorm",
-    "hnorm": "nextn.hnorm",
-    "shared_head.norm": "nextn.shared_head_norm",
-} | {
-    f"mlp.{parent}{part}_proj": f"ffn_{part}{suffix}"
-    for part in ("gate", "up", "down")
-    for parent, suffix in {
-        "": "",
-        "experts.": "_exps",
-        "shared_expert.": "_shexp",
-        "shared_experts.": "_shexp",
-    }.items()
-}
-LAYER_TENSOR = re.compile(r"model\.layers\.(\d+)\.(.+?)(?:(?<=experts)\.(\d+)(\..+))?\.(\w+)")
 # The converter makes neighbours of the rows of q and k that rope pairs, for these architectures.
-INTERLEAVED_ARCHITECTURES = ("llama", "granitemoe")
+INTERLEAVED_ARCHITECTURES = ("llama", "granite", "granitemoe", "mistral3", "smollm3")
+# Maps a tensor that the converter may write to the modules whose rows it then holds, in order.
+MERGED_MODULES = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
 
 
 class _Location(NamedTuple):
@@ -77,22 +46,36 @@ class GgufTensors:
         self._tensors = repository.header.tensors
         self._config = config
         self._head_dim = config.get_positive_int("head_dim")
-        architecture = repository.header.metadata["general.architecture"]
-        self._interleaves = architecture in INTERLEAVED_ARCHITECTURES
+        self._num_layers = config.get_non_negative_int("num_hidden_layers")
+        self._architecture = repository.header.metadata["general.architecture"]
 
     def check(self, declared: Collection[TensorSlice]) -> None:
         """Raise LoadError unless the file has the declared tensors, and no others that matter."""
-        used = {"rope_freqs.weight"}
+        used = set(ROPE_TENSORS)
         for tensor in {self._locate(rows).tensor.name for rows in declared}:
             used |= {tensor, tensor.removesuffix("weight") + "input_scale"}
             if self._tensors[tensor].type.name == "NVFP4":
                 used.add(tensor.removesuffix("weight") + "scale")
-        num_layers = self._config.get_positive_int("num_hidden_layers")
-        num_mtp_layers = min(self._config.get_non_negative_int("num_nextn_predict_layers"), 1024)
-        mtp_prefixes = tuple(f"blk.{num_layers + index}." for index in range(num_mtp_layers))
+        unused_prefixes = self._unused_prefixes()
         for name in sorted(self._tensors.keys() - used):
-            if not name.startswith(mtp_prefixes):
+            if not name.startswith(unused_prefixes):
                 raise self._error(f"has {name!r:.100}, which the model would not use")
+
+    def _unused_prefixes(self) -> tuple[str, ...]:
+        """Name the MTP layers, and the keys and values of layers that read another's cache."""
+        num_mtp_layers, num_shared = (
+            min(self._config.get_non_negative_int(key), 1024)
+            for key in ("num_nextn_predict_layers", "num_kv_shared_layers")
+        )
+        end = self._num_layers
+        return (
+            *(f"blk.{layer}." for layer in range(end, end + num_mtp_layers)),
+            *(
+                f"blk.{layer}.attn_{part}"
+                for layer in range(end - num_shared, end)
+                for part in "kv"
+            ),
+        )
 
     def dtype(self, rows: TensorSlice) -> np.dtype[Any]:
         dtype = self._locate(rows).tensor.type.dtype
@@ -102,8 +85,11 @@ class GgufTensors:
         location = self._locate(rows)
         tensor, first_row = location.tensor, location.first_row
         if len(rows.shape) == 1:
-            values = self._read_values(_Location(tensor, 0), 1).reshape(-1)
-            values = values[first_row : first_row + rows.width]
+            row, start = divmod(first_row, tensor.shape[-1])
+            values = self._read_values(_Location(tensor, row), 1)[0, start : start + rows.width]
+            if tensor.name.endswith(".ssm_a"):  # it holds -exp(A_log)
+                with np.errstate(all="ignore"):  # the caller reports values that are not finite
+                    values = np.log(-values)
             return self._deinterleave(values, location).reshape(1, -1)
         if (head := location.transposed_head) is not None:
             values = self._read_values(_Location(tensor, head * rows.width), rows.width)
@@ -156,7 +142,9 @@ class GgufTensors:
     def _global_scales(self, location: _Location, first: int, count: int) -> NDArray[np.float32]:
         """Return NVFP4's [count, 1] scales, of which a tensor or each of its experts has one."""
         tensor = location.tensor
-        if not (stored := self._tensors.get(tensor.name.removesuffix("weight") + "scale")):
+        stored = self._tensors.get(tensor.name.removesuffix("weight") + "scale")
+        # Gemma 4's router applies that of ffn_down_exps, as its per_expert_scale.
+        if not stored or (self._architecture == "gemma4" and "ffn_down_exps" in stored.name):
             return np.ones((count, 1), np.float32)
         if math.prod(stored.shape) != stored.shape[-1] or stored.shape[-1] != math.prod(
             tensor.shape[:-2]
@@ -185,41 +173,55 @@ class GgufTensors:
 
     def _locate(self, rows: TensorSlice) -> _Location:
         """Find a slice in the file. Raises LoadError unless its tensor has the right shape."""
-        prefix, module, expert, suffix = _translate_name(rows.name)
-        name = f"{prefix}{module}.{suffix}"
-        is_interleaved = self._interleaves and module in ("attn_q", "attn_k")
-        if module.endswith("_exps"):
-            return self._locate_expert(rows, prefix, module, expert)
-        if module == "attn_kv_b" and name not in self._tensors:
-            return self._locate_latent_head(rows, prefix)
-        fused = f"{prefix}attn_qkv.{suffix}"
-        if module in ("attn_q", "attn_k", "attn_v") and fused in self._tensors:
-            keys = "num_attention_heads", "num_key_value_heads", "num_key_value_heads"
-            sizes = [self._config.get_positive_int(key) * self._head_dim for key in keys]
-            first_row = sum(sizes[: "qkv".index(module[-1])]) + rows.first_row
-            tensor = self._find(fused, (sum(sizes), *rows.shape[1:]))
-            return _Location(tensor, first_row, is_interleaved)
-        return _Location(self._find(name, rows.shape), rows.first_row, is_interleaved)
+        name = translate_name(rows.name, self._architecture, self._num_layers)
+        module = name.module
+        is_interleaved = self._architecture in INTERLEAVED_ARCHITECTURES and module in (
+            "attn_q",
+            "attn_k",
+        )
+        if module.endswith("_exps") and name.suffix != ".scale":
+            return self._locate_expert(rows, name)
+        if module == "attn_kv_b" and str(name) not in self._tensors:
+            return self._locate_latent_head(rows, name.prefix)
+        for merged, modules in MERGED_MODULES.items():
+            if module in modules and name.of(merged) in self._tensors:
+                sizes, index = self._merged_sizes(name, merged), modules.index(module)
+                sizes[index] = rows.shape[0]
+                tensor = self._find(name.of(merged), (sum(sizes), *rows.shape[1:]))
+                return _Location(tensor, sum(sizes[:index]) + rows.first_row, is_interleaved)
+        return _Location(self._find(str(name), rows.shape), rows.first_row, is_interleaved)
 
-    def _locate_expert(
-        self, rows: TensorSlice, prefix: str, module: str, expert: int | None
-    ) -> _Location:
+    def _merged_sizes(self, name: GgufName, merged: str) -> list[int]:
+        """Return the rows of each module in a merged tensor, whose heads may differ by layer."""
+        total = self._tensors[name.of(merged)].shape[0]
+        if merged == "ssm_beta_alpha":
+            return [total // 2] * 2
+        if merged == "attn_qkv_gate":
+            values = self._get(f"{name.prefix}ssm_out.weight").shape[-1]
+            return [max(total - values, 0), values]
+        queries = self._get(f"{name.prefix}attn_output.weight").shape[-1]
+        if self._config.has("linear_num_key_heads"):  # Qwen's hybrids have a gate with each query
+            queries *= 2
+        return [queries, *[max(total - queries, 0) // 2] * 2]
+
+    def _locate_expert(self, rows: TensorSlice, name: GgufName) -> _Location:
         """Find a slice of one expert. Both sides may stack the experts, and join gate and up."""
-        *_, height, width = rows.shape
+        module, expert = name.module, name.expert
+        height, *columns = rows.shape[-2:]  # a bias has no columns
         row = rows.first_row
         if expert is None:
             expert, row = divmod(row, height)
         if module == "ffn_gate_up_exps":
             height //= 2
             module, row = ("ffn_gate_exps", "ffn_up_exps")[row // height], row % height
-        name, fused = f"{prefix}{module}.weight", f"{prefix}ffn_gate_up_exps.weight"
-        if module != "ffn_down_exps" and fused in self._tensors:
-            name, row, height = fused, row + height * (module == "ffn_up_exps"), 2 * height
-        num_experts = self._tensors.get(f"{prefix}ffn_gate_inp.weight")
-        shape = num_experts.shape[0] if num_experts else expert + 1, height, width
-        tensor = self._find(name, shape)
-        if expert >= shape[0]:
-            raise self._error(f"has only {shape[0]} experts in {name}")
+        if module != "ffn_down_exps" and name.of("ffn_gate_up_exps") in self._tensors:
+            row += height * (module == "ffn_up_exps")
+            module, height = "ffn_gate_up_exps", 2 * height
+        router = self._tensors.get(f"{name.prefix}ffn_gate_inp.weight")
+        num_experts = router.shape[0] if router else expert + 1
+        tensor = self._find(name.of(module), (num_experts, height, *columns))
+        if expert >= num_experts:
+            raise self._error(f"has only {num_experts} experts in {tensor.name}")
         return _Location(tensor, expert * height + row)
 
     def _locate_latent_head(self, rows: TensorSlice, prefix: str) -> _Location:
@@ -233,11 +235,15 @@ class GgufTensors:
         tensor = self._find(f"{prefix}attn_v_b.weight", (num_heads, value_dim, rows.width))
         return _Location(tensor, head * value_dim + row - key_dim)
 
-    def _find(self, name: str, shape: tuple[int, ...]) -> GgufTensor:
-        """Return a tensor of this shape, but for leading dimensions of 1, or raise LoadError."""
+    def _get(self, name: str) -> GgufTensor:
         if not (tensor := self._tensors.get(name)):
             raise self._error(f"has no tensor {name}")
-        if (1, 1, 1, *tensor.shape)[-4:] != (1, 1, 1, *shape)[-4:]:
+        return tensor
+
+    def _find(self, name: str, shape: tuple[int, ...]) -> GgufTensor:
+        """Return a tensor of this shape, but for outer dimensions of 1, or raise LoadError."""
+        tensor = self._get(name)
+        if _squeezed(tensor.shape) != _squeezed(shape):
             raise self._error(
                 f"has {name} in the shape {list(tensor.shape)}, "
                 f"but its metadata implies {list(shape)}"
@@ -248,19 +254,5 @@ class GgufTensors:
         return LoadError(f"{self._repository.files[0].name} {problem}.")
 
 
-@cache
-def _translate_name(name: str) -> tuple[str, str, int | None, str]:
-    """Return a checkpoint tensor's layer prefix, module, expert and suffix, as GGUF has them."""
-    if not (match := LAYER_TENSOR.fullmatch(name)):
-        module, _, suffix = name.rpartition(".")
-        return "", MODULES.get(module, module), None, suffix
-    layer, module, expert, submodule, suffix = match.groups()
-    if suffix == "e_score_correction_bias":
-        return f"blk.{layer}.", "exp_probs_b", None, "bias"
-    module += submodule or ""
-    return (
-        f"blk.{layer}.",
-        LAYER_MODULES.get(module, module),
-        int(expert) if expert else None,
-        suffix,
-    )
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [*(size for size in shape[:-1] if size != 1), shape[-1]]
