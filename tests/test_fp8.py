@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import PASSAGE, answer, assert_clean_error, edit_json, run, score
+from helpers import PASSAGE, answer, assert_clean_error, edit_json, run
 from numpy.testing import assert_array_equal
 from op_runner import OpRunner
 from safetensors.torch import load_file, save_file
@@ -226,16 +226,31 @@ def test_convert_keeps_every_tensor_under_its_name(tmp_path, model_type, setting
     written = load_all_tensors(out)
     config = json.loads((out / "config.json").read_text())["quantization_config"]
     ignored = config["ignore" if calibrates else "ignored_layers"]
+    suffix, tile = ("_scale", (1, 9999)) if calibrates else ("_scale_inv", (128, 128))
+
+    def dequantised(name):
+        assert (name.replace("weight", "input_scale") in written) == calibrates
+        return dequantise(written[name], written[name + suffix], tile)
+
+    after = {}
     for name, tensor in before.items():
         if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
             prefix, _, module = name.rpartition(".")
-            assert written[f"{prefix}.6.{module.removeprefix('gate_')}.weight"].dtype == FP8
+            parts = [
+                dequantised(f"{prefix}.{expert}.{part}_proj.weight")
+                for expert in range(len(tensor))
+                for part in module.split("_")[:-1]
+            ]
+            after[name] = torch.cat(parts).reshape(tensor.shape)
         elif written[name].dtype == FP8:
-            assert (name.replace("weight", "input_scale") in written) == calibrates
+            after[name] = dequantised(name)
         else:
+            after[name] = written[name]
             assert torch.equal(written[name], tensor)
             assert tensor.ndim == 1 or name.removesuffix(".weight") in ignored
-    assert 0 < np.median(np.abs(score(out) - score(source))) < 0.2
+        assert (after[name] - tensor).norm() < 0.035 * tensor.float().norm()
+    save_file(after, source / "model.safetensors")
+    assert answer(out, arithmetic="float32") == answer(source, arithmetic="float32")
 
 
 def test_calibration_says_that_it_leaves_out_an_fp8_mtp_layer(tiny_copy, tmp_path, caplog):

@@ -68,6 +68,8 @@ def checkpoint(tmp_path_factory):
             edit_json(
                 folder / "config.json", architectures=["Gemma4UnifiedForConditionalGeneration"]
             )
+        if model_type == "granitemoehybrid":  # as published, before transformers renames them
+            edit_json(folder / "config.json", layer_types=["attention"] * 3)
         if case.startswith("qwen"):
             tensors = load_file(folder / "model.safetensors")
             tensors |= {
@@ -118,23 +120,25 @@ def test_a_file_answers_as_its_checkpoint(checkpoint, tmp_path, case):
     assert_same_model(save_gguf(checkpoint(case), tmp_path / "a.gguf"), checkpoint(case), case)
 
 
-CONVERTER_FLAGS = {"f32": [], "bf16": ["--fuse-qkv", "--fuse-gate-up-exps"]}
+FUSES_EXPERTS = ("qwen3.5 moe", "qwen3-next")  # the converter does not fuse the others' experts
 
 
 @pytest.fixture(scope="module")
 def converted(checkpoint):
-    """Convert every case with llama.cpp's converter, in both types."""
+    """Convert every case with llama.cpp's converter: as it is in f32, and fused in bf16."""
     llama_cpp_source()
-    run_converter(
-        [
-            [folder, "--outtype", kind, "--outfile", folder / f"{kind}.gguf", *flags]
-            for folder in map(checkpoint, CASES)
-            for kind, flags in CONVERTER_FLAGS.items()
-        ]
-    )
+    commands = []
+    for case in CASES:
+        folder = checkpoint(case)
+        fusing = ["--fuse-qkv"] + ["--fuse-gate-up-exps"] * (case in FUSES_EXPERTS)
+        for kind, flags in {"f32": [], "bf16": fusing}.items():
+            commands.append(
+                [folder, "--outtype", kind, "--outfile", folder / f"{kind}.gguf", *flags]
+            )
+    run_converter(commands)
 
 
-@pytest.mark.parametrize("kind", CONVERTER_FLAGS)
+@pytest.mark.parametrize("kind", ["f32", "bf16"])
 @pytest.mark.parametrize("case", CASES)
 def test_llama_cpps_converter_and_back(converted, checkpoint, case, kind):
     assert_same_model(checkpoint(case) / f"{kind}.gguf", checkpoint(case), case)

@@ -86,12 +86,12 @@ def test_a_sentencepiece_tokenizer_equals_its_source(tmp_path):
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
-def save_pieces(path, architecture, model, pieces, merges=(), **ids):
+def save_pieces(path, architecture, model, pieces, merges=(), pre="gpt-4o", **ids):
     """Write a file that has only a tokenizer. `pieces` maps each token to its type."""
 
     def describe(writer):
         writer.add_tokenizer_model(model)
-        writer.add_tokenizer_pre("gpt-4o")
+        writer.add_tokenizer_pre(pre)
         writer.add_token_list(list(pieces))
         writer.add_token_types(list(pieces.values()))
         writer.add_token_merges(merges)
@@ -113,6 +113,12 @@ def test_gemma_4_merges_across_words_and_falls_back_on_bytes(tmp_path):
     assert tokens == [0, 7, 6, 8, 1, 9 + 0xC3, 9 + 0xA9, 2]
     assert b"".join(map(ours.token_bytes, tokens[1:])) == text.encode()
     assert ours.special_ids == {0, 1}
+
+
+@pytest.mark.parametrize(("architecture", "tokens"), [("smollm3", [2]), ("llama", [0, 1])])
+def test_smollm3_takes_a_whole_word_that_no_merge_reaches(tmp_path, architecture, tokens):
+    path = save_pieces(tmp_path, architecture, "gpt2", {"a": 1, "b": 1, "ab": 1}, pre="smaug-bpe")
+    assert load(path).encode("ab", add_special_tokens=True) == tokens
 
 
 def test_phi_3s_special_tokens_absorb_the_spaces_after_them(tmp_path):
@@ -173,7 +179,8 @@ def test_a_damaged_vocabulary_is_refused(tmp_path, change, message):
 )
 def test_llama_cpps_vocabulary_files(name):
     path = llama_cpp_source() / "models" / f"ggml-vocab-{name}.gguf"
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     tokenizer = load(path)
     for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
         # Qwen's own tokenizer composes characters first, and llama.cpp does not.

@@ -171,7 +171,9 @@ class GgufTokenizer:
                 f"the pre-tokenizer {name!r:.100} is not supported. "
                 f"Treadle has {', '.join(PRE_TOKENIZERS)}"
             )
-        backend = self._merging_tokenizer(ignore_merges=kind.ignore_merges)
+        # SmolLM3 has Llama 3's tokenizer, which the probe takes for one that merges every word.
+        ignore_merges = kind.ignore_merges or (self._architecture, name) == ("smollm3", "smaug-bpe")
+        backend = self._merging_tokenizer(ignore_merges=ignore_merges)
         if kind.normalizes:
             backend.normalizer = tokenizers.normalizers.NFC()
         splits = [

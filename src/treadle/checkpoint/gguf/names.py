@@ -90,6 +90,7 @@ LAYER_MODULES = MLP_MODULES | {
 # The module and suffix of each of a layer's tensors that is neither a weight nor a bias.
 LAYER_TENSORS = {
     "gate.e_score_correction_bias": ("exp_probs_b", ".bias"),
+    "moe_statics.e_score_correction_bias": ("exp_probs_b", ".bias"),
     "expert_bias": ("exp_probs_b", ".bias"),
     "self_attn.sinks": ("attn_sinks", ".weight"),
     "linear_attn.A_log": ("ssm_a", ""),
