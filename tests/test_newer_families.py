@@ -169,7 +169,8 @@ def test_gpt_oss_runs_from_mxfp4_as_published(tmp_path):
         assert logprob_gaps(LLM(packed, **options), floats, TOKENS).mean < 0.08
 
 
-def test_stacked_experts_give_the_same_answer_as_single_ones(tmp_path):
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_stacked_experts_give_the_same_answer_as_single_ones(tmp_path, is_transposed):
     folder = save_tiny(tmp_path, "qwen3_5_moe_text")
     expected, tensors = answer(folder), load_file(folder / "model.safetensors")
     for layer in range(3):
@@ -184,7 +185,8 @@ def test_stacked_experts_give_the_same_answer_as_single_ones(tmp_path):
             )
             for part in ("gate", "up", "down")
         )
-        tensors |= {f"{prefix}.gate_up_proj": torch.cat([gate, up], 1), f"{prefix}.down_proj": down}
+        for name, stack in ("gate_up_proj", torch.cat([gate, up], 1)), ("down_proj", down):
+            tensors[f"{prefix}.{name}"] = stack.mT.contiguous() if is_transposed else stack
     save_file(tensors, folder / "model.safetensors")
     assert answer(folder) == expected
 

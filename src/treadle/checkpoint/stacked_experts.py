@@ -30,12 +30,19 @@ def unstack_experts(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
             unstacked[name] = tensor
             continue
         prefix, module, suffix = match.groups()
-        # gpt-oss, known by its biases, alternates gate and up, and has floats as [inputs, outputs].
-        is_gpt_oss = f"{prefix}gate_up_proj_bias" in stored
-        is_transposed = is_gpt_oss and not suffix and len(tensor.shape) == 3
+        is_gpt_oss = f"{prefix}gate_up_proj_bias" in stored  # which alternates gate and up
+        is_transposed = not suffix and _has_inputs_first(stored, prefix)
         for part, expert, view in _split(tensor, module.split("_"), is_gpt_oss, is_transposed):
             unstacked[f"{prefix}{expert}.{part}_proj.{SUFFIXES[suffix]}"] = view
     return unstacked
+
+
+def _has_inputs_first(stored: dict[str, StoredTensor], prefix: str) -> bool:
+    """Return whether a layer's experts are [inputs, outputs], as gpt-oss's and Qwen3-VL's are."""
+    gate_up, down = (stored.get(f"{prefix}{module}_proj") for module in ("gate_up", "down"))
+    if not (gate_up and down and len(gate_up.shape) == len(down.shape) == 3):
+        return False
+    return gate_up.shape[2] == 2 * down.shape[1]
 
 
 def _split(

@@ -135,7 +135,9 @@ class Checkpoint(NamedTuple):
             DTYPE_ALIASES[options.dtype] or self.config.dtype,
         )
         return SlicedTensors(
-            DummyTensors(dtype, bool(quantization.fp8), quantization.typical_scheme)
+            DummyTensors(
+                dtype, bool(quantization.fp8), quantization.typical_scheme, self.model.weights
+            )
         )
 
     def _quantization(self) -> Quantization:
