@@ -16,6 +16,15 @@ from treadle.engine.snapshots import SnapshotManager
 from treadle.engine.speculation.speculator import Speculator
 
 
+@pytest.fixture(autouse=True, scope="module")
+def small_snapshots():
+    """Scale the least that a snapshot must save to these tests' small blocks."""
+    with pytest.MonkeyPatch.context() as patch:
+        for module in "scheduler", "snapshots":
+            patch.setattr(f"treadle.engine.{module}.MIN_SAVED_TOKENS", 2 * BLOCK_SIZE)
+        yield
+
+
 class StateCheckingRunner(CheckingRunner):
     """A fake runner whose window slots and states hold the whole prefix behind them too."""
 
@@ -167,6 +176,14 @@ def test_a_long_conversation_and_its_system_prompt_outlast_many_short_requests(k
         for short in range(10):  # more snapshots than there is room for
             cached_tokens(engine, [100 + 10 * turn + short] * 13)
     assert cached_tokens(engine, [*system, 6], 200) == 200
+
+
+def test_a_state_that_saves_little_is_copied_only_if_a_request_waits_for_it():
+    engine = make_engine()
+    assert [cached_tokens(engine, range(6)) for _ in range(2)] == [0, 0]
+    for id in range(2):
+        engine.add_request(make_request(id, range(6)))
+    assert [output.num_cached_tokens for output in drain(engine)] == [0, 4]
 
 
 def test_a_window_holds_no_more_blocks_as_its_sequence_grows():

@@ -58,11 +58,6 @@ TREADLE_INLINE VecF32 load_kv_scales(const KvT* page_scales, int slot, bool of_v
   return load_f16(scales + of_values * kPageSlots + slot) * (1 / kCodeAtScale<KvT>);
 }
 
-// Starts to fetch one head of one token. They lie too far apart for the hardware prefetcher.
-TREADLE_INLINE void prefetch_floats(const float* values, int count) {
-  for (int i = 0; i < count; i += kCacheLineBytes / sizeof(float)) __builtin_prefetch(values + i);
-}
-
 // Clamps to float16's finite range. The cache must stay finite, so that a masked slot times a zero
 // weight is zero.
 TREADLE_INLINE VecF32 clamp_to_f16(VecF32 x) {

@@ -36,11 +36,11 @@ inline void for_each_chunk_part(const OpContext& ctx, int num_rows, int layer, s
 // [taps][columns], oldest first, and `bias` may be empty. The state is the latest taps - 1 inputs.
 inline void causal_conv(const OpContext& ctx, const Tensor& out, const Tensor& in,
                         const Floats& weights, const Floats& bias, int layer, bool applies_silu) {
-  constexpr int kColumnsPerTask = 256;
+  constexpr int kColumnsPerTask = 256, kMaxTaps = 64;
   size_t width = in.width(), stride = round_up(width, kStateStrip);
   int num_kept = int(weights.size() / width) - 1;
-  require(num_kept > 0 && weights.size() % width == 0 && out.width() == in.width() &&
-              (bias.empty() || bias.size() == width),
+  require(num_kept > 0 && num_kept < kMaxTaps && weights.size() % width == 0 &&
+              out.width() == in.width() && (bias.empty() || bias.size() == width),
           "causal_conv: wrong width");
   out.resize(in.rows());
   auto convolve = [&](const SequenceChunk& chunk, int first_row, int part, Scratch& scratch) {
@@ -66,15 +66,20 @@ inline void causal_conv(const OpContext& ctx, const Tensor& out, const Tensor& i
     };
     for (int row = 0; row < chunk.num_tokens; ++row) {
       int position = chunk.start_pos + row;
-      float* sums = out[first_row + row] + column;
-      if (bias.empty()) std::fill_n(sums, count, 0.f);
-      else std::copy_n(&bias[column], count, sums);
-      for (int tap = 0; tap <= num_kept; ++tap) {
-        map(
-            sums, count, [](VecF32 x, VecF32 weight, VecF32 sum) { return fma(x, weight, sum); },
-            input(position - num_kept + tap), &weights[tap * width + column], sums);
+      const float* inputs[kMaxTaps];
+      for (int tap = 0; tap <= num_kept; ++tap) inputs[tap] = input(position - num_kept + tap);
+      // Rows lie too far apart for the hardware prefetcher.
+      int later_row = first_row + std::min(row + 2, chunk.num_tokens - 1);
+      for (int i = 0; i < count; i += kLanes) {
+        __builtin_prefetch(in[later_row] + column + i);
+        __builtin_prefetch(out[later_row] + column + i, 1);
+        VecF32 sum = bias.empty() ? VecF32{} : load_partial(&bias[column + i], count - i);
+        for (int tap = 0; tap <= num_kept; ++tap) {
+          sum = fma(load_partial(inputs[tap] + i, count - i),
+                    load_partial(&weights[tap * width + column + i], count - i), sum);
+        }
+        store_partial(out[first_row + row] + column + i, count - i, applies_silu ? silu(sum) : sum);
       }
-      if (applies_silu) map(sums, count, [](VecF32 x) { return silu(x); }, sums);
       if (position >= plan.end) std::copy_n(input(position), count, log_row(position - plan.end));
     }
     auto save = [&](int position, int slot) {
@@ -148,6 +153,7 @@ class DeltaRuleHead {
         float* target = position < plan_.end ? state : draft_strip_ + in_strip;
         update(target, std::exchange(current, target), recalled, results, position, column);
         if (int row = position - chunk_.start_pos; row >= 0) {
+          if (position + 1 < stop_) prefetch_floats(output(row + 1) + column, kPanels * kLanes);
           for (int p = 0, first = column; p < kPanels; ++p, first += kLanes)
             store_partial(output(row) + first, value_dim_ - first, results[p]);
         }
@@ -241,6 +247,10 @@ inline void delta_rule(const OpContext& ctx, const Tensor& out, const Tensor& qk
     float rate = std::exp(a_log[head]);
     for (int i = 0, row = first_row; i < chunk.num_tokens; ++i, ++row) {
       const float* query = qkv[row] + key_heads[head] * key_dim;
+      if (i + 2 < chunk.num_tokens) {
+        for (int part : {0, keys_width}) prefetch_floats(query + 2 * qkv.stride() + part, key_dim);
+        prefetch_floats(qkv[row + 2] + 2 * keys_width + head * value_dim, value_dim);
+      }
       float a = gates[row][num_heads + head] + dt_bias[head];
       float softplus = std::max(a, 0.f) + std::log1p(std::exp(-std::abs(a)));
       rule.set_token(chunk.start_pos + i, query, query + keys_width,

@@ -44,6 +44,11 @@ TREADLE_INLINE void map(float* target, int count, auto function, const auto*... 
     store_partial(target + i, count - i, function(load_partial(sources + i, count - i)...));
 }
 
+// Starts to fetch one head of one token. They lie too far apart for the hardware prefetcher.
+TREADLE_INLINE void prefetch_floats(const float* values, int count) {
+  for (int i = 0; i < count; i += kCacheLineBytes / sizeof(float)) __builtin_prefetch(values + i);
+}
+
 TREADLE_INLINE float sum_of_squares(const float* values, int count) {
   VecF32 squares{};
   for (int i = 0; i < count; i += kLanes) {

@@ -14,9 +14,7 @@ from treadle.engine.images import images_in_range
 from treadle.engine.logprobs_cache import LogprobsCache
 from treadle.engine.messages import PrefixBlocks, Request
 from treadle.engine.sequence import Sequence
-from treadle.engine.snapshots import SnapshotManager
-
-MIN_BRANCH_TOKENS = 64  # that a snapshot must save, to be kept where two prompts are seen to part
+from treadle.engine.snapshots import MIN_SAVED_TOKENS, SnapshotManager
 
 
 class ScheduledRequest(NamedTuple):
@@ -312,10 +310,11 @@ class Scheduler:
             num_shared = _common_length(hashes, self._block_hashes(other, 0, len(other.tokens)))
             nearest = max((p for p in other.branch_points if p <= num_shared), default=0)
             num_passed = other.num_computed // size
-            if num_shared > num_passed and (num_shared - nearest) * size >= MIN_BRANCH_TOKENS:
+            if num_shared > num_passed and (num_shared - nearest) * size >= MIN_SAVED_TOKENS:
                 other.branch_points.add(nearest := num_shared)
             if nearest > num_passed or (other.imported_blocks and nearest == num_passed):
                 coming.append(nearest)
+                other.is_awaited = True
         return coming
 
     def _make_room(self, sequence: Sequence, num_blocks: int, cached: list[int]) -> bool:
@@ -358,7 +357,7 @@ class Scheduler:
             len(cached), imported.data[len(cached) - imported.first_block :], imported.snapshot
         )
         if self.snapshots:
-            if (num_cached - num_skipped) * self.block_size >= MIN_BRANCH_TOKENS:
+            if (num_cached - num_skipped) * self.block_size >= MIN_SAVED_TOKENS:
                 sequence.branch_points.add(num_cached)  # it parts from an earlier prompt there
             self.snapshots.start(sequence, num_skipped, bool(imported))
         if sequence.num_cached_tokens is None:

@@ -31,6 +31,7 @@ class Sequence:
         self.num_freed_blocks = 0  # at the start of those, which it no longer holds
         self.state = StatePlan()
         self.branch_points: set[int] = set()  # numbers of blocks after which to keep a snapshot
+        self.is_awaited = False  # another has waited for one of those snapshots
         self.latest_snapshot = b""  # the hash of the one that follows its end, as that moves
 
     @cached_property

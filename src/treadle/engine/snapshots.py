@@ -13,6 +13,7 @@ from treadle.engine.block_pool import BlockPool
 from treadle.engine.sequence import Sequence
 
 FREED = 0  # stands in a window table for a block that has been given back
+MIN_SAVED_TOKENS = 64  # by a snapshot that is worth taking on the chance that it will be used
 
 
 class SnapshotPool(BlockPool):
@@ -170,6 +171,8 @@ class SnapshotManager:
         size, plan, block_hashes = self._block_size, sequence.state, sequence.block_hashes
         snapshots = []
         first, last = plan.start // size + 1, min(end // size, len(block_hashes))
+        if not (sequence.is_awaited or sequence.kv_export):
+            first = max(first, -(-MIN_SAVED_TOKENS // size))
         if first <= last:
             self.states.discard(sequence.latest_snapshot)
             for point in sorted(p for p in sequence.branch_points | {last} if first <= p <= last):

@@ -254,9 +254,10 @@ class Decoder:
 
     def head(self, ops: Ops[T], hidden_states: T) -> T:
         """Return the logits for final hidden states. Among ranks, only rank 0's are valid."""
-        logits = ops.linear(ops.scale(hidden_states, self.logit_scale), self.lm_head)
-        if cap := self.logit_softcap:
-            logits = ops.scale(ops.activate(ops.scale(logits, 1 / cap), Activation.TANH), cap)
+        cap = self.logit_softcap
+        logits = ops.linear(ops.scale(hidden_states, self.logit_scale / (cap or 1)), self.lm_head)
+        if cap:
+            logits = ops.scale(ops.activate(logits, Activation.TANH), cap)
         if self.shard.world_size > 1:
             return ops.all_gather(logits, self.vocab_shard_sizes)
         return logits
