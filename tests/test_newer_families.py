@@ -233,6 +233,12 @@ def test_a_multimodal_checkpoint_runs_without_its_towers(tmp_path, model_type, t
         ("qwen3_5_text", {"linear_num_value_heads": 5}, "a multiple of linear_num_key_heads"),
         ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type must be silu"),
         ("gemma4_text", {"num_kv_shared_layers": 3}, "no cache to read"),
+        ("gemma4_text", {"rope_parameters": {"rope_theta": 1e5}}, "may have only the keys"),
+        (
+            "gemma4_text",
+            {"rope_scaling": {"rope_type": "Proportional"}},
+            "rope_type is 'Proportional'",
+        ),
         ("gemma3_text", {"use_bidirectional_attention": True}, "does not generate text"),
         ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit must be 7"),
         (

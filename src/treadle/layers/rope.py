@@ -24,10 +24,13 @@ def build_rope(config: Config, head_dim: int, *, allows_partial: bool = False) -
     """
     settings = config.rope
     share = settings.get_positive_float("partial_rotary_factor", 1)
-    if settings.get("rope_type", str, "") == "proportional":
+    if (rope_type := settings.get("rope_type", str, "default")) == "proportional":
         share = 1  # it pairs values across the whole head, and leaves the slow pairs still
-    if head_dim % 2 or (share != 1 and not allows_partial):
-        raise config.error("rope must cover all of a head, and head_dim must be even")
+    if head_dim % 2:
+        raise config.error("head_dim must be even, for rope")
+    if share != 1 and not allows_partial:
+        problem = f"partial_rotary_factor is {share} and rope_type is {rope_type!r}"
+        raise config.error(f"rope must cover all of a head, but {problem}")
     if (rope_dim := int(head_dim * share)) % 2 or not 0 < rope_dim <= head_dim:
         raise config.error("partial_rotary_factor must cover an even number of a head's values")
     return _interned(_compute_rope(config, rope_dim))

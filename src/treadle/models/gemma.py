@@ -45,6 +45,8 @@ def build(config: Config) -> Decoder:
         raise config.error("attn_logit_softcapping is not supported")
     if config.get("hidden_activation", str, "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
         raise config.error("hidden_activation must be gelu_pytorch_tanh")
+    if set(config.get("rope_parameters", dict[str, Any], {})) - {SLIDING, FULL}:
+        raise config.error(f"rope_parameters may have only the keys {SLIDING} and {FULL}")
     is_gemma3, period = family == "gemma3", config.get_positive_int("sliding_window_pattern", 6)
     types = layer_types(config, (SLIDING, FULL), lambda i: SLIDING if (i + 1) % period else FULL)
     if not is_gemma3:
