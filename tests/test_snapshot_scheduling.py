@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from test_scheduler import BLOCK_SIZE, CheckingRunner, drain, events, make_request, next_token
 
 from treadle.engine.engine import Engine
+from treadle.engine.messages import KVExport
 from treadle.engine.prefill_budget import PrefillBudget
 from treadle.engine.scheduler import Scheduler
 from treadle.engine.snapshots import SnapshotManager
@@ -176,6 +177,33 @@ def test_a_long_conversation_and_its_system_prompt_outlast_many_short_requests(k
         for short in range(10):  # more snapshots than there is room for
             cached_tokens(engine, [100 + 10 * turn + short] * 13)
     assert cached_tokens(engine, [*system, 6], 200) == 200
+
+
+@each_kind
+@pytest.mark.parametrize(("spare", "max_tokens"), [(32, 68), (24, 140)])
+def test_interleaved_chats_keep_what_their_next_turns_need(kind, spare, max_tokens):
+    """Each turn adds 64 tokens. The template drops the answers, as it would their reasoning."""
+    engine = make_engine(*kind, blocks=4000, seqs=8, spare=spare)
+    chats = [list(range(1000, 1200)) for _ in range(8)]
+    for turn in range(10):
+        before = engine.stats().num_computed_tokens
+        for id, chat in enumerate(chats):
+            chat += [10 + id] * 24
+            branches = 200, len(chat) - 24, len(chat)
+            request = make_request(id, [*chat, *[7] * 5], 30)
+            engine.add_request(replace(request, branch_positions=branches))
+            chat += [8] * 40
+        drain(engine)
+        assert not turn or (engine.stats().num_computed_tokens - before) / 8 - 30 <= max_tokens
+
+
+def test_an_export_gets_its_snapshot_though_earlier_branches_want_the_last_slot():
+    engine = make_engine(seqs=1, spare=1)
+    request = replace(make_request(0, range(100, 150)), branch_positions=(40,))
+    engine.add_request(replace(request, kv_export=KVExport(0, None, None)))
+    [scheduled] = engine.scheduler.schedule()
+    engine.scheduler.plan_states(scheduled)
+    assert [position for position, _ in scheduled.sequence.state.snapshots] == [48]
 
 
 def test_a_state_that_saves_little_is_copied_only_if_a_request_waits_for_it():

@@ -253,6 +253,17 @@ def test_sixteen_clients_read_their_system_prompt_once(model):
         assert (first, min(others) > 3 * len(PASSAGE)) == (0, True)
 
 
+def test_a_limit_that_truncates_nothing_keeps_a_chats_snapshots(saved):
+    with serve(saved["lfm2"]) as server:
+        for letter in "ab":
+            messages = [
+                {"role": "system", "content": PASSAGE},
+                {"role": "user", "content": letter * 99},
+            ]
+            reply = server.post(messages=messages, max_tokens=1, truncate_prompt_tokens=5000)
+    assert num_cached_tokens(reply) >= len(PASSAGE)
+
+
 def test_gemma_4_takes_20_kib_of_cache_for_each_token():
     caches = build_model(Config.read(shared_file("data/configs/gemma-4-26B-A4B.json"))).caches
     kib = [CpuBackend().kv_bytes_per_token(shape) / 1024 for shape in (caches.full, caches.window)]
@@ -273,6 +284,8 @@ def test_the_least_memory_runs_one_sequence_at_a_time(model, caplog):
 def test_settings_that_cannot_apply_are_refused(tiny, saved):
     with pytest.raises(LoadError, match="--state-cache-memory-bytes is for models with"):
         LLM(tiny, state_cache_memory_bytes=2**20)
+    with pytest.raises(LoadError, match="--state-cache-memory-bytes may be at most"):
+        LLM(saved["lfm2"], state_cache_memory_bytes=2**50)
     with (
         pytest.raises(LoadError, match="--kv-role needs the prefix cache"),
         serve(saved["lfm2"], kv_options=BOTH, enable_prefix_caching=False),

@@ -91,9 +91,7 @@ class Frontend:
     def beyond_context(self) -> "Frontend":
         """Return a copy that tokenizes up to MAX_TOKENIZED_LENGTH, to count or to truncate."""
         limit = max(MAX_TOKENIZED_LENGTH, self.max_model_len)
-        return replace(
-            self, max_model_len=limit, limit_name="The limit on tokenizing", needs_snapshots=False
-        )
+        return replace(self, max_model_len=limit, limit_name="The limit on tokenizing")
 
     def text_prompt(
         self, prompt: str | Iterable[int], *, add_special_tokens: bool = True

@@ -100,7 +100,7 @@ class Scheduler:
             for sequence in self._admitted_waiting() if self.snapshots else ():
                 self._expect_branches(sequence)
         self._ends = {}
-        if self.snapshots:  # it falls short only while an export holds some of its blocks
+        if self.snapshots:  # a chunk is cut short if window blocks are scarce
             ends = {seq: self.snapshots.reserve(seq, end) for seq, end in ends.items()}
         return [ScheduledRequest(seq, seq.num_computed, end) for seq, end in ends.items()]
 
@@ -288,7 +288,7 @@ class Scheduler:
         if self._load_cached_logprobs(sequence) in pending_hashes:
             return True
         if self.snapshots:
-            return self._awaits_snapshot(sequence)
+            return not sequence.imported_blocks and self._awaits_snapshot(sequence)
         return self._first_uncached_hash(sequence) in pending_hashes
 
     def _awaits_snapshot(self, sequence: Sequence) -> bool:

@@ -15,28 +15,53 @@ from treadle.engine.sequence import Sequence
 FREED = 0  # stands in a window table for a block that has been given back
 MIN_SAVED_TOKENS = 64  # by a snapshot that is worth taking on the chance that it will be used
 
+_Entry = tuple[float, int, int]  # a priority, an order, and a block
+
 
 class SnapshotPool(BlockPool):
-    """A BlockPool that evicts the least useful block first, by the GreedyDual rule.
+    """A BlockPool that evicts the least useful block first, much as GreedyDual does.
 
-    A block's priority is the tokens that it would save, plus the priority of the last one evicted
-    before its latest use. So long prefixes outlast short ones, and all that go unused age out.
+    A block's priority is the tokens that it would save, plus a floor as it stood at its latest use.
+    Evictions raise the floor. So those that save much outlast the others, and unused ones age out.
     """
 
     def __init__(self, num_blocks: int) -> None:
         super().__init__(num_blocks)
         self._saved_tokens: dict[int, int] = {}
-        self._floor = 0
+        self._continuations: dict[int, list[bytes]] = {}
+        self._floor = 0.0
         self._order = count()
-        self._entries: dict[int, tuple[int, int, int]] = {}  # each block's latest entry in the heap
-        self._heap: list[tuple[int, int, int]] = []  # of priority, order and block
+        self._entries: dict[int, _Entry] = {}  # each block's latest one in the heap
+        self._heap: list[_Entry] = []
 
     def set_saved_tokens(self, block_hash: bytes, num_tokens: int) -> None:
-        """Say what the block with this hash would save, if it is cached. That counts as a use."""
+        """Say what the block with this hash would save, if it is cached. That counts as a use.
+
+        The most that has been said holds, until 0 is.
+        """
         for block in self.find_prefix([block_hash]):
-            self._saved_tokens[block] = num_tokens
+            earlier = self._saved_tokens.get(block, 0)
+            self._saved_tokens[block] = num_tokens and max(num_tokens, earlier)
             if block in self._evictable:
                 self._make_evictable(block)
+
+    def set_continuation(self, block_hash: bytes, block_hashes: list[bytes]) -> None:
+        """Remember the hashes of the latest sequence to pass the block with this hash."""
+        self._continuations |= dict.fromkeys(self.find_prefix([block_hash]), block_hashes)
+
+    def continuation(self, block_hash: bytes) -> list[bytes]:
+        """Return what `set_continuation` was given, or nothing if the block has been evicted."""
+        return self._continuations.get(self._block_by_hash.get(block_hash, -1), [])
+
+    def admits(self, num_tokens: int) -> bool:
+        """Return whether a block that saves this many tokens is worth what it would evict."""
+        if self.num_free > len(self._evictable):
+            return True
+        return bool(self._evictable) and self._least_useful()[0] <= self._floor + num_tokens
+
+    def age(self, num_tokens: int) -> None:
+        """Spread the cost of losing a block that would save this many tokens over all of them."""
+        self._floor += num_tokens / self.num_blocks
 
     def discard(self, block_hash: bytes) -> None:
         """Evict the block with this hash now, unless it is in use."""
@@ -53,11 +78,22 @@ class SnapshotPool(BlockPool):
             self._heap = sorted(self._entries.values())
 
     def _choose_victim(self) -> int:
+        *_, block = self._least_useful()
+        self.age(self._saved_tokens[block])
+        return block
+
+    def _least_useful(self) -> _Entry:
+        """Return the entry of the block to evict next, after dropping outdated ones."""
         while True:
-            priority, _, block = entry = heapq.heappop(self._heap)
+            *_, block = entry = self._heap[0]
             if block in self._evictable and entry is self._entries[block]:
-                self._floor = priority
-                return block
+                return entry
+            heapq.heappop(self._heap)
+
+    def _evict(self, block: int) -> int:
+        del self._saved_tokens[block]
+        self._continuations.pop(block, None)
+        return super()._evict(block)
 
 
 class SnapshotManager:
@@ -72,6 +108,7 @@ class SnapshotManager:
     ) -> None:
         self.windows, self.states = SnapshotPool(num_window_blocks), SnapshotPool(num_states)
         self._block_size, self._window = block_size, window
+        self._main_pool = self.states if num_states else self.windows
 
     def window_range(self, num_blocks: int) -> range:
         """Return the indices of the window blocks in a snapshot after this many blocks."""
@@ -130,14 +167,21 @@ class SnapshotManager:
         if self.states.num_blocks:
             [source], position = snapshot.state_slots or [-1], num_blocks * self._block_size
             sequence.state = StatePlan(source, position, self.states.allocate(), position)
-        sequence.branch_points.add(num_blocks)
         # Earlier snapshots on its way are worth little now, but for those where prompts branch.
-        for block_hash in hashes[:num_blocks]:
+        # If it takes a conversation further, so are those on the way that was not taken.
+        outdated, points = hashes[:num_blocks], sequence.branch_points
+        if num_blocks and num_blocks not in points:
+            if earlier := self._main_pool.continuation(outdated[-1]):
+                outdated += earlier[num_blocks:]
+            else:
+                points.add(num_blocks)
+        for block_hash in outdated:
             self.windows.set_saved_tokens(block_hash, 0)
             self.states.set_saved_tokens(block_hash, 0)
-        for point in sorted(sequence.branch_points):
+        points -= {p for p in points if p < num_blocks and not self.locate(hashes, p)}
+        for point in sorted(points):
             if 0 < point <= num_blocks:
-                self._mark_useful(hashes, point)
+                self._mark_useful(sequence, point)
 
     def imported_snapshot(self, sequence: Sequence) -> Snapshot:
         """Return where the snapshot must be written that a sequence has been started to import."""
@@ -175,13 +219,20 @@ class SnapshotManager:
             first = max(first, -(-MIN_SAVED_TOKENS // size))
         if first <= last:
             self.states.discard(sequence.latest_snapshot)
+            exported = sequence.request.num_transferable_blocks(size) if sequence.kv_export else 0
             for point in sorted(p for p in sequence.branch_points | {last} if first <= p <= last):
+                num_saved = self._saved_tokens(sequence, point)
                 if self.states.is_cached(block_hashes[point - 1]):
-                    self._mark_useful(block_hashes, point)
-                elif self.states.num_free:
+                    self._mark_useful(sequence, point)
+                elif self.states.num_free > (point < exported <= last) and (
+                    point == exported or self.states.admits(num_saved)
+                ):
                     snapshots.append((point * size, self.states.allocate()))
                     if point not in sequence.branch_points:
                         sequence.latest_snapshot = block_hashes[point - 1]
+                elif point in sequence.branch_points:
+                    sequence.branch_points.remove(point)
+                    self.states.age(num_saved)
         sequence.state = plan._replace(end=end, snapshots=tuple(snapshots))
 
     def mark_computed(self, sequence: Sequence, start: int) -> None:
@@ -190,11 +241,11 @@ class SnapshotManager:
         block_hashes = sequence.block_hashes  # none without prefix caching
         if plan.start == plan.end:  # nothing has run yet: its first snapshot has been imported
             if plan.source >= 0 and block_hashes:
-                source = self._cache_state(plan.source, block_hashes, end // size)
+                source = self._cache_state(plan.source, sequence, end // size)
                 sequence.state = plan._replace(source=source)
         else:
             for position, slot in plan.snapshots:
-                self.states.release([self._cache_state(slot, block_hashes, position // size)])
+                self.states.release([self._cache_state(slot, sequence, position // size)])
             self.states.release([] if plan.source in (-1, plan.slot) else [plan.source])
             sequence.state = StatePlan(plan.slot, plan.end, plan.slot, plan.end)
         if not self._window:
@@ -212,32 +263,42 @@ class SnapshotManager:
 
     def free(self, sequence: Sequence) -> None:
         """Take back what a sequence holds. The full blocks of its window stay cached."""
-        first, plan = sequence.num_freed_blocks, sequence.state
+        first, plan, hashes = sequence.num_freed_blocks, sequence.state, sequence.block_hashes
+        end = min(sequence.num_computed // self._block_size, len(hashes))
         if self._window and not sequence.imported_blocks:
-            end = min(sequence.num_computed // self._block_size, len(sequence.block_hashes))
             self._cache_windows(sequence, range(first, end), end)
+        for point in sequence.request.branch_points(self._block_size) | {end}:
+            if 0 < point <= end:
+                self._main_pool.set_continuation(hashes[point - 1], hashes)
         self.windows.release(sequence.window_blocks[first:])
         self.states.release(
             [*{plan.source, plan.slot} - {-1}, *(slot for _, slot in plan.snapshots)]
         )
         sequence.window_blocks, sequence.num_freed_blocks, sequence.state = [], 0, StatePlan()
 
-    def _cache_state(self, slot: int, block_hashes: list[bytes], num_blocks: int) -> int:
+    def _saved_tokens(self, sequence: Sequence, num_blocks: int) -> int:
+        """Return what a sequence's snapshot after this many blocks saves over the one before."""
+        before = max((point for point in sequence.branch_points if point < num_blocks), default=0)
+        return (num_blocks - before) * self._block_size
+
+    def _cache_state(self, slot: int, sequence: Sequence, num_blocks: int) -> int:
         """Cache a slot as the snapshot after this many blocks, and return the slot to hold."""
-        slot = self.states.cache_block(slot, block_hashes[num_blocks - 1])
-        self.states.set_saved_tokens(block_hashes[num_blocks - 1], num_blocks * self._block_size)
+        block_hash = sequence.block_hashes[num_blocks - 1]
+        slot = self.states.cache_block(slot, block_hash)
+        self.states.set_saved_tokens(block_hash, self._saved_tokens(sequence, num_blocks))
         return slot
 
     def _cache_windows(self, sequence: Sequence, indices: Iterable[int], num_blocks: int) -> None:
         """Cache these of a sequence's window blocks, as the snapshot after `num_blocks`."""
         blocks, hashes = sequence.window_blocks, sequence.block_hashes
+        num_tokens = self._saved_tokens(sequence, num_blocks)
         for index in indices:
             blocks[index] = self.windows.cache_block(blocks[index], hashes[index])
-            self.windows.set_saved_tokens(hashes[index], num_blocks * self._block_size)
+            self.windows.set_saved_tokens(hashes[index], num_tokens)
 
-    def _mark_useful(self, block_hashes: list[bytes], num_blocks: int) -> None:
+    def _mark_useful(self, sequence: Sequence, num_blocks: int) -> None:
         """Record a use of the snapshot after this many blocks, as far as it is cached."""
-        num_tokens = num_blocks * self._block_size
+        block_hashes, num_tokens = sequence.block_hashes, self._saved_tokens(sequence, num_blocks)
         self.states.set_saved_tokens(block_hashes[num_blocks - 1], num_tokens)
         for index in reversed(self.window_range(num_blocks)):
             self.windows.set_saved_tokens(block_hashes[index], num_tokens)

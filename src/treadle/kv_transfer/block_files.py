@@ -91,7 +91,7 @@ class BlockFiles:
         path, data = self._path(block_hash), block.reshape(-1).data
         self._folder.mkdir(0o700, parents=True, exist_ok=True)  # it may have been deleted
         if self._bytes_until_eviction < len(data):
-            self._evict()
+            self._evict(HEADER.size + len(data))
         self._bytes_until_eviction -= HEADER.size + len(data)
         fd, temporary_path = tempfile.mkstemp(".part", f"{path.name}.", self._folder)
         try:
@@ -112,9 +112,9 @@ class BlockFiles:
         files = self._list_files(spared={self._path(block_hash).name for block_hash in spared})
         return _delete_oldest(files, sum(file.num_bytes for file in files) * HEADROOM_FRACTION)
 
-    def _evict(self) -> None:
+    def _evict(self, min_bytes: int = 0) -> None:
         """Delete the least recently used block files, until the limit's headroom is free."""
-        files, headroom = self._list_files(), self._max_bytes * HEADROOM_FRACTION
+        files, headroom = self._list_files(), max(self._max_bytes * HEADROOM_FRACTION, min_bytes)
         _delete_oldest(files, sum(file.num_bytes for file in files) + headroom - self._max_bytes)
         self._bytes_until_eviction = headroom
 

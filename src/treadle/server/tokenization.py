@@ -1,5 +1,7 @@
 """Implements POST /tokenize and POST /detokenize."""
 
+from dataclasses import replace
+
 from treadle.errors import RequestError
 from treadle.frontend import Frontend
 from treadle.server.field_limits import (
@@ -50,7 +52,7 @@ def tokenize(body: TokenizeBody, frontend: Frontend) -> Json:
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("Give either prompt or messages.", "prompt")
     max_model_len = frontend.max_model_len
-    frontend = frontend.beyond_context()
+    frontend = replace(frontend.beyond_context(), needs_snapshots=False)
     if body.messages is None:
         add_special_tokens = body.add_special_tokens is not False
         prompt = frontend.text_prompt(body.prompt or "", add_special_tokens=add_special_tokens)

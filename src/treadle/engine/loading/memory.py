@@ -122,6 +122,8 @@ def plan_kv_cache(
         min(int(room * backend.cache_fraction / 2), room - needed_blocks * block_bytes),
     )
     max_blocks = (room - snapshot_bytes) // block_bytes
+    if max_blocks < 1 and options.state_cache_memory_bytes and room - block_bytes > sizes.min_bytes:
+        raise LoadError(f"--state-cache-memory-bytes may be at most {room - block_bytes:,} here.")
     if max_blocks < 1:
         raise LoadError(
             f"The model is too large for memory: its weights take {format_bytes(model_bytes)} and "
