@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from treadle.checkpoint.hub import has_tokenizer
 from treadle.engine.images import Image
 from treadle.engine.loading.checkpoint import Checkpoint
-from treadle.engine.messages import GrammarMatcher, Request
+from treadle.engine.messages import LoRAId, Request
 from treadle.engine.options import EngineOptions
 from treadle.errors import ContextLengthError, RequestError
 from treadle.sampling_params import (
@@ -83,10 +83,16 @@ class Frontend:
     max_new_tokens: int | None = None
     needs_snapshots: bool = False  # the engine must be told where prompts are likely to branch
     limit_name: str = "This model's maximum context length"  # what errors call `max_model_len`
+    loras: Mapping[str, LoRAId] = field(default_factory=dict)  # the loaded adapters, by name
+    lora: LoRAId | None = None  # the one that its requests use
     cancelled: threading.Event | None = None  # once set, long work raises RequestError
     _request_ids: "itertools.count[int]" = field(default_factory=itertools.count)
     _compilers: list["GrammarCompiler"] = field(default_factory=list)  # one, once it is needed
     _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def for_model(self, name: str | None) -> "Frontend":
+        """Return a copy whose requests use the adapter of this name, or else the base model."""
+        return replace(self, lora=self.loras.get(name or ""))
 
     def beyond_context(self) -> "Frontend":
         """Return a copy that tokenizes up to MAX_TOKENIZED_LENGTH, to count or to truncate."""
@@ -232,6 +238,7 @@ class Frontend:
                     priority=priority,
                     group_id=group_id,
                     branch_positions=prompt.branch_positions,
+                    lora=self.lora,
                 )
                 spec = prompt.output_spec
                 choices.append(
@@ -245,34 +252,23 @@ class Frontend:
         output_spec: OutputSpec,
         structure: StructuredOutputsParams | None,
         field: str,
-    ) -> None:
+        *,
+        strict: bool = False,
+    ) -> list[str]:
         """Give the choices the grammar that forces a structure or a tool call, if there is either.
 
-        Compiling can take seconds, without the GIL. An error names `field`, or else `tools`.
+        It returns what the grammar leaves unenforced, and works as `compile_constraint` does.
         """
-        if structure or output_spec.must_call:
-            matcher = self._compile_grammar(output_spec, structure, field)
-            for choice in choices:
-                choice.request = replace(choice.request, grammar_matcher=matcher)
+        if not (structure or output_spec.needs_grammar):
+            return []
+        from treadle.text.constraint import compile_constraint
 
-    def _compile_grammar(
-        self, output_spec: OutputSpec, structure: StructuredOutputsParams | None, field: str
-    ) -> GrammarMatcher:
-        """Write and compile a grammar, or raise a RequestError that names the field at fault."""
-        from treadle.text.grammar import write_grammar
-
-        is_text = structure and (structure.regex or structure.choice or structure.grammar)
-        try:
-            return self.grammar_compiler().compile(
-                write_grammar(output_spec, structure),
-                is_json=output_spec.must_call or not is_text,
-                cancelled=self.cancelled,
-            )
-        except (ValueError, TypeError) as error:
-            if output_spec.tools and not output_spec.must_call:  # is it the structure's fault?
-                self._compile_grammar(replace(output_spec, tools=()), structure, field)
-            field = "tools" if output_spec.tools else field
-            raise RequestError(f"{field} cannot be enforced: {error}.", field) from None
+        matcher, unenforced = compile_constraint(
+            self.grammar_compiler(), output_spec, structure, field, strict, self.cancelled
+        )
+        for choice in choices:
+            choice.request = replace(choice.request, grammar_matcher=matcher)
+        return unenforced
 
     def _encode_bad_words(self, words: Iterable[str]) -> tuple[tuple[int, ...], ...]:
         """Return each word's tokens, both at the start of a text and after a space."""

@@ -69,6 +69,13 @@ class KVTransferParams(NamedTuple):
     num_blocks: int = 0
 
 
+class LoRAId(NamedTuple):
+    """Identifies a LoRA adapter: by its place among the engine's, and by a hash of its values."""
+
+    slot: int
+    digest: bytes
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineSamplingParams:
     """Holds those fields of the public SamplingParams that the engine's sampler reads."""
@@ -110,6 +117,7 @@ class Request:
     priority: int = 0  # as in vLLM, a lower one is served first
     group_id: int | None = None  # shared by all the choices of one API call; None is a group of one
     branch_positions: tuple[int, ...] = ()  # where later prompts are likely to part from this one
+    lora: LoRAId | None = None
 
     def num_transferable_blocks(self, block_size: int) -> int:
         """Return the number of full blocks before the prompt's last token.

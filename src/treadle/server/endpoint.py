@@ -41,7 +41,7 @@ class Endpoint(ABC):
         self.frontend = frontend
         self.model_name = model_name
         self.choices: list[Choice] = []
-        self.compile_grammar: Callable[[], None] | None = None  # if set, the handler calls it next
+        self.compile_grammar: Callable[[], list[str]] | None = None  # the handler calls it next
         self._priority = body.priority or 0
 
     def create_choices(
@@ -55,7 +55,7 @@ class Endpoint(ABC):
         self.choices = self.frontend.create_choices(prompts, params, self._priority)
         limit_output(self.choices)
         output_spec, structure = prompts[0].output_spec, params.structured_outputs
-        if structure or output_spec.must_call:
+        if structure or output_spec.needs_grammar:
             self.compile_grammar = partial(
                 self.frontend.constrain, self.choices, output_spec, structure, structure_field
             )

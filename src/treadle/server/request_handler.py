@@ -50,7 +50,7 @@ class RequestHandler:
         self, frontend: Frontend, model_names: Sequence[str], options: ServerOptions
     ) -> None:
         self.frontend = frontend
-        self.model_names = model_names
+        self.model_names = [*model_names, *frontend.loras]
         self.choice_limit = QueueLimit(options.max_num_queued_reqs, "choices")
         self._token_limit = QueueLimit(options.max_num_queued_tokens, "prompt tokens")
         self._logprob_limit = QueueLimit(2 * MAX_OUTPUT_LOGPROBS, "logprobs of prompts")
@@ -79,7 +79,10 @@ class RequestHandler:
 
         def create_endpoint(body: EndpointBody, frontend: Frontend) -> Endpoint:
             _apply_headers(request, body)
-            return endpoint_type(body, frontend, self.model_names[0])
+            name = (
+                body.model if body.model and body.model in frontend.loras else self.model_names[0]
+            )
+            return endpoint_type(body, frontend.for_model(name), name)
 
         async with self._prepare(request) as preparation:
             endpoint = await self._process(preparation, endpoint_type.body_type, create_endpoint)

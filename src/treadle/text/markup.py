@@ -336,6 +336,7 @@ class Tool:
 
     name: str
     parameters: dict[str, Any] | None  # a JSON schema
+    strict: bool = False  # its arguments are enforced even where the model chooses to call it
 
 
 @dataclass(frozen=True)
@@ -347,3 +348,8 @@ class OutputSpec:
     tools: tuple[Tool, ...] = ()
     must_call: bool = False  # a grammar forces a call to one of `tools`
     single_call: bool = False  # at most one call is returned
+
+    @property
+    def needs_grammar(self) -> bool:
+        """Return whether its calls are constrained, even if the rest of the answer is not."""
+        return self.must_call or any(tool.strict for tool in self.tools)
