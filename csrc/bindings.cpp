@@ -30,7 +30,7 @@ using SlotArray = nb::ndarray<const uint8_t, nb::ndim<2>, nb::device::cpu>;
 using FactorFields = std::optional<std::pair<FactorType, int>>;
 // Python passes a SequenceChunk, SamplingMetadata and LogitAdjustments as tuples of their fields.
 using StateFields = std::tuple<int, int, int, int, std::vector<std::pair<int, int>>>;
-using ChunkFields = std::tuple<int, int, std::vector<int>, std::vector<int>, StateFields>;
+using ChunkFields = std::tuple<int, int, std::vector<int>, std::vector<int>, StateFields, int>;
 using SamplingFields = std::tuple<float, int, double, float, double>;
 using AdjustmentFields =
     std::tuple<float, Array<int>, Array<int>, Array<float>, Array<int>, Array<bool>>;
@@ -334,6 +334,7 @@ auto make_recorder(void (*Kernels::*kernel)(const OpContext&, Arguments...)) {
 void bind_program(nb::module_& module) {
   nb::class_<RoutingConfig>(module, "RoutingConfig")
       .def(nb::init<bool, bool, float, float, int, int, int>());
+  nb::class_<LoraPart>(module, "LoraPart").def(nb::init<PackedMatrix, int, int>());
   nb::class_<ShmCommunicator>(module, "ShmCommunicator")
       .def(nb::init<int, int, int>())
       .def_static("shared_bytes", &ShmCommunicator::shared_bytes)
@@ -368,6 +369,7 @@ void bind_program(nb::module_& module) {
            })
       .def("embed", make_recorder(&Kernels::embed))
       .def("linear", make_recorder(&Kernels::linear))
+      .def("lora_linear", make_recorder(&Kernels::lora_linear))
       .def("linear_per_head", make_recorder(&Kernels::linear_per_head))
       .def("norm", make_recorder(&Kernels::norm))
       .def("rotation", make_recorder(&Kernels::rotation))
@@ -400,11 +402,12 @@ void bind_program(nb::module_& module) {
                 std::move(tokens), std::move(rope_positions), {}, std::move(logits_indices)};
             batch.embeddings = {std::move(embedding_indices),
                                 {embeddings.data(), embeddings.size()}};
-            for (auto& [start_pos, num_tokens, block_table, window_table, state] : chunks)
+            for (auto& [start_pos, num_tokens, block_table, window_table, state, lora_slot] :
+                 chunks)
               batch.chunks.push_back(
                   {start_pos, num_tokens, std::move(block_table), std::move(window_table),
-                   std::apply([](auto&... field) { return StatePlan{std::move(field)...}; },
-                              state)});
+                   std::apply([](auto&... field) { return StatePlan{std::move(field)...}; }, state),
+                   lora_slot});
             program.run(batch, cache, window_cache, states);
           },
           "tokens"_a, "rope_positions"_a, "chunks"_a, "logits_indices"_a, "embedding_indices"_a,

@@ -2,6 +2,7 @@
 // namespace that TREADLE_ISA names.
 #include "kernels/attention.h"
 #include "kernels/experts.h"
+#include "kernels/lora.h"
 #include "kernels/recurrent.h"
 #include "kernels/roofline.h"
 #include "kernels/routing.h"
@@ -17,6 +18,7 @@ extern constinit const Kernels kernels = {
     .embed = embed,
     .image_features = image_features,
     .linear = linear,
+    .lora_linear = lora_linear,
     .linear_per_head = linear_per_head,
     .norm = norm,
     .layer_norm = layer_norm,

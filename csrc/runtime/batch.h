@@ -18,6 +18,7 @@ struct SequenceChunk {
   std::vector<int> block_table;        // the sequence's KV cache blocks, in order
   std::vector<int> window_table = {};  // the same for the cache of the sliding windows
   StatePlan state = {};
+  int lora_slot = -1;  // the adapter that the sequence uses, if it is not negative
 };
 
 // Embeddings that replace those of some of a batch's tokens, such as an image's placeholders.

@@ -121,6 +121,9 @@ struct Kernels {
   void (*image_features)(const OpContext&, const Tensor& out, int first_column);
   void (*linear)(const OpContext&, const Tensor& out, const Tensor& in, const PackedMatrix& weights,
                  const Floats& bias);
+  void (*lora_linear)(const OpContext&, const Tensor& out, const Tensor& in,
+                      const PackedMatrix& weights, const Floats& bias, const PackedMatrix& lora_a,
+                      const std::vector<LoraPart>& parts);
   void (*linear_per_head)(const OpContext&, const Tensor& out, const Tensor& in,
                           const PackedMatrix& weights);
   void (*norm)(const OpContext&, const Tensor& out, const Tensor& in, const Floats& weight,

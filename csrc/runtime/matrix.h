@@ -73,6 +73,12 @@ struct PackedMatrix {
   Activation activation = Activation::kSilu;  // of the gate
 };
 
+// Holds the LoRA adapters' B for one run of a matrix's outputs, as backends/weights.py describes.
+struct LoraPart {
+  PackedMatrix lora_b;
+  int first_input, first_output;
+};
+
 // Holds the bytes of one packed expert, and of each of the planes at its start.
 struct MatrixSize {
   size_t expert_bytes, plane_bytes;

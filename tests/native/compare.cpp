@@ -187,6 +187,12 @@ class KernelResults {
       require(std::equal(out[0], out[rows], full_batch.begin()), "a product depends on its batch");
     }
     record("linear", full_batch);
+    batch_.chunks = {{0, 30, {}, {}, {}, 1}, {0, 1, {}}, {0, kRows - 31, {}, {}, {}, 0}};
+    kernels_.lora_linear(ctx_, out, make_tensor(kRows, inputs, x), weights, bias,
+                         random_matrix(Format::kFloat32, 2, 7, inputs, false),
+                         {{random_matrix(Format::kFloat32, 2, kOutputs - 3, 5, false), 2, 3}});
+    require(std::equal(out[30], out[31], &full_batch[30 * kOutputs]), "an adapter leaks");
+    record("lora_linear", flatten(out));
     if (gated) return;
     if (is_int8_) check_int8_product(format, full_batch, x, bias);
     Tensor rows(inputs);

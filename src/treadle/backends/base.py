@@ -56,6 +56,7 @@ class Chunk(NamedTuple):
     # The same in the cache for windows. An entry behind the window may be any block.
     window_table: list[int] = []  # noqa: RUF012 (it is never changed)
     state: StatePlan = StatePlan()
+    lora_slot: int = -1  # the adapter that it uses, if this is not negative
 
 
 class Snapshot(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from treadle.backends.weights import Activation, Matrix, Vector
+from treadle.backends.weights import Activation, LoRA, Matrix, Vector
 
 T = TypeVar("T")
 
@@ -63,6 +63,9 @@ class Ops(Protocol[T]):
 
     def linear(self, x: T, matrix: Matrix, bias: Vector | None = None) -> T:
         """Return x @ matrix.T + bias. For a gated matrix, return activation(gate) * up of that."""
+
+    def lora_linear(self, x: T, matrix: Matrix, bias: Vector | None, lora: LoRA) -> T:
+        """Compute `linear`, but before any gate add x @ A.T @ B.T of each row's own adapter."""
 
     def linear_per_head(self, x: T, matrix: Matrix) -> T:
         """Multiply each head's columns of x by the matrix's expert of the same index."""

@@ -15,7 +15,7 @@ where a new weight format can plug in:
 import math
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import ml_dtypes
 import numpy as np
@@ -144,6 +144,21 @@ class Vector:
 
 
 Weight = Matrix | Vector
+
+
+class LoRAPart(NamedTuple):
+    """Declares the adapters' B for one run of a matrix's outputs."""
+
+    lora_b: Matrix
+    first_input: int  # it multiplies the outputs of A from this one on
+    first_output: int  # among the matrix's outputs before any gate: the gate's, then the up's
+
+
+class LoRA(NamedTuple):
+    """Declares what LoRA adapters add to one matrix. In A and B, each adapter is an expert."""
+
+    lora_a: Matrix  # has the A of each of the matrix's modules, one after another
+    parts: tuple[LoRAPart, ...]
 
 
 class TensorSource(Protocol):

@@ -5,7 +5,7 @@ checkpoint, hub.py finds or downloads the folder, config.py reads config.json, a
 the tensors to a backend as a `TensorSource`.
 
 To add a kind of weight file, write a module whose `read_header(path)` returns a `StoredTensor` for
-each tensor, as safetensors.py and torch_zip.py do. Then have `weight_file_names` and `_read_header`
+each tensor, as safetensors.py and torch_zip.py do. Then have `weight_file_names` and `read_header`
 in tensors.py recognise the file, and `Repository.download_weights` in hub.py fetch it.
 
 To add a way of quantising the stored values, have quantization.py accept its config, and packed.py

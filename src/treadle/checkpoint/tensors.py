@@ -42,7 +42,7 @@ def weight_file_names(folder: Path) -> list[str]:
     return [SAFETENSORS_FILE]
 
 
-def _canonical_name(name: str) -> str:
+def canonical_name(name: str) -> str:
     """Return a tensor's name as the layers declare it.
 
     A multimodal checkpoint has its halves as model.visual and model.language_model, or has the
@@ -61,9 +61,9 @@ class CheckpointTensors:
         self._packed: dict[tuple[str, tuple[int, ...]], PackedWeight] = {}
         stored: dict[str, StoredTensor] = {}
         for name in weight_file_names(folder):
-            stored |= _read_header(folder / name)
+            stored |= read_header(folder / name)
         stored = unstack_experts(stored)
-        self._full_names = {_canonical_name(name): name for name in stored}
+        self._full_names = {canonical_name(name): name for name in stored}
         self.stored = {name: stored[full_name] for name, full_name in self._full_names.items()}
 
     def full_name(self, name: str) -> str:
@@ -185,7 +185,7 @@ def _read_index(path: Path) -> list[str]:
     return names
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
+def read_header(path: Path) -> dict[str, StoredTensor]:
     """Return where each tensor of a weight file is stored, using the reader for its format."""
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on too long a name)
         raise LoadError(f"{path} is missing.")

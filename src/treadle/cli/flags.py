@@ -65,6 +65,7 @@ HELP = {
     "speculation": "Draft tokens, and check several in a step. Default: on, except with PyTorch.",
     "speculative_model": "The draft model: a smaller model with the same tokenizer.",
     "num_speculative_tokens": "The most tokens to draft for a request in a step.",
+    "lora_modules": "LoRA adapters, each as NAME=PATH. A request chooses one by its model name.",
     "language_model_only": "Refuse images, even if the model can read them.",
     "max_image_tokens": "Shrink larger images to this many tokens.",
     "allowed_media_domains": "The hosts that images may be fetched from.",

@@ -6,10 +6,11 @@ from collections import Counter, OrderedDict
 from collections.abc import Container, Iterable, Sequence
 
 
-def hash_salt(cache_salt: str) -> bytes:
+def hash_salt(cache_salt: str, lora_digest: bytes = b"") -> bytes:
     """Return the hash that stands as the parent of a sequence's first block."""
     # The tag keeps a salt from passing for a parent hash followed by tokens.
-    return hashlib.sha256(b"salt" + hashlib.sha256(cache_salt.encode()).digest()).digest()
+    salt_digest = hashlib.sha256(cache_salt.encode()).digest()
+    return hashlib.sha256(b"salt" + salt_digest + lora_digest).digest()
 
 
 def hash_block(parent_hash: bytes, tokens: Sequence[int], image_digests: bytes) -> bytes:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from treadle.backends.base import MAX_LOGITS_ROWS, Array, Backend, Batch
 from treadle.engine.process_group import ProcessGroup
 from treadle.layers.decoder import Decoder
+from treadle.layers.lora import LoRAWeights
 from treadle.layers.mtp import MTPLayer
 
 
@@ -12,11 +13,15 @@ class CompiledModel:
     """Holds a model's two compiled programs: the trunk (its layers) and the head (its logits)."""
 
     def __init__(
-        self, backend: Backend, model: Decoder | MTPLayer, process_group: ProcessGroup
+        self,
+        backend: Backend,
+        model: Decoder | MTPLayer,
+        process_group: ProcessGroup,
+        loras: LoRAWeights | None = None,
     ) -> None:
         self.backend, self.process_group = backend, process_group
         self.last_hidden_states: Array = None  # behind the latest logits, row for row
-        self._trunk = backend.compile_trunk(model.trunk)
+        self._trunk = backend.compile_trunk(loras.apply_to(model.trunk) if loras else model.trunk)
         self._head = backend.compile_head(model.head, model.hidden_size)
 
     def compute_hidden_states(self, batch: Batch) -> Array:

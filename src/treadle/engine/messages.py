@@ -137,12 +137,16 @@ class Request:
     def shares_prompt_with(self, other: "Request") -> bool:
         """Return whether the two are choices of one prompt, without comparing its tokens."""
         is_same = self.prompt is other.prompt and self.images is other.images
-        return is_same and self.cache_salt == other.cache_salt
+        return is_same and (self.cache_salt, self.lora) == (other.cache_salt, other.lora)
+
+    def root_hash(self) -> bytes:
+        """Return the hash that stands as the parent of its first block."""
+        return hash_salt(self.cache_salt, self.lora.digest if self.lora else b"")
 
     def prompt_hash(self) -> bytes:
-        """Return a hash of all that the prompt's KV blocks depend on: tokens, images and salt."""
+        """Return a hash of all that the prompt's KV blocks depend on: tokens, images and root."""
         image_digests = b"".join(image.digest for image in self.images)
-        return hash_block(hash_salt(self.cache_salt), self.prompt, image_digests)
+        return hash_block(self.root_hash(), self.prompt, image_digests)
 
 
 class PrefixBlocks(NamedTuple):

@@ -66,6 +66,7 @@ class EngineOptions:
     speculation: bool | None = None
     speculative_model: str | None = None
     num_speculative_tokens: int = 15
+    lora_modules: list[str] | None = None
     language_model_only: bool = False
     max_image_tokens: int = 1280
     allowed_media_domains: list[str] | None = None

@@ -32,6 +32,7 @@ from treadle.engine.scheduler import ScheduledRequest
 from treadle.engine.sequence import Sequence
 from treadle.errors import TreadleError
 from treadle.layers.decoder import Decoder
+from treadle.layers.lora import LoRAWeights
 
 
 @dataclass(slots=True)
@@ -90,8 +91,9 @@ class ModelRunner(CompiledModel):
         model: Decoder,
         vocab_size: int,
         process_group: ProcessGroup | None = None,
+        loras: LoRAWeights | None = None,
     ) -> None:
-        super().__init__(backend, model, process_group or ProcessGroup())
+        super().__init__(backend, model, process_group or ProcessGroup(), loras)
         self.returns_hidden_states = False
         self._vocab_size = vocab_size
         self._model = model
@@ -209,9 +211,9 @@ class ModelRunner(CompiledModel):
                 self._add_image_embeddings(batch, sequence, start, end)
             batch.tokens.extend(tokens)
             batch.rope_positions.extend(self._rope_positions(request.images, start, draft_end))
-            batch.chunks.append(
-                Chunk(start, len(tokens), sequence.blocks, sequence.window_blocks, sequence.state)
-            )
+            caches = sequence.blocks, sequence.window_blocks, sequence.state
+            lora_slot = request.lora.slot if request.lora else -1
+            batch.chunks.append(Chunk(start, len(tokens), *caches, lora_slot))
         return batch, rows
 
     def _rope_positions(self, images: tuple[Image, ...], start: int, end: int) -> Iterable[int]:

@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from treadle.engine.block_pool import BlockPool, hash_block, hash_salt
+from treadle.engine.block_pool import BlockPool, hash_block
 from treadle.engine.fair_queue import FairQueue, SequenceGroup
 from treadle.engine.images import images_in_range
 from treadle.engine.logprobs_cache import LogprobsCache
@@ -398,7 +398,7 @@ class Scheduler:
         for index in range(len(hashes), end // size):
             if index == len(request.prompt) // size:  # the choices part here
                 hashes = sequence.block_hashes = hashes.copy()
-            parent_hash = hashes[-1] if hashes else hash_salt(request.cache_salt)
+            parent_hash = hashes[-1] if hashes else request.root_hash()
             first, stop = index * size, (index + 1) * size
             images = images_in_range(request.images, first, stop)
             image_digests = b"".join(image.digest for image in images)

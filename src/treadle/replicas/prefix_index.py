@@ -12,7 +12,7 @@ def prefix_hashes(request: Request) -> list[int]:
 
     The prompt's last token is in none of them. A collision costs a cache miss, and nothing else.
     """
-    hashes = [hash(request.cache_salt)]
+    hashes = [hash(request.root_hash())]
     for end in range(TOKENS_PER_HASH, len(request.prompt), TOKENS_PER_HASH):
         tokens = request.prompt[end - TOKENS_PER_HASH : end]
         image_digests = (image.digest for image in request.images if image.start < end)

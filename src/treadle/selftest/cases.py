@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.backends.base import CacheShape, CacheSpec
 from treadle.backends.ops import Ops, Rope, Routing
-from treadle.backends.weights import Activation, Matrix, Precision, Split, Weight
+from treadle.backends.weights import Activation, LoRA, LoRAPart, Matrix, Precision, Split, Weight
 from treadle.checkpoint.config import Config
 from treadle.layers.moe import MixtureOfExperts, declare_experts
 from treadle.layers.scope import Scope
@@ -134,8 +134,16 @@ def operation_cases() -> Iterator[Case]:
     gated = layer.declare_matrix(
         {"gate_proj": WIDTH, "up_proj": WIDTH}, WIDTH, Split.COLUMN, gate=Activation.SILU
     )
-    stacks = tuple(layer.weight_slices({f"head{index}": 64}, 64) for index in range(4))
-    by_head = root.declare(Matrix(stacks, Split.EXPERT, precision=Precision.HIGH))
+
+    def stack(
+        name: str, outputs: int, inputs: int, precision: Precision = Precision.EXACT
+    ) -> Matrix:
+        """Declare a matrix of four experts."""
+        experts = (layer.weight_slices({f"{name}{index}": outputs}, inputs) for index in range(4))
+        return root.declare(Matrix(tuple(experts), Split.EXPERT, precision=precision))
+
+    by_head = stack("head", 64, 64, Precision.HIGH)
+    lora = LoRA(stack("a", 24, WIDTH), (LoRAPart(stack("b", WIDTH, 16), 8, WIDTH),))
     bias = root.declare_vector({"o_proj": WIDTH}, "bias", Split.REPLICATED)
     gains = root.declare_vector({"norm": 64}, "weight", Split.REPLICATED)
     score_bias = root.declare_vector({"router": 8}, "bias", Split.REPLICATED)
@@ -184,6 +192,7 @@ def operation_cases() -> Iterator[Case]:
     yield case("embed, scale, select", lambda ops, x: x)
     yield case("linear", lambda ops, x: ops.linear(x, plain, bias))
     yield case("linear, gated", lambda ops, x: ops.linear(x, gated))
+    yield case("lora_linear", lambda ops, x: ops.lora_linear(x, gated, None, lora))
     yield case("linear_per_head", lambda ops, x: ops.linear_per_head(x, by_head))
     yield case("norm", lambda ops, x: ops.rms_norm(x, gains, 1e-5))
     yield case("gelu, add", lambda ops, x: ops.add(x, ops.activate(x, Activation.GELU), 0.5))

@@ -143,7 +143,7 @@ def load_case(backend: Backend, case: Case) -> Callable[[Batch], Any]:
 def make_batch(case: Case, step: list[tuple[int, int]]) -> Batch:
     """Return a repeatable batch of random tokens, with a request for each (start, size)."""
     chunks = [
-        Chunk(start, size, blocks, blocks, StatePlan(index, start, index, start + size))
+        Chunk(start, size, blocks, blocks, StatePlan(index, start, index, start + size), index - 1)
         for index, (start, size) in enumerate(step)
         for blocks in [list(range(71 - index, 0, -3))]  # interleaved, and descending
     ]

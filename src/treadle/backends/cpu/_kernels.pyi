@@ -272,6 +272,11 @@ class Device:
     ) -> list[tuple[float, int, list[tuple[int, float]]]]:
         """Return each row's token's logprob and rank, and its top (token, logprob) pairs."""
 
+class LoraPart:
+    """Holds the fields of a `LoRAPart`, with its matrix packed."""
+
+    def __init__(self, lora_b: PackedMatrix, first_input: int, first_output: int, /) -> None: ...
+
 class ShmCommunicator:
     """One rank's handle on a group of processes that exchange rows through shared memory.
 

@@ -279,8 +279,7 @@ class CpuBackend:
         Returns a function that gives the largest so far for each expert. Only functions that are
         compiled after this call are tracked.
         """
-        packed = self._weights[matrix]
-        assert isinstance(packed, _kernels.PackedMatrix)
+        packed = self._weights.matrix(matrix)
         packed.track_input_absmax()
         return packed.input_absmax
 

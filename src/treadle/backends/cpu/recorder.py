@@ -12,7 +12,7 @@ from treadle.backends.base import Floats
 from treadle.backends.cpu import _kernels
 from treadle.backends.cpu.store import WeightStore
 from treadle.backends.ops import Rope, Routing
-from treadle.backends.weights import Activation, Matrix, Vector
+from treadle.backends.weights import Activation, LoRA, Matrix, Vector
 
 AllGather = Callable[[Floats], list[Floats]]  # returns every rank's array, in order of rank
 # Each row of these kernels' outputs needs only the same row of their inputs.
@@ -107,6 +107,11 @@ class Recorder:
         gated = ", gated" if matrix.gated else ""
         self.program.set_label(f"linear {matrix.in_features} to {matrix.out_features}{gated}")
         return out
+
+    def lora_linear(self, x: Value, matrix: Matrix, bias: Vector | None, lora: LoRA) -> Value:
+        parts = [_kernels.LoraPart(self._weights.matrix(b), *offsets) for b, *offsets in lora.parts]
+        arguments: list[object] = [x, matrix, bias or [], lora.lora_a, parts]
+        return self._record("lora_linear", matrix.out_features, *arguments)
 
     def linear_per_head(self, x: Value, matrix: Matrix) -> Value:
         return self._record("linear_per_head", len(matrix.experts) * matrix.out_features, x, matrix)

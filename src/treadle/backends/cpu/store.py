@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import pairwise
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +38,10 @@ class WeightStore:
         """Return a loaded weight as the kernels take it: a packed matrix, or a list of floats."""
         loaded = self._loaded[weight]
         return loaded if isinstance(loaded, _kernels.PackedMatrix) else list(loaded.tolist())
+
+    def matrix(self, matrix: Matrix) -> _kernels.PackedMatrix:
+        """Return a loaded matrix."""
+        return cast(_kernels.PackedMatrix, self._loaded[matrix])
 
     def vector(self, vector: Vector) -> NDArray[np.float32]:
         """Return a loaded vector's values."""

@@ -25,7 +25,8 @@ SLOT_MAPPING = 2  # the cache slot that the row's key and value are written to
 OUTPUT_INDICES = 3  # the row of the output buffer that the row's hidden state is written to
 WINDOW_SLOT_MAPPING = 4  # as SLOT_MAPPING, in the cache for windows
 STATE_SLOTS = 5  # these three: where the row's recurrent states are read, written, and also copied
-ROPE_POSITIONS = 8  # this and the rest: one for each of NUM_ROPE_AXES
+LORA_SLOTS = 8  # the row's adapter, or -1
+ROPE_POSITIONS = 9  # this and the rest: one for each of NUM_ROPE_AXES
 NUM_ROPE_AXES = 3
 
 # Indices into ModelInput.page_table.
@@ -95,7 +96,7 @@ class ModelInputBuilder:
         row_table[OUTPUT_INDICES] = self._spare_output
         row_table[WINDOW_SLOT_MAPPING] = self._window_padding_slot
         row_table[STATE_SLOTS] = self._zero_state
-        row_table[STATE_SLOTS + 1 : ROPE_POSITIONS] = self._spare_state
+        row_table[STATE_SLOTS + 1 : LORA_SLOTS] = self._spare_state
         page_table = np.zeros((4, num_pages), np.int64)
         page_table[PAGE_STARTS] = PADDING_PAGE_START
         return ModelInput(
@@ -114,6 +115,8 @@ class ModelInputBuilder:
         output_indices = np.full(num_tokens, self._spare_output)
         output_indices[batch.logits_indices] = np.arange(len(batch.logits_indices))
         rope_positions = np.array(batch.rope_positions).reshape(num_tokens, -1).T
+        sizes = [chunk.num_tokens for chunk in batch.chunks]
+        lora_slots = np.repeat([chunk.lora_slot for chunk in batch.chunks], sizes)
         embeddings = np.concatenate(batch.embeddings) if batch.embeddings else None
 
         decodes: list[_BatchChunk] = []
@@ -133,10 +136,11 @@ class ModelInputBuilder:
                 row_table = model_input.row_table[:, : len(indices)]
                 row_table[TOKEN_IDS] = token_ids[indices]
                 row_table[OUTPUT_INDICES] = output_indices[indices]
+                row_table[LORA_SLOTS] = lora_slots[indices]
                 row_table[ROPE_POSITIONS:] = rope_positions[:, indices]
                 if self._has_states:  # a decoding chunk is one row, and a prompt's is alone
                     slots = [self._state_slots(chunk) for _, chunk in group]
-                    row_table[STATE_SLOTS:ROPE_POSITIONS] = np.transpose(slots)
+                    row_table[STATE_SLOTS:LORA_SLOTS] = np.transpose(slots)
                 image_rows = np.flatnonzero(row_table[TOKEN_IDS] < 0)
                 if embeddings is not None and len(image_rows):
                     embedding_rows = np.searchsorted(batch.embedding_indices, indices[image_rows])

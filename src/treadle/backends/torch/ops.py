@@ -20,6 +20,7 @@ from treadle.backends.torch.attention import (
 from treadle.backends.torch.device import Device
 from treadle.backends.torch.matmul import activate, apply_gate, batched_linear, split_in_half
 from treadle.backends.torch.model_input import (
+    LORA_SLOTS,
     POSITIONS,
     ROPE_POSITIONS,
     SLOT_MAPPING,
@@ -30,7 +31,7 @@ from treadle.backends.torch.model_input import (
 from treadle.backends.torch.recurrent import Recurrence, StateCache
 from treadle.backends.torch.store import WeightStore
 from treadle.backends.torch.weight import DeviceWeight
-from treadle.backends.weights import Activation, Matrix, Vector
+from treadle.backends.weights import Activation, LoRA, Matrix, Vector
 
 
 @dataclass
@@ -75,7 +76,10 @@ class TorchOps:
         self._rope_positions = rope_positions  # [axes, rows]
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Vector | None = None) -> Tensor:
-        out = batched_linear(self._device, x[None], self._matrices[matrix])[0]
+        product = batched_linear(self._device, x[None], self._matrices[matrix])[0]
+        return self._apply_bias_and_gate(product, matrix, bias)
+
+    def _apply_bias_and_gate(self, out: Tensor, matrix: Matrix, bias: Vector | None) -> Tensor:
         if bias is not None:
             out = out + self._vectors[bias]
         return apply_gate(out, matrix.activation) if matrix.gated else out
@@ -219,15 +223,29 @@ class TrunkOps(TorchOps):
         super().__init__(state, row_table[ROPE_POSITIONS:])
         self._token_ids = row_table[TOKEN_IDS]
         self._slot_mapping = row_table[SLOT_MAPPING]
+        self._lora_slots = row_table[LORA_SLOTS]
         self._image_embeddings = image_embeddings
         self._hidden_states = hidden_states
         self._attention = PagedAttention(state.device, row_table[POSITIONS], page_table, page_mask)
         self._window_slot_mapping = row_table[WINDOW_SLOT_MAPPING]
         if state.states and state.cache:
             num_sequences = 1 if len(page_mask) else len(self._token_ids)
-            slots = row_table[STATE_SLOTS:ROPE_POSITIONS, :num_sequences]
+            slots = row_table[STATE_SLOTS:LORA_SLOTS, :num_sequences]
             is_padding = self._slot_mapping == state.cache.num_slots
             self._recurrence = Recurrence(state.states, slots, is_padding)
+
+    def lora_linear(self, x: Tensor, matrix: Matrix, bias: Vector | None, lora: LoRA) -> Tensor:
+        # Every adapter takes every row, under a mask, so that no shape depends on the batch's mix.
+        out = batched_linear(self._device, x[None], self._matrices[matrix])[0]
+        slots = torch.arange(len(lora.lora_a.experts), device=x.device)
+        hidden = x.float() @ self._matrices[lora.lora_a].floats().mT  # [adapters, rows, ranks]
+        hidden = hidden.masked_fill((slots[:, None] != self._lora_slots)[..., None], 0)
+        for lora_b, first_input, first_output in lora.parts:
+            inputs = hidden[..., first_input : first_input + lora_b.in_features]
+            update = torch.einsum("arh,aoh->ro", inputs, self._matrices[lora_b].floats())
+            padding = first_output, out.shape[1] - first_output - lora_b.out_features
+            out = out + functional.pad(update, padding)
+        return self._apply_bias_and_gate(out, matrix, bias)
 
     def embed(self, table: Matrix) -> Tensor:
         rows = self._token_ids - (table.shard_start or 0)

@@ -15,11 +15,14 @@ from treadle.checkpoint.gguf import config as gguf_config
 from treadle.checkpoint.gguf.repository import GgufRepository
 from treadle.checkpoint.gguf.tensors import GgufTensors
 from treadle.checkpoint.hub import Repository
+from treadle.checkpoint.lora import Adapter, read_adapters
 from treadle.checkpoint.quantization import MODELOPT_FILE, Quantization
 from treadle.checkpoint.sliced import SlicedTensors
 from treadle.checkpoint.tensors import CheckpointTensors
+from treadle.engine.messages import LoRAId
 from treadle.engine.options import DTYPE_ALIASES, EngineOptions
 from treadle.layers.decoder import Decoder
+from treadle.layers.lora import LoRAWeights
 from treadle.layers.rope import with_longrope_factors
 from treadle.layers.shard import ShardSpec
 from treadle.models import build_model
@@ -35,6 +38,7 @@ class Checkpoint(NamedTuple):
     repository: Repository | GgufRepository
     config: Config
     model: Decoder  # not sharded
+    adapters: tuple[Adapter, ...] = ()
 
     @classmethod
     def read(cls, name: str, options: EngineOptions) -> "Checkpoint":
@@ -50,7 +54,15 @@ class Checkpoint(NamedTuple):
         )
         if options.language_model_only:
             config = config.with_overrides({"language_model_only": True})
-        return cls(repository, config, build_model(config))
+        model = build_model(config)
+        adapters = read_adapters(options.lora_modules or [], options.download_dir)
+        LoRAWeights(model, adapters)  # this refuses one that does not fit, before any long download
+        return cls(repository, config, model, adapters)
+
+    @property
+    def lora_ids(self) -> dict[str, LoRAId]:
+        """Return what a request must carry to use each adapter, by the adapter's name."""
+        return {item.name: LoRAId(slot, item.digest) for slot, item in enumerate(self.adapters)}
 
     @property
     def folder(self) -> Path | None:

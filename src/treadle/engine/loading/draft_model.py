@@ -36,9 +36,8 @@ def is_speculation_enabled(backend: Backend, options: EngineOptions) -> bool:
 
 def read_draft_checkpoint(name: str, options: EngineOptions) -> Checkpoint:
     """Read the draft model's checkpoint, without a tower or the served model's overrides."""
-    return Checkpoint.read(
-        name, replace(options, revision=None, hf_overrides=None, language_model_only=True)
-    )
+    options = replace(options, revision=None, hf_overrides=None, lora_modules=None)
+    return Checkpoint.read(name, replace(options, language_model_only=True))
 
 
 def choose_draft_model(

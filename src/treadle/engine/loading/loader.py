@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from treadle.backends.base import Backend, BatchLimits
+from treadle.backends.base import Backend, BatchLimits, weight_bytes
 from treadle.engine.caches import CachePlan, SnapshotSizes, allocate_caches
 from treadle.engine.engine import Engine
 from treadle.engine.loading.backend import choose_backend
@@ -25,6 +25,7 @@ from treadle.engine.speculation.draft_model import DraftModelProposer
 from treadle.engine.speculation.speculator import Speculator
 from treadle.errors import LoadError
 from treadle.layers.decoder import Decoder
+from treadle.layers.lora import LoRAWeights
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,9 @@ def load_engine(
         plan_kv_cache(backend, model, weights, options, free_bytes)
     checkpoint = checkpoint.with_stored_head(options)
     model, source = checkpoint.model_shard(group.rank, options), checkpoint.tensor_source(options)
+    loras = LoRAWeights(model, checkpoint.adapters)
+    lora_bytes = weight_bytes(backend, loras.weights, loras.source)
+    free_bytes -= lora_bytes
     draft = choose_draft_model(backend, checkpoint, model, source, options, vocab_size, group.rank)
     draft_bytes = draft.num_bytes if draft and options.speculative_model else 0
     weights = plan_weights(backend, model, source, options, free_bytes - draft_bytes, num_replicas)
@@ -70,10 +74,14 @@ def load_engine(
     load_weights(
         backend, model.weights, source, checkpoint.weight_cache(options, weights.expert_bytes)
     )
+    for weight in loras.weights:
+        backend.load(weight, loras.source)
+    if checkpoint.adapters:
+        log.info("Adapters: %s, in %s", ", ".join(checkpoint.lora_ids), format_bytes(lora_bytes))
     _allocate_kv_cache(backend, model, options, cache_plan)
     profiler = Profiler(timer) if (timer := backend.op_timer()) else None
     _prepare_backend(backend, model, options, max_model_len, vocab_size)
-    runner = ModelRunner(backend, model, vocab_size, group)
+    runner = ModelRunner(backend, model, vocab_size, group, loras)
 
     proposer = speculator = None
     if draft:
