@@ -156,6 +156,7 @@ class KernelResults {
     arithmetic_ = arithmetic, is_int8_ = format >= Format::kInt8;
     run_linear(format, false);
     run_linear(format, true);
+    run_lora_linear(format);
     run_experts(format);
     is_int8_ = false;
   }
@@ -174,6 +175,20 @@ class KernelResults {
     require(relative_error(product, exact) < max_error, "an int8 product is too far off");
   }
 
+  void run_lora_linear(Format format) {
+    constexpr int kRows = 20, kOutputs = 37;
+    int inputs = input_width(format, 70);
+    PackedMatrix weights = random_matrix(format, 1, kOutputs, inputs, true);
+    Tensor in = make_tensor(kRows, inputs), out(kOutputs), base(kOutputs);
+    batch_.chunks = {{0, 4, {}, {}, {}, 1}, {0, 1, {}}, {0, kRows - 5, {}, {}, {}, 0}};
+    kernels_.lora_linear(ctx_, out, in, weights, {},
+                         random_matrix(Format::kFloat32, 2, 7, inputs, false),
+                         {{random_matrix(Format::kFloat32, 2, kOutputs + 3, 5, false), 2, 30}});
+    kernels_.linear(ctx_, base, in, weights, {});
+    require(std::equal(out[4], out[5], base[4]), "an adapter changes another sequence");
+    record("lora_linear", flatten(out));
+  }
+
   void run_linear(Format format, bool gated) {
     constexpr int kRows = 70, kOutputs = 37;
     int inputs = input_width(format, 1100);
@@ -187,12 +202,6 @@ class KernelResults {
       require(std::equal(out[0], out[rows], full_batch.begin()), "a product depends on its batch");
     }
     record("linear", full_batch);
-    batch_.chunks = {{0, 30, {}, {}, {}, 1}, {0, 1, {}}, {0, kRows - 31, {}, {}, {}, 0}};
-    kernels_.lora_linear(ctx_, out, make_tensor(kRows, inputs, x), weights, bias,
-                         random_matrix(Format::kFloat32, 2, 7, inputs, false),
-                         {{random_matrix(Format::kFloat32, 2, kOutputs - 3, 5, false), 2, 3}});
-    require(std::equal(out[30], out[31], &full_batch[30 * kOutputs]), "an adapter leaks");
-    record("lora_linear", flatten(out));
     if (gated) return;
     if (is_int8_) check_int8_product(format, full_batch, x, bias);
     Tensor rows(inputs);
