@@ -13,10 +13,13 @@ To add a dialect, create a folder beside openai/ that has:
 
 - a subclass of EndpointBody and one of Endpoint (see endpoint.py) for each route that generates,
   with a limit on every field (see field_limits.py);
-- a routes.py with `add_routes`, `POST_BODIES` and `GET_PATHS`, like openai/routes.py.
+- a routes.py with `add_routes` and the tables of its paths, like openai/routes.py.
 
-Then list that routes module in `DIALECTS` in app.py. Streams are always server-sent events, and the
-GenerationResponse sets their content type and sends pings. The Endpoint formats errors inside a
-stream. All other errors are formatted by errors.py, in one shape for the whole server. access.py
-checks API keys, which it reads from the `Authorization: Bearer` header only.
+Then list that routes module in `DIALECTS` in app.py. A dialect for conversations needs only to
+translate: a TranslatedBody fills a Chat (see translation.py), and a BlockEndpoint writes events for
+the answer's blocks of reasoning, text and calls (see blocks.py).
+
+Streams are always server-sent events, and the GenerationResponse sets their content type and sends
+pings. The Endpoint formats errors inside a stream. All other errors are formatted by errors.py, in
+the shape that suits the path. access.py checks API keys.
 """

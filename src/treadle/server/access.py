@@ -10,7 +10,9 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from treadle.server.errors import HTTPStatusError, error_response
+from treadle.server.omissions import UNENFORCED_HEADER
 from treadle.server.options import ServerOptions
+from treadle.server.responses import route_path
 
 PUBLIC_PATHS = ("/", "/health", "/metrics", "/version")  # these need no API key
 
@@ -26,7 +28,7 @@ def add_access_control(app: FastAPI, options: ServerOptions) -> None:
             allow_methods=options.allowed_methods,
             allow_headers=options.allowed_headers,
             allow_credentials=options.allow_credentials,
-            expose_headers=["X-Request-Id"],
+            expose_headers=["X-Request-Id", UNENFORCED_HEADER],
         )
 
 
@@ -41,15 +43,20 @@ class _ApiKeyMiddleware:
         """Pass an authorized request on to the app, and answer any other with 401."""
         app = self._app
         if scope["type"] == "http" and not self._is_authorized(scope):
-            problem = "This server needs an API key, as `Authorization: Bearer KEY`."
-            app = error_response(HTTPStatusError(401, problem, "invalid_api_key"))
+            problem = "This server needs an API key, as `Authorization: Bearer KEY` or `x-api-key`."
+            app = error_response(HTTPStatusError(401, problem, "invalid_api_key"), scope)
         await app(scope, receive, send)
 
     def _is_authorized(self, scope: Scope) -> bool:
-        """Return whether the path is public, or the request's bearer token is one of the keys."""
-        if scope["path"].removeprefix(scope.get("root_path", "")) in PUBLIC_PATHS:
+        """Return whether the path is public, or the request carries one of the keys."""
+        if route_path(scope) in PUBLIC_PATHS:
             return True
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
-        matches = [secrets.compare_digest(digest, key_digest) for key_digest in self._key_digests]
-        return scheme.lower() == "bearer" and any(matches)
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        keys = headers.getlist("x-api-key")[:1] + ([token] if scheme.lower() == "bearer" else [])
+        matches = [
+            secrets.compare_digest(hashlib.sha256(key.strip().encode("latin-1")).digest(), digest)
+            for key in keys
+            for digest in self._key_digests
+        ]
+        return any(matches)

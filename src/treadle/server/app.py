@@ -15,16 +15,19 @@ from treadle.errors import TreadleError
 from treadle.frontend import Frontend
 from treadle.server import tokenization
 from treadle.server.access import add_access_control
+from treadle.server.anthropic import routes as anthropic_routes
 from treadle.server.engine_client import EngineClient
 from treadle.server.errors import CLIENT_CLOSED, HTTPStatusError, error_response
 from treadle.server.openai import routes as openai_routes
+from treadle.server.openai_responses import routes as responses_routes
 from treadle.server.openapi import build_openapi_document
 from treadle.server.options import ServerOptions
 from treadle.server.request_handler import RequestHandler
-from treadle.server.request_log import RequestLogMiddleware, request_record
+from treadle.server.request_log import MAX_LOGGED_NAME, RequestLogMiddleware, request_record
 from treadle.server.responses import json_response
 
-DIALECTS = (openai_routes,)  # modules with `add_routes`, `POST_BODIES` and `GET_PATHS`
+# These modules have `add_routes`, `POST_BODIES`, `GET_PATHS` and `DELETE_PATHS`.
+DIALECTS = (openai_routes, responses_routes, anthropic_routes)
 
 ENGINE_STOP_SECONDS = 10.0  # for the engine to end its last step
 METRICS_MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -107,14 +110,16 @@ def _add_common_routes(app: FastAPI, handler: RequestHandler) -> None:
         """Answer with the OpenAPI description of the dialects' routes and the common ones."""
         post_bodies: dict[str, type] = {}
         get_paths: list[str] = []
+        delete_paths: list[str] = []
         for dialect in DIALECTS:
             post_bodies |= dialect.POST_BODIES
             get_paths += dialect.GET_PATHS
+            delete_paths += dialect.DELETE_PATHS
         post_bodies["/tokenize"] = tokenization.TokenizeBody
         post_bodies["/detokenize"] = tokenization.DetokenizeBody
         get_paths += ["/health", "/metrics", "/version"]
         version = metadata.version("treadle")
-        return json_response(build_openapi_document(version, post_bodies, get_paths))
+        return json_response(build_openapi_document(version, post_bodies, get_paths, delete_paths))
 
     @app.get("/")
     async def get_chat_page() -> Response:
@@ -128,6 +133,8 @@ async def _handle_exception(request: Request, error: Exception) -> Response:
     match error:
         case TreadleError():
             reported = error
+        case HTTPException(status_code=404):
+            reported = HTTPStatusError(404, _describe_unknown_route(request))
         case HTTPException():
             reported = HTTPStatusError(error.status_code, error.detail)
         case ClientDisconnect():
@@ -135,7 +142,18 @@ async def _handle_exception(request: Request, error: Exception) -> Response:
         case _:
             reported = TreadleError("Internal error: see the server's log.")
     request_record(request.scope).error = reported
-    response = error_response(reported)
+    response = error_response(reported, request.scope)
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})
     return response
+
+
+def _describe_unknown_route(request: Request) -> str:
+    """Return the message of a 404 for a path that has no route, which lists those that exist."""
+    routes = ", ".join(
+        f"{method} {route.path_format}"
+        for route in request.app.routes
+        for method in sorted(route.methods)
+    )
+    path = request.scope["path"][:MAX_LOGGED_NAME]
+    return f"There is no route {request.method} {path}. This server has {routes}."

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from functools import partial
 from typing import Annotated, ClassVar
 
@@ -10,11 +11,13 @@ from msgspec import Meta
 from treadle.errors import TreadleError
 from treadle.frontend import Frontend, Prompt
 from treadle.sampling_params import INT32_MAX, SamplingParams
-from treadle.server.field_limits import Name
+from treadle.server.field_limits import BadWords, LogitBias, Name, TokenSet, range_of
 from treadle.server.output_limits import limit_output
 from treadle.server.request_body import RequestBody
 from treadle.server.responses import Json
 from treadle.text.choice import Choice, Delta
+
+BYTES_PER_TOKEN = 32  # of a response, roughly, and as many again for each of its top logprobs
 
 Priority = Annotated[int, Meta(ge=-INT32_MAX - 1, le=INT32_MAX)]
 
@@ -25,6 +28,28 @@ class EndpointBody(RequestBody, kw_only=True):
     stream: bool | None = None
     priority: Priority | None = None
     request_id: Name | None = None
+    cache_salt: Name | None = None
+
+    temperature: Annotated[float, range_of("temperature")] | None = None
+    top_k: Annotated[int, range_of("top_k")] | None = None
+    top_p: Annotated[float, range_of("top_p")] | None = None
+    min_p: Annotated[float, range_of("min_p")] | None = None
+    presence_penalty: Annotated[float, range_of("presence_penalty")] | None = None
+    frequency_penalty: Annotated[float, range_of("frequency_penalty")] | None = None
+    repetition_penalty: Annotated[float, range_of("repetition_penalty")] | None = None
+    logit_bias: LogitBias | None = None
+    allowed_token_ids: TokenSet | None = None
+    bad_words: BadWords | None = None
+    seed: Annotated[int, range_of("seed")] | None = None
+    min_tokens: Annotated[int, range_of("min_tokens")] | None = None
+    stop_token_ids: TokenSet | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+
+    def sampling_fields(self, **overrides: object) -> Json:
+        """Return the arguments of SamplingParams that the body gives, and then `overrides`."""
+        given = {param.name: getattr(self, param.name, None) for param in fields(SamplingParams)}
+        return {name: value for name, value in given.items() if value is not None} | overrides
 
 
 class Endpoint(ABC):
@@ -35,6 +60,7 @@ class Endpoint(ABC):
     """
 
     body_type: ClassVar[type[EndpointBody]]
+    ping_event: ClassVar[bytes] = b": ping\n\n"
 
     def __init__(self, body: EndpointBody, frontend: Frontend, model_name: str) -> None:
         self.stream = bool(body.stream)
@@ -42,23 +68,37 @@ class Endpoint(ABC):
         self.model_name = model_name
         self.choices: list[Choice] = []
         self.compile_grammar: Callable[[], list[str]] | None = None  # the handler calls it next
+        self.unenforced: list[str] = []  # the handler adds what the grammar leaves so
+        self.left_out: list[str] = []  # the built-in tools that the model does not see
         self._priority = body.priority or 0
 
     def create_choices(
-        self, prompts: Sequence[Prompt], params: SamplingParams, structure_field: str
+        self, prompts: Sequence[Prompt], params: SamplingParams, structure_field: str, strict: bool
     ) -> None:
         """Fill `choices`, or raise RequestError if they exceed a limit.
 
         All the prompts have one output spec. An error in the params' structured outputs will name
-        `structure_field`.
+        `structure_field`. If they are `strict`, a part that cannot be enforced is such an error.
         """
         self.choices = self.frontend.create_choices(prompts, params, self._priority)
         limit_output(self.choices)
         output_spec, structure = prompts[0].output_spec, params.structured_outputs
         if structure or output_spec.needs_grammar:
             self.compile_grammar = partial(
-                self.frontend.constrain, self.choices, output_spec, structure, structure_field
+                self.frontend.constrain,
+                self.choices,
+                output_spec,
+                structure,
+                structure_field,
+                strict=strict,
             )
+
+    def record_delta(self, delta: Delta) -> None:  # noqa: B027
+        """Note new output of a response that is not streamed, if its order matters."""
+
+    def encode_stream_start(self) -> bytes:
+        """Return the server-sent events that open a stream, before the model has begun."""
+        return b""
 
     @abstractmethod
     def estimate_size(self, choice: Choice, delta: Delta) -> int:

@@ -1,12 +1,25 @@
-"""Turns errors into HTTP responses. Every route uses the shape of OpenAI's error object."""
+"""Turns errors into HTTP responses, in Anthropic's shape on its routes and else in OpenAI's."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from starlette.responses import Response
+from starlette.types import Scope
 
 from treadle.errors import RequestError, TreadleError
-from treadle.server.responses import Json, json_response
+from treadle.server.responses import Json, json_response, route_path
 
 CLIENT_CLOSED = 499  # nginx's status for a request whose client left; only logs and metrics see it
 ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+ANTHROPIC_PATH = "/v1/messages"
+ANTHROPIC_ERROR_TYPES = ERROR_TYPES | {
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -23,7 +36,7 @@ class HTTPStatusError(TreadleError):
 
 
 def error_json(error: TreadleError) -> Json:
-    """Return the JSON object that reports an error to the client."""
+    """Return the JSON object that reports an error in OpenAI's shape."""
     status = http_status(error)
     default_type = "server_error" if status >= 500 else "invalid_request_error"
     details = {
@@ -35,10 +48,20 @@ def error_json(error: TreadleError) -> Json:
     return {"error": details}
 
 
-def error_response(error: TreadleError) -> Response:
+def anthropic_error_json(error: TreadleError) -> Json:
+    """Return the JSON object that reports an error in Anthropic's shape."""
+    message = error_json(error)["error"]["message"]
+    if getattr(error, "code", None) == "context_length_exceeded":
+        message = f"prompt is too long: {message}"  # agents shorten their history at these words
+    error_type = ANTHROPIC_ERROR_TYPES.get(http_status(error), "invalid_request_error")
+    return {"type": "error", "error": {"type": error_type, "message": message}}
+
+
+def error_response(error: TreadleError, scope: Scope) -> Response:
     """Return the HTTP response for an error, with its status and the headers that go with that."""
     status = http_status(error)
-    response = json_response(error_json(error), status)
+    is_anthropic = f"{route_path(scope)}/".startswith(f"{ANTHROPIC_PATH}/")
+    response = json_response((anthropic_error_json if is_anthropic else error_json)(error), status)
     response.headers.update(ERROR_HEADERS.get(status, {}))
     return response
 
@@ -48,3 +71,16 @@ def http_status(error: TreadleError) -> int:
     if isinstance(error, HTTPStatusError):
         return error.status
     return 400 if isinstance(error, RequestError) else 500
+
+
+@contextmanager
+def renaming_fields(names: Mapping[str, str]) -> Iterator[None]:
+    """Make a block's RequestErrors call fields by the names that the request used for them."""
+    try:
+        yield
+    except RequestError as error:
+        if not (error.field and (name := names.get(error.field))):
+            raise
+        # At the end of a clause, a word such as "messages" is only prose.
+        mention = re.escape(error.field) + ("(?= )" if error.field.isidentifier() else "")
+        raise RequestError(re.sub(mention, name, str(error)), name, error.code) from None

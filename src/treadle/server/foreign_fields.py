@@ -25,6 +25,8 @@ class ForeignFields(msgspec.Struct, forbid_unknown_fields=True):
     harmless: list[str]
     aliases: dict[str, str]
     refused: dict[str, Refusal]
+    refused_in_responses: dict[str, Refusal]
+    refused_in_messages: dict[str, Refusal]
 
 
 FIELDS = msgspec.toml.decode(
@@ -42,7 +44,12 @@ def screen_foreign_fields(body: Json) -> None:
             if body.get(name) not in (None, value):
                 raise RequestError(f"{alias} is another name for {name}, and they differ.", alias)
             body[name] = value
-    for name, refusal in FIELDS.refused.items():
+    refuse_fields(body, FIELDS.refused)
+
+
+def refuse_fields(body: Json, refusals: dict[str, Refusal]) -> None:
+    """Raise RequestError if a parsed body has one of these fields, with a value that matters."""
+    for name, refusal in refusals.items():
         parent, _, key = name.rpartition(".")
         holder = body.get(parent) if parent else body
         if not isinstance(holder, dict) or holder.get(key) in (None, *refusal.neutral):

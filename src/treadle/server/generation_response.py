@@ -2,10 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import ExitStack, aclosing
 from functools import partial
 
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -39,8 +40,10 @@ class GenerationResponse(Response):
         engine_client: EngineClient,
         workers: Workers,
         reservations: ExitStack,
+        headers: Mapping[str, str],
     ) -> None:
         super().__init__()
+        self._headers_to_add = Headers(headers).raw
         self._endpoint = endpoint
         self._engine_client = engine_client
         self._workers = workers
@@ -51,36 +54,39 @@ class GenerationResponse(Response):
         respond = self._send_stream if self._endpoint.stream else self._send_whole
         with self._reservations:
             async with asyncio.TaskGroup() as tasks:
-                send_task = tasks.create_task(respond(send, request_record(scope)))
+                send_task = tasks.create_task(respond(scope, send))
                 disconnect_task = tasks.create_task(wait_for_disconnect(receive))
                 send_task.add_done_callback(lambda _: disconnect_task.cancel())
                 disconnect_task.add_done_callback(lambda _: send_task.cancel())
 
-    async def _send_whole(self, send: Send, record: RequestRecord) -> None:
+    async def _send_whole(self, scope: Scope, send: Send) -> None:
         """Wait for all the choices to finish, and then send one JSON response, or the error."""
-        endpoint = self._endpoint
+        endpoint, record = self._endpoint, request_record(scope)
         try:
-            async for _ in self._generate(record):
-                pass
+            async for _, delta in self._generate(record):
+                endpoint.record_delta(delta)
             size = sum(endpoint.estimate_size(choice, choice.answer) for choice in endpoint.choices)
             response = await self._format(size, lambda: json_response(endpoint.format_response()))
         except TreadleError as error:
-            record.error, response = error, error_response(error)
+            record.error, response = error, error_response(error, scope)
+        response.raw_headers += self._headers_to_add
         await send_whole(send, response)
 
-    async def _send_stream(self, send: Send, record: RequestRecord) -> None:
+    async def _send_stream(self, scope: Scope, send: Send) -> None:
         """Send each delta as server-sent events when it comes, and pings in between."""
-        endpoint = self._endpoint
+        endpoint, record = self._endpoint, request_record(scope)
         write_lock = asyncio.Lock()  # a long event takes several writes
 
         async def send_pings() -> None:
-            """Write a comment line every PING_SECONDS, until cancelled."""
+            """Write a ping every PING_SECONDS, until cancelled."""
             while True:
                 await asyncio.sleep(PING_SECONDS)
                 async with write_lock:
-                    await write_body(send, b": ping\n\n")
+                    await write_body(send, endpoint.ping_event)
 
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        headers = STREAM_HEADERS + self._headers_to_add
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await write_body(send, endpoint.encode_stream_start())
         ping_task = asyncio.create_task(send_pings())
         try:
             async with aclosing(self._generate(record)) as deltas:

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from treadle.server.background_log import write_log_in_background
 from treadle.server.connection import Connection
 from treadle.server.errors import HTTPStatusError, error_response
+from treadle.server.responses import route_path
 
 log = logging.getLogger(__name__)
 
@@ -72,10 +73,10 @@ def _restrict_metrics_port(app: ASGIApp, metrics_port: int) -> ASGIApp:
         """Answer 404 to any other path on the metrics port, and pass the rest on to the app."""
         responder = app
         if scope["type"] == "http" and scope["server"][1] == metrics_port:
-            path = scope["path"].removeprefix(scope.get("root_path", ""))
+            path = route_path(scope)
             if path not in ("/metrics", "/health"):
                 error = HTTPStatusError(404, "This port serves /metrics and /health.")
-                responder = error_response(error)
+                responder = error_response(error, scope)
         await responder(scope, receive, send)
 
     return restricted_app

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import msgspec
 import numpy as np
+from starlette.datastructures import State
 
 from treadle.errors import RequestError
 from treadle.server.errors import HTTPStatusError
@@ -35,12 +36,17 @@ class RequestBody(msgspec.Struct, kw_only=True):
     def normalize(cls, fields: Json) -> None:
         """Rewrite a parsed body's other spellings in place, or refuse what cannot be obeyed."""
 
+    def attach_stored(self, state: State) -> int:
+        """Look up what the body refers to in the app's state, and return its size in bytes."""
+        return 0
+
     def image_urls(self) -> list[str]:
         """Return the URLs of the images that the request will read."""
         return []
 
 
 BodyT = TypeVar("BodyT", bound=RequestBody)
+StructT = TypeVar("StructT", bound=msgspec.Struct)
 
 
 def decode_body(raw: bytearray, body_type: type[BodyT]) -> BodyT:
@@ -57,8 +63,13 @@ def decode_body(raw: bytearray, body_type: type[BodyT]) -> BodyT:
         for name, limit in _byte_limits(body_type).items():
             if len(raw) > limit and len(msgspec.json.encode(fields.get(name))) > limit:
                 raise RequestError(f"{name} may be at most {limit >> 20} MiB of JSON.", name)
+    return convert_fields(fields, body_type)
+
+
+def convert_fields(fields: object, struct_type: type[StructT], *, strict: bool = True) -> StructT:
+    """Convert parsed fields to a struct. Unless `strict`, numbers may be given as strings."""
     try:
-        return msgspec.convert(fields, body_type, str_keys=True)
+        return msgspec.convert(fields, struct_type, strict=strict, str_keys=True)
     except msgspec.ValidationError as error:
         match = re.search(r"`\$\.([^`]+)`|required field `(\w+)`", str(error))
         field = (match[1] or match[2]).removesuffix("[...]") if match else None

@@ -5,10 +5,11 @@ import threading
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import msgspec
 from fastapi import Request, Response
+from starlette.datastructures import State
 
 from treadle.errors import RequestError, TreadleError
 from treadle.frontend import Frontend
@@ -19,6 +20,7 @@ from treadle.server.errors import CLIENT_CLOSED, HTTPStatusError
 from treadle.server.field_limits import MAX_BODY_BYTES
 from treadle.server.generation_response import GenerationResponse
 from treadle.server.limits import QueueLimit
+from treadle.server.omissions import report_omissions
 from treadle.server.options import ServerOptions
 from treadle.server.output_limits import MAX_OUTPUT_LOGPROBS, count_prompt_logprobs
 from treadle.server.request_body import BodyT, decode_body
@@ -35,8 +37,23 @@ class _Preparation(NamedTuple):
     """Holds what the stages that prepare one request work with."""
 
     raw_body: bytearray
+    state: State  # the app's
     frontend: Frontend  # its long work stops once the request is abandoned
     reservations: ExitStack  # the request's share of the server's limits
+
+
+class _Done(NamedTuple, Generic[T]):
+    """Holds the result of a request's last stage."""
+
+    result: T
+
+
+class _Stage(NamedTuple, Generic[T]):
+    """Holds a part of a request's preparation, which returns the next part or the result."""
+
+    kind: WorkKind
+    run: Callable[[], "_Stage[T] | _Done[T]"]
+    num_added_bytes: int = 0  # that it will read besides the body
 
 
 class RequestHandler:
@@ -86,7 +103,7 @@ class RequestHandler:
 
         async with self._prepare(request) as preparation:
             endpoint = await self._process(preparation, endpoint_type.body_type, create_endpoint)
-            raw, _, reservations = preparation
+            raw, reservations = preparation.raw_body, preparation.reservations
             choices = endpoint.choices
             reservations.enter_context(self.choice_limit.reserve(len(choices), held=1))
             for limit, amount in (
@@ -95,10 +112,13 @@ class RequestHandler:
             ):
                 reservations.enter_context(limit.reserve(amount))
             if endpoint.compile_grammar:
-                await self._workers.run("grammar", len(raw), endpoint.compile_grammar)
-            request_record(request.scope).choices = choices
+                job = endpoint.compile_grammar
+                endpoint.unenforced += await self._workers.run("grammar", len(raw), job)
+            record = request_record(request.scope)
+            record.choices = choices
+            headers = report_omissions(record.id, endpoint.left_out, endpoint.unenforced)
             held = reservations.pop_all()
-            return GenerationResponse(endpoint, engine_client, self._workers, held)
+            return GenerationResponse(endpoint, engine_client, self._workers, held, headers)
 
     async def run_in_thread(
         self, request: Request, body_type: type[BodyT], respond: Callable[[BodyT, Frontend], Json]
@@ -109,6 +129,13 @@ class RequestHandler:
                 preparation, body_type, lambda *arguments: json_response(respond(*arguments))
             )
             return PacedResponse(response, preparation.reservations.pop_all())
+
+    def send_stored(self, response: Response) -> Response:
+        """Return a response that counts against the limit on bodies until its client has it."""
+        reservations = ExitStack()
+        num_counted = max(len(response.body) - UNCOUNTED_BODY_BYTES, 0)
+        reservations.enter_context(self._byte_limit.reserve(num_counted))
+        return PacedResponse(response, reservations)
 
     def fail_all(self, error: TreadleError) -> None:
         """End every request that is still being prepared with this error."""
@@ -141,7 +168,7 @@ class RequestHandler:
                     raw = await self._read_body(request, reservations)
                     cleanup.callback(asyncio.create_task(watch_client()).cancel)
                     frontend = replace(self.frontend, cancelled=cancelled)
-                    yield _Preparation(raw, frontend, reservations)
+                    yield _Preparation(raw, request.app.state, frontend, reservations)
         except TimeoutError:
             if errors:
                 raise errors.pop() from None  # or its traceback would form a cycle with the body
@@ -174,20 +201,29 @@ class RequestHandler:
         self, preparation: _Preparation, body_type: type[BodyT], job: Callable[[BodyT, Frontend], T]
     ) -> T:
         """Decode a body, and return what `job` makes of it, on the workers that suit it."""
-        raw, frontend, _ = preparation
+        raw, state, frontend, reservations = preparation
+        num_bytes = len(raw)
 
-        def start() -> tuple[WorkKind | None, Callable[[], T]]:
-            """Return the workers that the job needs, if it needs others, and what remains of it."""
+        def decode() -> _Stage[T] | _Done[T]:
             body = decode_body(raw, body_type)
             self.check_model_name(body.model)
+            if num_stored_bytes := body.attach_stored(state):
+                return _Stage("text", lambda: start(body), num_stored_bytes)
+            return start(body)  # a decoded body is too large to wait in the queue without need
+
+        def start(body: BodyT) -> _Stage[T] | _Done[T]:
             if urls := body.image_urls():
                 kind: WorkKind = "image" if all(map(is_data_url, urls)) else "fetch"
-                return kind, lambda: job(body, frontend)
-            result = job(body, frontend)  # a decoded body is too large to wait in the queue again
-            return None, lambda: result
+                return _Stage(kind, lambda: _Done(job(body, frontend)))
+            return _Done(job(body, frontend))
 
-        kind, finish = await self._workers.run("text", len(raw), start)
-        return await self._workers.run(kind, len(raw), finish) if kind else finish()
+        stage: _Stage[T] | _Done[T] = _Stage("text", decode)
+        while isinstance(stage, _Stage):
+            if stage.num_added_bytes:
+                reservations.enter_context(self._byte_limit.reserve(stage.num_added_bytes))
+                num_bytes += stage.num_added_bytes
+            stage = await self._workers.run(stage.kind, num_bytes, stage.run)
+        return stage.result
 
 
 def _apply_headers(request: Request, body: EndpointBody) -> None:

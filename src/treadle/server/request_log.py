@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from treadle.errors import TreadleError
 from treadle.server.errors import CLIENT_CLOSED, http_status
 from treadle.server.options import ServerOptions
-from treadle.server.responses import Json
+from treadle.server.responses import Json, route_path
 from treadle.text.choice import Choice, TokenUsage
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ class RequestLogMiddleware:
 
     def _report(self, scope: Scope, record: RequestRecord, status: int) -> None:
         """Count a request that has ended, and log its line."""
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path = route_path(scope)
         route = path if path in self._paths else "other"  # so that labels cannot multiply
         scope["app"].state.engine_client.metrics.record_response(route, status)
         level = logging.DEBUG if status == 200 and path in POLLED_PATHS else logging.INFO

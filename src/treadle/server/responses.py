@@ -23,6 +23,17 @@ def encode_event(content: Json) -> bytes:
     return b"data: " + msgspec.json.encode(content) + b"\n\n"
 
 
+def encode_named_event(content: Json) -> bytes:
+    """Return one server-sent event that is named after the `type` in its content."""
+    return f"event: {content['type']}\n".encode() + encode_event(content)
+
+
+def route_path(scope: Scope) -> str:
+    """Return a request's path, without the prefix under which a proxy serves the app."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))
+
+
 def pre_encode(content: object) -> msgspec.Raw:
     """Encode a part of a large response, which the whole then only has to copy.
 

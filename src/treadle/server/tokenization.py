@@ -1,9 +1,12 @@
-"""Implements POST /tokenize and POST /detokenize."""
+"""Implements POST /tokenize and POST /detokenize, and the dialects' routes that count tokens."""
 
 from dataclasses import replace
 
 from treadle.errors import RequestError
 from treadle.frontend import Frontend
+from treadle.sampling_params import SamplingParams
+from treadle.server.block_endpoint import TranslatedBody
+from treadle.server.chat import without_billing_line
 from treadle.server.field_limits import (
     Documents,
     Messages,
@@ -52,7 +55,7 @@ def tokenize(body: TokenizeBody, frontend: Frontend) -> Json:
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("Give either prompt or messages.", "prompt")
     max_model_len = frontend.max_model_len
-    frontend = replace(frontend.beyond_context(), needs_snapshots=False)
+    frontend = _for_counting(frontend)
     if body.messages is None:
         add_special_tokens = body.add_special_tokens is not False
         prompt = frontend.text_prompt(body.prompt or "", add_special_tokens=add_special_tokens)
@@ -61,7 +64,7 @@ def tokenize(body: TokenizeBody, frontend: Frontend) -> Json:
             body.reasoning_effort, body.documents, body.chat_template_kwargs
         )
         prompt = frontend.chat_prompt(
-            body.messages,
+            without_billing_line(body.messages),
             add_generation_prompt=body.add_generation_prompt is not False,
             continue_final_message=bool(body.continue_final_message),
             variables=variables | {"tools": body.tools or None},
@@ -76,6 +79,16 @@ def tokenize(body: TokenizeBody, frontend: Frontend) -> Json:
         "tokens": prompt.tokens,
         "token_strs": token_strs,
     }
+
+
+def count_tokens(body: TranslatedBody, frontend: Frontend) -> Json:
+    """Return the length of the prompt that a request would have, which need not fit the context."""
+    SamplingParams(**body.sampling_fields(max_tokens=None))  # to check them
+    return {"input_tokens": len(body.chat.render(_for_counting(frontend)).tokens)}
+
+
+def _for_counting(frontend: Frontend) -> Frontend:
+    return replace(frontend.beyond_context(), needs_snapshots=False)
 
 
 def detokenize(body: DetokenizeBody, frontend: Frontend) -> Json:

@@ -14,13 +14,10 @@ from treadle.sampling_params import INT32_MAX, StructuredOutputsParams, check_in
 from treadle.server.endpoint import EndpointBody
 from treadle.server.field_limits import (
     FREE_FORM,
-    BadWords,
     Labels,
-    LogitBias,
     Name,
     StopString,
     StopStrings,
-    TokenSet,
     enforced_later,
     range_of,
 )
@@ -46,6 +43,7 @@ class StreamOptions(msgspec.Struct):
 
 class NamedSchema(msgspec.Struct):
     schema: Json | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(msgspec.Struct):
@@ -95,7 +93,6 @@ class OpenAIBody(EndpointBody, kw_only=True):
 
     stream_options: StreamOptions | None = None
     echo: bool | None = None
-    cache_salt: Name | None = None
     kv_transfer_params: KvTransfer | None = None
     truncate_prompt_tokens: Annotated[int, msgspec.Meta(ge=-1, le=INT32_MAX)] | None = None
     truncation_side: Literal["left", "right"] | None = None
@@ -106,24 +103,9 @@ class OpenAIBody(EndpointBody, kw_only=True):
 
     n: Annotated[int, range_of("n")] | None = None
     best_of: Annotated[int, range_of("n")] | None = None
-    temperature: Annotated[float, range_of("temperature")] | None = None
-    top_k: Annotated[int, range_of("top_k")] | None = None
-    top_p: Annotated[float, range_of("top_p")] | None = None
-    min_p: Annotated[float, range_of("min_p")] | None = None
-    presence_penalty: Annotated[float, range_of("presence_penalty")] | None = None
-    frequency_penalty: Annotated[float, range_of("frequency_penalty")] | None = None
-    repetition_penalty: Annotated[float, range_of("repetition_penalty")] | None = None
-    logit_bias: LogitBias | None = None
-    allowed_token_ids: TokenSet | None = None
-    bad_words: BadWords | None = None
-    seed: Annotated[int, range_of("seed")] | None = None
     max_completion_tokens: Annotated[int, range_of("max_tokens")] | None = None
-    min_tokens: Annotated[int, range_of("min_tokens")] | None = None
     stop: StopString | StopStrings | None = None
-    stop_token_ids: TokenSet | None = None
-    ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
 
     response_format: Annotated[ResponseFormat | None, FREE_FORM] = None
     structured_outputs: Annotated[StructuredOutputs | None, FREE_FORM] = None
@@ -156,7 +138,16 @@ class OpenAIBody(EndpointBody, kw_only=True):
                 absent: list[object] = [None, {}] if kind == "json_object" else [None]
                 if any(schema not in absent for schema in given):
                     wrapper = {"schema": given[1] if given[0] in (None, {}) else given[0]}
+                    for holder in (rest, rest.get("json_schema")):
+                        if isinstance(holder, dict) and holder.get("strict") is not None:
+                            wrapper["strict"] = holder["strict"]
                     fields["response_format"] = {"type": "json_schema", "json_schema": wrapper}
+
+    @property
+    def has_strict_format(self) -> bool:
+        """Return whether `response_format` asks that all of its schema be enforced."""
+        named_schema = self.response_format and self.response_format.json_schema
+        return bool(named_schema and named_schema.schema and named_schema.strict)
 
     def resolve_structured_outputs(self) -> tuple[str, StructuredOutputsParams | None]:
         """Return the name of the field that constrains the answer, and its constraint.

@@ -1,24 +1,36 @@
 """Implements POST /v1/chat/completions."""
 
-from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Literal
 
 from treadle.backends.base import MAX_LOGPROBS
 from treadle.errors import RequestError
-from treadle.frontend import Frontend, Prompt
+from treadle.frontend import Frontend
 from treadle.sampling_params import INT32_MAX, check_integer
-from treadle.server.field_limits import Documents, Messages, Name, TemplateVariables, range_of
-from treadle.server.openai.endpoint import OpenAIEndpoint, to_json_logprob
-from treadle.server.openai.tools import ToolsBody
-from treadle.server.responses import Json, pre_encode
+from treadle.server.chat import Chat
+from treadle.server.field_limits import (
+    FREE_FORM,
+    Documents,
+    Messages,
+    Name,
+    TemplateVariables,
+    Tools,
+    range_of,
+)
+from treadle.server.openai.body import OpenAIBody
+from treadle.server.openai.endpoint import OpenAIEndpoint
+from treadle.server.openai.logprobs import encode_logprobs
+from treadle.server.responses import Json
 from treadle.text.chat_template import template_variables
 from treadle.text.choice import Choice, Delta
 from treadle.text.messages import find_image_urls, normalize_messages
 from treadle.text.tool_calls import ToolCall
 
 
-class ChatBody(ToolsBody, kw_only=True):
+class ChatBody(OpenAIBody, kw_only=True):
     messages: Messages
+    tools: Tools | None = None
+    tool_choice: Annotated[Literal["none", "auto", "required"] | Json | None, FREE_FORM] = None
+    parallel_tool_calls: bool | None = None
     max_tokens: Annotated[int, range_of("max_tokens")] | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, range_of("logprobs")] | None = None
@@ -31,6 +43,21 @@ class ChatBody(ToolsBody, kw_only=True):
 
     def image_urls(self) -> list[str]:
         return list(find_image_urls(self.messages).values())
+
+    def to_chat(self) -> Chat:
+        """Return the conversation, with all that decides its prompt."""
+        return Chat(
+            messages=self.messages,
+            tools=self.tools or [],
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls is not False,
+            variables=template_variables(
+                self.reasoning_effort, self.documents, self.chat_template_kwargs
+            ),
+            add_generation_prompt=self.add_generation_prompt is not False,
+            continue_final_message=bool(self.continue_final_message),
+            add_special_tokens=bool(self.add_special_tokens),
+        )
 
 
 class ChatEndpoint(OpenAIEndpoint):
@@ -51,7 +78,7 @@ class ChatEndpoint(OpenAIEndpoint):
             check_integer("max_tokens", body.max_tokens, 1, INT32_MAX)
         self.prepare_choices(
             1,
-            lambda frontend: [_render_prompt(body, frontend)],
+            lambda frontend: [body.to_chat().render(frontend)],
             max_tokens=body.max_tokens,
             logprobs=_num_top_logprobs(body),
         )
@@ -87,50 +114,17 @@ class ChatEndpoint(OpenAIEndpoint):
         """Return the `logprobs` object of a delta's visible tokens, or None if not asked for."""
         if choice.params.logprobs is None:
             return None
-        content = []
-        for token in delta.tokens:
-            if token.logprobs and token.visible:
-                entry = self._format_token_logprob(token.id, token.logprobs.logprob)
-                entry["top_logprobs"] = [
-                    self._format_token_logprob(id, logprob)
-                    for id, logprob in token.logprobs.top_logprobs
-                ]
-                content.append(pre_encode(entry))
+        content = encode_logprobs(delta.tokens, self.frontend.tokenizer, self.token_name)
         return {"content": content, "refusal": None}
 
-    def _format_token_logprob(self, token: int, logprob: float) -> Json:
-        """Return one token's text, logprob and bytes, as an entry of a `logprobs` object."""
-        return {
-            "token": self.token_name(token),
-            "logprob": to_json_logprob(logprob),
-            "bytes": list(self.frontend.tokenizer.token_bytes(token)),
-        }
-
     def _format_reasoning_and_calls(self, delta: Delta) -> Json:
-        """Return a message's `reasoning_content` and `tool_calls`, leaving out an empty one."""
+        """Return a message's reasoning, under both its names, and its calls, if it has any."""
         fields: Json = {}
         if delta.reasoning and self._include_reasoning:
-            fields["reasoning_content"] = delta.reasoning
+            fields["reasoning"] = fields["reasoning_content"] = delta.reasoning
         if delta.tool_calls:
             fields["tool_calls"] = [_format_tool_call(call) for call in delta.tool_calls]
         return fields
-
-
-def _render_prompt(body: ChatBody, frontend: Frontend) -> Prompt:
-    """Return the prompt of a request's messages, with the tools that its answer may call."""
-    variables = template_variables(body.reasoning_effort, body.documents, body.chat_template_kwargs)
-    prompt = frontend.chat_prompt(
-        body.messages,
-        add_generation_prompt=body.add_generation_prompt is not False,
-        continue_final_message=bool(body.continue_final_message),
-        variables=variables | body.tool_template_variables(),
-        add_special_tokens=bool(body.add_special_tokens),
-        parse_reasoning=True,
-    )
-    output_spec = body.apply_tool_choice(prompt.output_spec, frontend.markup.tool_call_format)
-    if body.tool_template_variables() and not output_spec.tools:  # no call is forced or parsed
-        frontend.check_renders_tools()
-    return replace(prompt, output_spec=output_spec)
 
 
 def _format_tool_call(call: ToolCall) -> Json:

@@ -9,7 +9,8 @@ from treadle.errors import RequestError
 from treadle.frontend import Frontend, Prompt
 from treadle.server.field_limits import MAX_TOKEN_IDS, PromptText, TokenId, TokenIds, range_of
 from treadle.server.openai.body import OpenAIBody
-from treadle.server.openai.endpoint import OpenAIEndpoint, to_json_logprob
+from treadle.server.openai.endpoint import OpenAIEndpoint
+from treadle.server.openai.logprobs import to_json_logprob
 from treadle.server.responses import Json, pre_encode
 from treadle.text.choice import Choice, Delta, Token
 

@@ -1,10 +1,9 @@
 """Implements what chat and completions share: sampling settings, and the framing of responses."""
 
-import math
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import msgspec
@@ -13,20 +12,14 @@ from treadle.backends.base import TokenLogprobs
 from treadle.errors import RequestError, TreadleError
 from treadle.frontend import Frontend, Prompt
 from treadle.sampling_params import INT32_MAX, MAX_CHOICES, SamplingParams, check_integer
-from treadle.server.endpoint import Endpoint
-from treadle.server.errors import error_json
+from treadle.server.endpoint import BYTES_PER_TOKEN, Endpoint
+from treadle.server.errors import error_json, renaming_fields
 from treadle.server.openai.body import KvTransfer, OpenAIBody, StreamOptions
+from treadle.server.openai.logprobs import to_json_logprob
 from treadle.server.responses import Json, encode_event, pre_encode
 from treadle.text.choice import Choice, Delta, TokenUsage, rank_tokens
 
-MIN_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
-BYTES_PER_TOKEN = 32  # of a response, roughly, and as many again for each of its top logprobs
 DONE_EVENT = b"data: [DONE]\n\n"
-
-
-def to_json_logprob(logprob: float) -> float:
-    """Return the logprob if it is finite, or else MIN_LOGPROB, which JSON can hold."""
-    return logprob if math.isfinite(logprob) else MIN_LOGPROB
 
 
 class OpenAIEndpoint(Endpoint):
@@ -88,14 +81,9 @@ class OpenAIEndpoint(Endpoint):
             prompts.append(replace(prompt, cache_salt=body.cache_salt or ""))
             if len(prompt.tokens) > frontend.max_model_len:
                 break  # `create_choices` will refuse it
-        try:
-            self.create_choices(prompts, params, structure_field)
-        except RequestError as error:
-            if error.field == "max_tokens" and body.max_completion_tokens is not None:
-                name = "max_completion_tokens"  # errors use the name that the request did
-                problem = str(error).replace("max_tokens", name)
-                raise RequestError(problem, name, error.code) from None
-            raise
+        limit_name = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+        with renaming_fields({"max_tokens": limit_name}):
+            self.create_choices(prompts, params, structure_field, body.has_strict_format)
 
         if kv_transfer := body.kv_transfer_params:
             for choice in self.choices[: params.n]:  # only the first prompt can be handed over
@@ -107,10 +95,7 @@ class OpenAIEndpoint(Endpoint):
 
     def _build_sampling_params(self, **overrides: Any) -> SamplingParams:
         """Return the model's sampling defaults, overridden by the body and then by `overrides`."""
-        requested = {}
-        for param in fields(SamplingParams):
-            if (value := getattr(self.body, param.name, None)) is not None:
-                requested[param.name] = value
+        requested = self.body.sampling_fields()
         if (limit := self.body.max_completion_tokens) is not None:
             overrides["max_tokens"] = check_integer("max_completion_tokens", limit, 1, INT32_MAX)
         kv_transfer = self.body.kv_transfer_params

@@ -1,6 +1,7 @@
 """Registers the routes of the OpenAI API."""
 
 import time
+from datetime import UTC, datetime
 
 from fastapi import FastAPI, Request, Response
 
@@ -9,24 +10,35 @@ from treadle.server.openai.completions import CompletionBody, CompletionEndpoint
 from treadle.server.request_handler import RequestHandler
 from treadle.server.responses import Json, json_response
 
-# These two describe the routes for /openapi.json.
+# These describe the routes for /openapi.json.
 POST_BODIES = {"/v1/chat/completions": ChatBody, "/v1/completions": CompletionBody}
 GET_PATHS = ("/v1/models", "/v1/models/{name}")
+DELETE_PATHS = ()
 
 
 def add_routes(app: FastAPI, handler: RequestHandler) -> None:
     """Add the routes for chat completions, completions and models to the app."""
     start_time = int(time.time())
 
-    def describe_model(name: str) -> Json:
-        """Return OpenAI's model object for one of the served names, plus the context length."""
-        return {
+    def describe_model(name: str, request: Request) -> Json:
+        """Return OpenAI's model object with vLLM's additions, and Anthropic's for its clients."""
+        model = {
             "id": name,
             "object": "model",
             "created": start_time,
             "owned_by": "treadle",
             "max_model_len": handler.frontend.max_model_len,
+            "parent": handler.model_names[0] if name in handler.frontend.loras else None,
         }
+        if "anthropic-version" in request.headers:
+            model |= {
+                "type": "model",
+                "display_name": name,
+                "created_at": datetime.fromtimestamp(start_time, UTC),
+                "lifecycle": "active",
+                "max_input_tokens": handler.frontend.max_model_len,
+            }
+        return model
 
     @app.post("/v1/chat/completions")
     async def create_chat_completion(request: Request) -> Response:
@@ -39,13 +51,13 @@ def add_routes(app: FastAPI, handler: RequestHandler) -> None:
         return await handler.prepare_generation(request, CompletionEndpoint)
 
     @app.get("/v1/models")
-    async def list_models() -> Response:
+    async def list_models(request: Request) -> Response:
         """Answer with one model object for each name that the model is served under."""
-        models = [describe_model(name) for name in handler.model_names]
+        models = [describe_model(name, request) for name in handler.model_names]
         return json_response({"object": "list", "data": models})
 
     @app.get("/v1/models/{name:path}")
-    async def get_model(name: str) -> Response:
+    async def get_model(name: str, request: Request) -> Response:
         """Answer with the model object for a served name, or with 404 for any other."""
         handler.check_model_name(name)
-        return json_response(describe_model(name or handler.model_names[0]))
+        return json_response(describe_model(name or handler.model_names[0], request))

@@ -1,0 +1,1 @@
+"""Implements Anthropic's Messages API."""

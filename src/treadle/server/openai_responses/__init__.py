@@ -1,0 +1,1 @@
+"""Implements OpenAI's Responses API."""
