@@ -42,6 +42,8 @@ GPT = OutputSpec(Markup(True, False, markup.HARMONY, markup.CHANNELS), None, TOO
 LFM = OutputSpec(Markup(True, False, markup.LFM), None, TOOLS)
 MISTRAL = OutputSpec(Markup(True, False, markup.MISTRAL_ARGS, markup.THINK_BRACKETS), None, TOOLS)
 PHI = OutputSpec(Markup(tool_call_format=markup.PHI), None, TOOLS)
+DEEPSEEK = OutputSpec(Markup(True, False, markup.DEEPSEEK_31), True, TOOLS)
+DSML = OutputSpec(Markup(True, False, markup.DEEPSEEK_32), True, TOOLS)
 PYTHONIC = OutputSpec(Markup(tool_call_format=markup.PYTHONIC), None, TOOLS)
 
 ARGUMENTS = '{"a": "12", "b": ["雪, }", {"c": null}], "n": 3}'
@@ -165,6 +167,8 @@ def test_a_model_keeps_its_own_call_id_unless_it_repeats():
     [
         (QWEN, "", "<tool_call><function=g>"),
         (GLM_45, "", "<tool_call>x"),
+        (MISTRAL, '[TOOL_CALLS]f[ARGS]{"a": "', "}[TOOL_CALLS]f[ARGS]{"),
+        (PHI, '<|tool_call|>[{"name": "f", "arguments": {"a": "', "} "),
         (GEMMA, "<|tool_call>call:f{b:", "["),
         (GPT, "", "<|channel|>x"),
     ],
@@ -237,14 +241,18 @@ def test_an_answer_sent_back_renders_as_the_model_wrote_it(name, spec):
         assert render(frontend, enable_thinking=False, tools=None).output_spec.thinking is False
 
 
+OWN_TURN = "{{- message.content }}"
+ENDED_TURN = OWN_TURN + "{{ '<turn|>[model]' if message.content }}"
+
+
 def test_older_gemma_templates_get_the_content_before_a_call_as_reasoning():
-    frontend = frontend_of("thought_channel", lambda source: source.replace("_into_next", ""))
+    frontend = frontend_of("thought_channel", lambda source: source.replace(OWN_TURN, ENDED_TURN))
     text = render(frontend, *history(CALLS, content="On it.", reasoning="Hm.")).text
     assert "thought\nHm.\nOn it.\n<channel|><|tool_call>" in text
 
 
-def test_smollm3_gets_the_reasoning_of_the_last_turn_in_the_content():
-    frontend = frontend_of("hermes_reasoning", lambda source: "{# xml_tools #}" + source)
+def test_a_template_with_no_field_for_reasoning_gets_that_of_the_last_turn_in_the_content():
+    frontend = frontend_of("hermes_reasoning")
     earlier = history(CALLS, reasoning="Old.")
     later = history(CALLS, reasoning="New.", content="On it.")
     text = render(frontend, *earlier, {"role": "user", "content": "More"}, *later).text
@@ -286,8 +294,10 @@ def test_parser_names_choose_formats_and_keep_the_variant_of_a_template():
     assert Markup().with_parsers("openai_gptoss", "openai") == GPT.markup
     assert Markup().with_parsers("gemma4", "gemma4") == GEMMA.markup
     assert GEMMA.markup.with_parsers("qwen3", "qwen3_xml") == QWEN.markup
-    granite = Markup.detect(template_path("granite-4.0").read_text())
-    assert granite == Markup().with_parsers(None, "granite4")
+    assert GLM_47.markup.with_parsers("glm45", "glm45") == GLM_47.markup
+    assert Markup().with_parsers("ernie-x1", "ernie-x1") == Markup(True, True, markup.HERMES)
+    assert Markup().with_parsers("deepseek_v3", "deepseek_v32") == DSML.markup
+    assert frontend_of("granite-4.0").markup == Markup().with_parsers(None, "granite4")
 
 
 STRICT = {
@@ -328,7 +338,7 @@ def random_answer(matcher, generator):
     return text
 
 
-@pytest.mark.parametrize("spec", [QWEN, GLM_47, GLM_45, GEMMA, GPT, LFM, MISTRAL])
+@pytest.mark.parametrize("spec", [QWEN, GLM_47, GLM_45, GEMMA, GPT, LFM, MISTRAL, DEEPSEEK, DSML])
 def test_whatever_the_grammar_allows_parses_as_a_call_that_fits_its_schema(compiler, spec):
     spec = replace(spec, thinking=False, tools=(Tool("f", STRICT),), must_call=True)
     matcher, generator = compile(compiler, spec), random.Random(0)

@@ -80,16 +80,19 @@ CASES = [
 ]
 
 
-def parse(output_spec, text, cuts=()):
-    """Return the reasoning, content and calls of a text that is fed in pieces, cut at `cuts`."""
+def parse(output_spec, text, cuts=(), is_cut=False):
+    """Return the reasoning, content and calls of a text that is fed in pieces, cut at `cuts`.
+
+    With `is_cut`, a limit ended the text.
+    """
     reasoning_parser = ReasoningParser(output_spec)
     call_parser = ToolCallParser(output_spec)
     whole = Delta()
     pieces = [text[start:end] for start, end in pairwise([0, *sorted(cuts), len(text)])]
     for index, piece in enumerate(pieces, 1):
-        is_last = index == len(pieces)
-        reasoning, answer = reasoning_parser.add(piece, is_last=is_last)
-        content, calls = call_parser.add(answer, is_last=is_last)
+        ending = {"is_last": True, "is_cut": is_cut} if index == len(pieces) else {}
+        reasoning, answer = reasoning_parser.add(piece, **ending)
+        content, calls = call_parser.add(answer, **ending)
         whole.extend(Delta(content, reasoning=reasoning, tool_calls=calls))
     return whole.reasoning, whole.text, [(call.name, call.arguments) for call in whole.tool_calls]
 
@@ -148,7 +151,7 @@ def template_source(name):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("plain", Markup()),
+        ("plain", Markup(tool_call_format=markup.HERMES)),
         ("hermes", Markup(tool_call_format=markup.HERMES)),
         ("hermes_reasoning", Markup(has_reasoning=True, tool_call_format=markup.HERMES)),
         (
@@ -159,15 +162,23 @@ def template_source(name):
         ("llama_json", Markup(tool_call_format=markup.LLAMA)),
         ("mistral", Markup(tool_call_format=markup.MISTRAL)),
         ("granite", Markup(tool_call_format=markup.GRANITE)),
+        ("deepseek_bare", Markup(tool_call_format=markup.DEEPSEEK_31)),
+        ("typed_tags", Markup(True, False, markup.DEEPSEEK_32)),
+        ("DeepSeek-V3.1", Markup(True, False, markup.DEEPSEEK_31)),
+        ("DeepSeek-V3.2", Markup(True, False, markup.DEEPSEEK_32)),
+        ("Devstral-Small-2507", Markup(tool_call_format=markup.MISTRAL_ARGS)),
+        ("Qwen3-Coder", Markup(tool_call_format=markup.QWEN_XML)),
+        ("GLM-4.6", Markup(True, False, markup.GLM_45)),
+        ("granite-3.3-2B-Instruct", Markup(True, True, markup.GRANITE)),
         ("DeepSeek-R1", Markup(has_reasoning=True, tool_call_format=markup.DEEPSEEK)),
-        ("ERNIE-4.5", Markup()),
+        ("ERNIE-4.5", Markup(tool_call_format=markup.HERMES)),
         ("Llama-3.1", Markup(tool_call_format=markup.LLAMA)),
         ("Mistral-7B-Instruct-v0.3", Markup(tool_call_format=markup.MISTRAL)),
         ("Qwen2.5", Markup(tool_call_format=markup.HERMES)),
-        ("Qwen2.5-VL", Markup()),
+        ("Qwen2.5-VL", Markup(tool_call_format=markup.HERMES)),
         ("Qwen3", Markup(has_reasoning=True, tool_call_format=markup.HERMES)),
         (GRANITE, Markup(tool_call_format=markup.GRANITE)),
-        (SMOLLM, Markup()),
+        (SMOLLM, Markup(tool_call_format=markup.HERMES)),
     ],
 )
 def test_the_parser_detected_from_a_template_reads_the_calls_that_it_renders(name, expected):
@@ -180,10 +191,7 @@ def test_the_parser_detected_from_a_template_reads_the_calls_that_it_renders(nam
         {"role": "tool", "content": "RESULT", "tool_call_id": call["id"]},
     ]
     rendered = template.render(normalize_messages(messages)).partition("QUESTION")[2]
-    if call_format := expected.tool_call_format:
-        if call_format.marker_is_optional:
-            rendered = rendered[rendered.index("{") :]
-        assert (
-            parse(OutputSpec(Markup(tool_call_format=call_format), False, TOOLS), rendered)[2]
-            == BOTH_CALLS[:1]
-        )
+    if expected.tool_call_format.marker_is_optional:
+        rendered = rendered[rendered.index("{") :]
+    spec = OutputSpec(Markup(tool_call_format=expected.tool_call_format), False, TOOLS)
+    assert parse(spec, rendered)[2] == BOTH_CALLS[:1]

@@ -122,7 +122,7 @@ def test_a_template_renders_as_in_transformers(name):
     theirs = transformers.AutoTokenizer.from_pretrained(SMOLLM)
     ours = ChatTemplate(source, {"bos_token": theirs.bos_token, "eos_token": theirs.eos_token})
     # For these templates Treadle rewrites earlier calls, which transformers does not.
-    rewrites_calls = name in ("deepseek_reasoning", "granite", "DeepSeek-R1")
+    rewrites_calls = name in ("plain", "deepseek_reasoning", "granite", "DeepSeek-R1", "ERNIE-4.5")
     messages = CONVERSATION + ([] if rewrites_calls else TOOL_TURNS)
     expected = theirs.apply_chat_template(
         messages, chat_template=source, tokenize=False, add_generation_prompt=True

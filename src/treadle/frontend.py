@@ -24,9 +24,10 @@ from treadle.sampling_params import (
     to_engine_params,
 )
 from treadle.text.branches import branch_offsets
-from treadle.text.chat_template import ChatTemplate, check_prompt_length
+from treadle.text.chat_template import ChatTemplate
 from treadle.text.choice import Choice
 from treadle.text.generation_config import GenerationConfig
+from treadle.text.jinja import check_prompt_length
 from treadle.text.long_text import PIECE_LENGTH, encode_in_pieces
 from treadle.text.markup import Markup, OutputSpec
 from treadle.text.messages import Message, find_image_urls, normalize_messages
@@ -182,10 +183,7 @@ class Frontend:
         return replace(prompt, tokens=tokens, images=images, branch_positions=tuple(positions))
 
     def check_renders_tools(self) -> None:
-        """Raise RequestError if the chat template would not show tools to the model."""
-        if self.template and not self.template.renders_tools:
-            problem = "This model's chat template has no place for tools."
-            raise RequestError(f"{problem} Give one that has with --chat-template.", "tools")
+        """Do nothing: where the chat template shows no tools, they go in a plain form."""
 
     def grammar_compiler(self) -> "GrammarCompiler":
         """Return this model's grammar compiler, creating it at the first call.
@@ -351,11 +349,16 @@ def load_frontend(
         tokenizer = Tokenizer.bytewise()
     else:
         tokenizer = Tokenizer.of_model(checkpoint.repository)
-    template = ChatTemplate.load(folder, tokenizer, chat_template)
-    markup = template.markup if template else Markup()
-    markup = markup.with_parsers(options.reasoning_parser, options.tool_call_parser)
+    parsers = options.reasoning_parser, options.tool_call_parser
+    named_format = Markup().with_parsers(*parsers).tool_call_format
+    template = ChatTemplate.load(folder, tokenizer, chat_template, named_format)
+    markup = (template.markup if template else Markup()).with_parsers(*parsers)
     if markup.markers:
         log.info("Markup: %s", markup.describe())
+    if template and not template.renders_tools:
+        log.info("The chat template shows no tools, so Treadle describes them in a plain form")
+    if template and not (template.markup.tool_call_format or options.tool_call_parser):
+        log.warning("No parser reads this chat template's tool calls, so they will stay text")
     eos_ids = generation.eos_ids + tokenizer.eos_ids
     for source in (config, config.section("text_config")):
         eos_ids += source.token_ids("eos_token_id")

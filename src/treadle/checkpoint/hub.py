@@ -15,6 +15,7 @@ from treadle.checkpoint.tensors import (
 )
 from treadle.errors import LoadError
 
+TOOL_USE_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 # These are downloaded first: all that a model may need apart from its weights.
 METADATA_FILES = [
     "config.json",
@@ -26,6 +27,7 @@ METADATA_FILES = [
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    TOOL_USE_TEMPLATE_FILE,
     "preprocessor_config.json",
     "processor_config.json",
     MODELOPT_FILE,

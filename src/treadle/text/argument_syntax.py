@@ -8,13 +8,14 @@ from typing import Any
 
 BARE_KEY = r"[A-Za-z0-9_$.\-]+"
 GEMMA_QUOTE = '<|"|>'
+DSML = "\uff5cDSML\uff5c"  # the token that DeepSeek-V3.2 puts in each of its tags
 
 
 @dataclass(frozen=True)
 class TaggedArguments:
     """Describes arguments that stand between tags: a string as it is, and other values as JSON.
 
-    Only the tool's schema tells the string 12 from the number.
+    Without openings that name a value's kind, only the schema tells the string 12 from the number.
     """
 
     before_key: str
@@ -24,6 +25,8 @@ class TaggedArguments:
     other_value_ends: tuple[str, ...] = ()  # for a model that leaves out `after_value`
     separator: str = ""
     sorts_keys: bool = False
+    string_opening: str = ""
+    json_opening: str = ""
 
     @property
     def value_ends(self) -> tuple[str, ...]:
@@ -36,8 +39,9 @@ class TaggedArguments:
 
     def format_value(self, value: Any) -> str:
         """Return the rest of an argument's text."""
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        return text + self.after_value
+        if isinstance(value, str):
+            return self.string_opening + value + self.after_value
+        return self.json_opening + json.dumps(value, ensure_ascii=False) + self.after_value
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,14 @@ PARAMETER_TAGS = TaggedArguments(
 )
 ARG_TAGS = TaggedArguments("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
 ARG_TAG_LINES = TaggedArguments("<arg_key>", "</arg_key>", "\n<arg_value>", "</arg_value>\n")
+DSML_TAGS = TaggedArguments(
+    before_key=f'<{DSML}parameter name="',
+    after_key='" string="',
+    before_value="",
+    after_value=f"</{DSML}parameter>\n",
+    string_opening='true">',
+    json_opening='false">',
+)
 GEMMA_LITERALS = LiteralArguments(":", ",", GEMMA_QUOTE, sorts_keys=True)
 PYTHON_LITERALS = LiteralArguments(
     "=", ", ", "'", ("True", "False", "None"), has_escapes=True, has_json_objects=True

@@ -2,15 +2,14 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NoReturn
 
 from treadle.text import schemas
 from treadle.text.argument_syntax import LiteralArguments, TaggedArguments
+from treadle.text.quoting import AFTER_STRING, OpenString, Write
 from treadle.text.scanner import WHITESPACE, ParseCoroutine, Scanner
 from treadle.text.schemas import Schema
-
-Write = Callable[[str], None]
 
 CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 CLOSING_BRACKETS = (")", "]", "}")
@@ -38,7 +37,13 @@ def copy_tagged_arguments(
         write(f"{separator}{_to_json_string(key.strip())}: ")
         separator = ", "
         options = _alternatives_of_argument(key.strip(), parameters)
-        if options and all(map(_is_unquoted_string, options)):
+        is_string = bool(options) and all(map(_is_unquoted_string, options))
+        is_json = False
+        if syntax.json_opening and (yield from scanner.consume(syntax.json_opening)):
+            is_string, is_json = False, True
+        elif syntax.string_opening and (yield from scanner.consume(syntax.string_opening)):
+            is_string = True
+        if is_string:
             write('"')
             if not (yield from scanner.copy_verbatim(syntax.value_ends, _escaping(write))):
                 return
@@ -47,7 +52,7 @@ def copy_tagged_arguments(
             text = yield from scanner.read_until(syntax.value_ends)
             if not (yield from scanner.peek()):
                 return
-            write(_to_typed_json(text, options))
+            write(_to_literal_json(text) if is_json else _to_typed_json(text, options))
         yield from scanner.consume_after_space(syntax.after_value.strip())
     if (yield from scanner.has_more_text()):
         write("}")
@@ -85,6 +90,12 @@ def _to_typed_json(text: str, options: list[Schema]) -> str:
     else:
         is_json = bool(types) and (bool(types & allowed) or "string" not in allowed)
     return literal if is_json else _to_json_string(text)
+
+
+def _to_literal_json(text: str) -> str:
+    """Return a text as the JSON that it spells, or else as a string."""
+    literal, types = _read_as_json(text)
+    return literal if types else _to_json_string(literal)
 
 
 def _read_as_json(text: str) -> tuple[str, set[str]]:
@@ -127,7 +138,7 @@ def copy_literal_arguments(
         write(separator)
         separator = ", "
         if open_brackets[-1] == "}":
-            if not (yield from _copy_string(scanner, syntax, write)):
+            if not (yield from _copy_string(scanner, syntax, markers, write)):
                 key = yield from scanner.read_until([*AFTER_KEY, *AFTER_VALUE, *markers])
                 write(_to_json_string(key.strip()))
             yield from scanner.consume_after_space(*AFTER_KEY)
@@ -138,33 +149,32 @@ def copy_literal_arguments(
             write(brackets[0])
             open_brackets.append(brackets[1])
             separator = ""
-        elif not (yield from _copy_string(scanner, syntax, write)):
+        elif not (yield from _copy_string(scanner, syntax, markers, write)):
             word = yield from scanner.read_until([*AFTER_VALUE, *markers])
-            literal, types = _read_as_json(word)
-            write(literal if types else _to_json_string(literal))
+            write(_to_literal_json(word))
 
 
-def _copy_string(scanner: Scanner, syntax: LiteralArguments, write: Write) -> ParseCoroutine[bool]:
+def _copy_string(
+    scanner: Scanner, syntax: LiteralArguments, markers: Sequence[str], write: Write
+) -> ParseCoroutine[bool]:
     """Pass the quoted string that comes next to `write` as JSON. Return False if none does."""
     start = scanner.position
     if not (yield from scanner.consume(syntax.quote, '"', "'")):
         return False
     quote = scanner.text_since(start)
-    ends = [quote, "\\"] if syntax.has_escapes or quote != syntax.quote else [quote]
+    string = OpenString(scanner, quote, syntax.has_escapes or quote != syntax.quote, markers)
     write('"')
-    while (yield from scanner.copy_verbatim(ends, _escaping(write))):
+    while (yield from string.copy(_escaping(write))):
         if not (yield from scanner.consume(quote)):
             write((yield from _read_escape(scanner)))
-            continue
         # LFM2.5's template escapes no apostrophe, so only one before punctuation ends a string.
-        after = scanner.position
-        yield from scanner.skip()
-        is_end = quote != "'" or (yield from scanner.peek()) in ("", *AFTER_KEY, *AFTER_VALUE)
-        scanner.position = after
-        if is_end:
+        elif quote == "'" and (yield from scanner.peek_after_space()) not in ("", *AFTER_STRING):
+            write(quote)
+        else:
             write('"')
-            break
-        write(quote)
+            return True
+    if (yield from scanner.peek()):  # markup has ended it
+        write('"')
     return True
 
 

@@ -147,10 +147,12 @@ class Choice:
     def _parse_text(self, delta: Delta, piece: str, is_last: bool) -> None:
         """Pass new text through the parsers and stop strings, and add the result to `delta`.
 
-        With `is_last`, the parsers release whatever they were holding back.
+        With `is_last`, the parsers release what they were holding back, unless it is markup that
+        `max_tokens` cut short.
         """
-        reasoning, answer = self._reasoning_parser.add(piece, is_last=is_last)
-        answer, calls = self._tool_call_parser.add(answer, is_last=is_last)
+        is_cut = is_last and delta.finish_reason == "length"
+        reasoning, answer = self._reasoning_parser.add(piece, is_last=is_last, is_cut=is_cut)
+        answer, calls = self._tool_call_parser.add(answer, is_last=is_last, is_cut=is_cut)
         may_stop = len(self.answer.tokens) >= self.params.min_tokens
         text, stop = self._stop_matcher.add(answer, may_stop=may_stop)
         delta.extend(

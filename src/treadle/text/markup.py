@@ -1,16 +1,14 @@
-"""Describes how models mark reasoning and tool calls, and detects that from a chat template."""
+"""Describes how models mark reasoning and tool calls, for the parsers and the grammar alike."""
 
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from treadle.errors import LoadError
 from treadle.text import argument_syntax
-from treadle.text.argument_syntax import GEMMA_QUOTE, ArgumentSyntax, format_arguments
+from treadle.text.argument_syntax import DSML, GEMMA_QUOTE, ArgumentSyntax, format_arguments
 from treadle.text.tokenizer import Tokenizer
-
-T = TypeVar("T")
 
 THINK, END_THINK = "<think>", "</think>"
 RESPONSE, END_RESPONSE = "<response>", "</response>"
@@ -34,6 +32,8 @@ THINK_BRACKETS = ReasoningFormat(("[THINK]", "[/THINK]"), "[THINK]", "[/THINK]")
 THOUGHT_CHANNEL = ReasoningFormat(
     ("<|channel>", "<channel|>"), "<|channel>thought", "<channel|>", ignores_switch=True
 )
+_PHRASES = ("Here is my thought process:", "Here is my response:")  # Granite 3.2's
+THOUGHT_PHRASES = ReasoningFormat(_PHRASES, *_PHRASES)
 CHANNELS = ReasoningFormat(
     markers=(START, CHANNEL, MESSAGE, END, "<|constrain|>"),
     opening=f"{CHANNEL}analysis{MESSAGE}",
@@ -63,6 +63,21 @@ class ToolCallFormat:
     argument_syntax: ArgumentSyntax | None = None  # without one, the arguments are a JSON object
     has_parallel_calls: bool = True
     stop_tokens: tuple[str, ...] = ()  # they end a turn, even if the checkpoint does not say so
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        """Return the texts that open a list of calls."""
+        return (self.markers[0], *self.alternative_tags[:1])
+
+    @property
+    def closers(self) -> tuple[str, ...]:
+        """Return the texts that close a list of calls, of which there may be none."""
+        return (*self.closing_markers, *self.alternative_tags[1:])
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        """Return all the texts that are markup rather than part of an argument."""
+        return (*self.markers, *self.alternative_tags)
 
     @property
     def closing_markers(self) -> tuple[str, ...]:
@@ -151,6 +166,7 @@ LFM = ToolCallFormat(
 )
 PYTHONIC = replace(LFM, name="pythonic", opening="[", closing="]", marker_is_optional=True)
 MISTRAL = ToolCallFormat("mistral", ("[TOOL_CALLS]",), opening="[TOOL_CALLS] [", closing="]")
+MISTRAL_NEMO = replace(MISTRAL, opening="[TOOL_CALLS][")
 MISTRAL_ARGS = ToolCallFormat(
     "mistral",
     markers=("[TOOL_CALLS]", "[ARGS]", CALL_ID),
@@ -193,33 +209,24 @@ DEEPSEEK = ToolCallFormat(
     call_suffix="\n```" + _deepseek_tag("call end"),
     name_delimiters=(f"{_deepseek_tag('call begin')}function{_deepseek_tag('sep')}", "\n```json\n"),
 )
-PLAIN_JSON = replace(LLAMA, arguments_key="arguments")  # for a template that shows no format
-
-# A template has the first format for which its source holds all of these texts.
-CALL_FORMAT_CLUES = (
-    (DEEPSEEK, DEEPSEEK.markers[:1]),
-    (MISTRAL_ARGS, ("[TOOL_CALLS]", "[ARGS]")),
-    (MISTRAL, ("[TOOL_CALLS]",)),
-    (HARMONY, (CHANNEL, "<|call|>")),
-    (GEMMA, ("<|tool_call>",)),
-    (PHI, ("<|tool|>", "<|/tool|>")),
-    (GRANITE, ("<|tool_call|>",)),
-    (QWEN_XML, ("<tool_call>", "<function=", "<parameter=")),
-    (GLM_47, ("</arg_key><arg_value>", "<tool_call>")),
-    (GLM_45, ("<arg_key>", "<tool_call>")),
-    (HERMES, ("<tool_call>",)),
-    (LFM, ("<|tool_call_start|>",)),
-    (LFM, ("List of tools: ", "<|im_start|>")),
-    (LLAMA, ("<|python_tag|>",)),
-    (LLAMA, ('"parameters": ',)),
+DEEPSEEK_31 = replace(
+    DEEPSEEK,
+    name="deepseek_v31",
+    separator="",
+    call_suffix=_deepseek_tag("call end"),
+    name_delimiters=(_deepseek_tag("call begin"), _deepseek_tag("sep")),
 )
-REASONING_CLUES = (
-    (CHANNELS, (CHANNEL, MESSAGE)),
-    (THOUGHT_CHANNEL, (THOUGHT_CHANNEL.opening,)),
-    (THINK_TAGS, (THINK,)),
-    (THINK_TAGS, (END_THINK,)),
-    (THINK_BRACKETS, (THINK_BRACKETS.opening,)),
+DEEPSEEK_32 = ToolCallFormat(
+    "deepseek_v32",
+    markers=(f"<{DSML}function_calls>", f"</{DSML}function_calls>", DSML),
+    opening=f"<{DSML}function_calls>\n",
+    separator="\n",
+    closing=f"\n</{DSML}function_calls>",
+    call_suffix=f"</{DSML}invoke>",
+    name_delimiters=(f'<{DSML}invoke name="', '">\n'),
+    argument_syntax=argument_syntax.DSML_TAGS,
 )
+PLAIN_JSON = replace(LLAMA, arguments_key="arguments")  # also for a model with no known format
 
 # The values of --tool-call-parser, which are vLLM's and FastDeploy's.
 TOOL_CALL_PARSERS = {
@@ -227,12 +234,18 @@ TOOL_CALL_PARSERS = {
     "hermes": HERMES,
     "ernie45": HERMES,
     "ernie-45-vl-thinking": HERMES,
+    "ernie-x1": HERMES,
     "ernie_x1": HERMES,
+    "qwen3_json": HERMES,
     "mistral": MISTRAL,
     "granite": GRANITE,
     "llama3_json": LLAMA,
+    "llama4_json": LLAMA,
     "deepseek_v3": DEEPSEEK,
+    "deepseek_v31": DEEPSEEK_31,
+    "deepseek_v32": DEEPSEEK_32,
     "granite4": HERMES,
+    "granite_toolcall_parser": QWEN_XML,
     "qwen3_coder": QWEN_XML,
     "qwen3_xml": QWEN_XML,
     "glm45": GLM_45,
@@ -250,18 +263,18 @@ REASONING_PARSERS = {
     "deepseek_v3": (THINK_TAGS, False),
     "qwen3": (THINK_TAGS, False),
     "ernie45": (THINK_TAGS, True),
+    "ernie-x1": (THINK_TAGS, True),
     "ernie_x1": (THINK_TAGS, True),
+    "ernie-45-vl": (THINK_TAGS, False),
+    "ernie-45-vl-thinking": (THINK_TAGS, False),
+    "granite": (THOUGHT_PHRASES, False),
+    "granite_thinking_parser": (THINK_TAGS, False),
     "glm45": (THINK_TAGS, False),
     "glm47": (THINK_TAGS, False),
     "mistral": (THINK_BRACKETS, False),
     "gemma4": (THOUGHT_CHANNEL, False),
     "openai_gptoss": (CHANNELS, False),
 }
-
-
-def _first_match(clues: Iterable[tuple[T, tuple[str, ...]]], template: str) -> T | None:
-    """Return the first format whose clues all appear in a template's source, if there is one."""
-    return next((format for format, texts in clues if all(t in template for t in texts)), None)
 
 
 @dataclass(frozen=True)
@@ -272,16 +285,6 @@ class Markup:
     has_response_tags: bool = False  # it puts its answer between RESPONSE and END_RESPONSE
     tool_call_format: ToolCallFormat | None = None
     reasoning_format: ReasoningFormat = THINK_TAGS
-
-    @classmethod
-    def detect(cls, template: str) -> "Markup":
-        """Infer a model's markup from the markers that appear in its chat template's source."""
-        reasoning = _first_match(REASONING_CLUES, template)
-        has_response_tags = reasoning is THINK_TAGS and (
-            RESPONSE in template or "think_mode" in template
-        )
-        call_format = _first_match(CALL_FORMAT_CLUES, template)
-        return cls(bool(reasoning), has_response_tags, call_format, reasoning or THINK_TAGS)
 
     def with_parsers(self, reasoning_parser: str | None, tool_call_parser: str | None) -> "Markup":
         """Return a copy that uses the parsers that are named. An unknown name is a LoadError."""
@@ -301,7 +304,9 @@ class Markup:
             markup = Markup(
                 bool(reasoning), has_response_tags, self.tool_call_format, reasoning_format
             )
-        if tool_call_parser and tool_call_parser != self._tool_call_parser:  # or keep the variant
+        names = {tool_call_parser, self._tool_call_parser}
+        keeps_variant = len(names) == 1 or names == {GLM_45.name, GLM_47.name}  # as one in vLLM
+        if tool_call_parser and not keeps_variant:
             markup = replace(markup, tool_call_format=TOOL_CALL_PARSERS[tool_call_parser])
         return markup
 

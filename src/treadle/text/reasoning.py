@@ -58,14 +58,16 @@ class ReasoningParser:
         else:
             self._coroutine = self._parse()
 
-    def add(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
+    def add(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> tuple[str, str]:
         """Take more output, and return the new reasoning and the new answer text.
 
-        Text that may be the start of a tag is held back, unless `is_last` is set.
+        Text that may be the start of a tag is held back, unless `is_last` is set. If a limit ended
+        the output, `is_cut` is set too, and an unfinished header of gpt-oss is dropped.
         """
-        if not self._output_spec.markup.has_reasoning:
+        markup = self._output_spec.markup
+        if not markup.has_reasoning:
             return "", text
-        self._scanner.add(text, is_last)
+        self._scanner.add(text, is_last and not (is_cut and markup.reasoning_format is CHANNELS))
         next(self._coroutine, None)
         reasoning, answer = "".join(self._reasoning), "".join(self._answer)
         self._reasoning.clear()
@@ -101,11 +103,11 @@ class ReasoningParser:
         """
         scanner, spec = self._scanner, self._output_spec
         call_format = spec.markup.tool_call_format
-        if not (call_format and call_format.closing_markers) or spec.must_call:
+        if not call_format or spec.must_call:
             yield from scanner.copy_until([closing], self._reasoning.append)
             return
         while (
-            yield from scanner.copy_until([closing, call_format.markers[0]], self._reasoning.append)
+            yield from scanner.copy_until([closing, *call_format.openers], self._reasoning.append)
         ):
             start = scanner.position
             is_closed = yield from scanner.consume_after_space(closing)
@@ -117,17 +119,18 @@ class ReasoningParser:
     def _skip_calls(self, call_format: ToolCallFormat, closing: str) -> ParseCoroutine[bool]:
         """Move past what looks like tool calls, and return whether the output ends with them."""
         scanner = self._scanner
-        opener, [closer] = call_format.markers[0], call_format.closing_markers
+        openers, closers = call_format.openers, call_format.closers
         call_starts = ["{"]
         if delimiters := call_format.name_delimiters:
             call_starts = [delimiters[0] + tool.name for tool in self._output_spec.tools]
-        while (yield from scanner.consume_after_space(opener)):
+        while (yield from scanner.consume_after_space(*openers)):
             yield from scanner.consume_after_space("[")
             if not (yield from scanner.consume_after_space(*call_starts)):
                 return False
-            yield from scanner.read_until([closer, opener, closing])
-            if not (yield from scanner.consume(closer)):
-                return not (yield from scanner.peek())
+            yield from scanner.read_until([*closers, *openers, closing])
+            if (yield from scanner.starts_with(closing)):
+                return False
+            yield from scanner.consume(*closers)
         return not (yield from scanner.has_more_text())
 
     def _parse_response_tag(self) -> ParseCoroutine[None]:

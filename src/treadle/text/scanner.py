@@ -30,6 +30,10 @@ class Scanner:
         """Return the text from position `start` up to the cursor."""
         return "".join(self._characters[start : self.position])
 
+    def text_from(self, start: int) -> str:
+        """Return all the text that has arrived from position `start` on."""
+        return "".join(self._characters[start:])
+
     def peek(self) -> ParseCoroutine[str]:
         """Return the next character without consuming it, or an empty string at the end."""
         while self.position == len(self._characters) and not self.ended:
@@ -41,13 +45,17 @@ class Scanner:
         while (character := (yield from self.peek())) and character in characters:
             self.position += 1
 
-    def has_more_text(self) -> ParseCoroutine[bool]:
-        """Return whether anything but whitespace is still to come, without consuming it."""
+    def peek_after_space(self) -> ParseCoroutine[str]:
+        """Return the next character that is not whitespace, as `peek` does, and consume nothing."""
         start = self.position
         yield from self.skip()
-        next_character = yield from self.peek()
+        character = yield from self.peek()
         self.position = start
-        return bool(next_character)
+        return character
+
+    def has_more_text(self) -> ParseCoroutine[bool]:
+        """Return whether anything but whitespace is still to come, without consuming it."""
+        return bool((yield from self.peek_after_space()))
 
     def starts_with(self, *words: str) -> ParseCoroutine[bool]:
         """Return whether any of the words comes next, without consuming it."""

@@ -15,6 +15,10 @@ from treadle.text.tokenizer_json import JsonVocabulary
 from treadle.text.tokenizer_sentencepiece import SentencePieceVocabulary
 
 PREFIX = "tokenizer.ggml."
+TEMPLATE_KEYS = {
+    "default": "tokenizer.chat_template",
+    "tool_use": "tokenizer.chat_template.tool_use",
+}
 NAMED_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # and GGUF's names
 # A file names one end-of-text token, and chat models also stop at these, if they are special.
 STOP_PIECES = frozenset(
@@ -137,8 +141,11 @@ class GgufTokenizer:
             for kind, key in NAMED_TOKENS.items()
             if (id := self._token_id(key)) is not None
         }
-        if metadata.has("tokenizer.chat_template"):
-            self.settings["chat_template"] = metadata.get("tokenizer.chat_template", str)
+        self.settings["chat_template"] = [
+            {"name": name, "template": metadata.get(key, str)}
+            for name, key in TEMPLATE_KEYS.items()
+            if metadata.has(key)
+        ]
         self.stop_ids = self._find_stop_ids()
         builders: dict[str, Callable[[], JsonVocabulary | SentencePieceVocabulary]] = {
             "gpt2": self._build_byte_level,

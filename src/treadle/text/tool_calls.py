@@ -4,13 +4,13 @@ import json
 import re
 import secrets
 import string
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from treadle.text.argument_syntax import LiteralArguments, TaggedArguments
 from treadle.text.arguments import copy_literal_arguments, copy_tagged_arguments
 from treadle.text.markup import CALL_ID, OutputSpec, ToolCallFormat
+from treadle.text.quoting import Write, copy_json_value
 from treadle.text.scanner import ParseCoroutine, Scanner
 
 CALL_ID_LENGTH = 9  # Mistral's template takes no other
@@ -44,18 +44,25 @@ class ToolCallParser:
         self._arguments: list[str] = []  # of the latest call, and not yet in `_pieces`
         self._ids: set[str] = set()
         self._num_calls = 0
+        self._text_end: int | None = 0  # where the text that was passed on ends; None within markup
         call_format = output_spec.markup.tool_call_format
         self._coroutine = self._parse(call_format) if call_format else None
 
-    def add(self, text: str, *, is_last: bool = False) -> tuple[str, list[ToolCall]]:
+    def add(
+        self, text: str, *, is_last: bool = False, is_cut: bool = False
+    ) -> tuple[str, list[ToolCall]]:
         """Take more of the answer, and return the new plain text and the new pieces of calls.
 
-        Text that may be the start of a call is held back, unless `is_last` is set.
+        Text that may be the start of a call is held back, unless `is_last` is set. If a limit
+        ended the answer, `is_cut` is set too, and unfinished markup is dropped.
         """
         if not self._coroutine:
             return text, []
-        self._scanner.add(text, is_last)
+        self._scanner.add(text, is_last and not is_cut)
         next(self._coroutine, None)
+        if is_cut and not self._holds_markup():
+            self._scanner.add("", True)
+            next(self._coroutine, None)
         self._flush_arguments()
         text = "".join(self._text)
         pieces, self._pieces = self._pieces, []
@@ -64,17 +71,40 @@ class ToolCallParser:
             pieces = [piece for piece in pieces if piece.index == 0]
         return text, pieces
 
+    def _holds_markup(self) -> bool:
+        """Return whether the text that is being held back is, as far as it goes, part of a call."""
+        call_format = self._output_spec.markup.tool_call_format
+        assert call_format
+        if self._text_end is None:
+            return True
+        if not (held := "".join(self._scanner.text_from(self._text_end).split())):
+            return False
+        if any(opener.startswith(held) for opener in call_format.openers):
+            return True
+        # What is left has no marker, so it may as well be an answer in JSON.
+        held = held.removeprefix("[")
+        tools = self._output_spec.tools
+        prefixes = ("".join(call_format.call_prefix(tool.name).split()) for tool in tools)
+        return any(prefix.startswith(held) for prefix in prefixes) or any(
+            f'"name":"{tool.name}"' in held for tool in tools
+        )
+
     def _parse(self, call_format: ToolCallFormat) -> ParseCoroutine[None]:
         """Parse the whole answer, as plain text with lists of calls anywhere in it."""
         scanner = self._scanner
-        openers = (call_format.markers[0], *call_format.alternative_tags[:1])
         if call_format.marker_is_optional:
             yield from self._parse_calls(call_format, after_marker=False)
-        while (yield from scanner.copy_until(openers, self._text.append)):
-            start = scanner.position
-            yield from scanner.consume_after_space(*openers)
-            if not (yield from self._parse_calls(call_format, after_marker=True)):
-                self._text.append(scanner.text_since(start))
+        self._text_end = scanner.position
+        while (yield from scanner.copy_until(call_format.openers, self._write_text)):
+            start, self._text_end = scanner.position, None
+            yield from scanner.consume_after_space(*call_format.openers)
+            is_call = yield from self._parse_calls(call_format, after_marker=True)
+            self._write_text("" if is_call else scanner.text_since(start))
+
+    def _write_text(self, text: str) -> None:
+        """Pass on the plain text that ends at the cursor."""
+        self._text.append(text)
+        self._text_end = self._scanner.position
 
     def _parse_calls(self, call_format: ToolCallFormat, after_marker: bool) -> ParseCoroutine[bool]:
         """Parse the calls that come next, and return whether there were any.
@@ -97,8 +127,7 @@ class ToolCallParser:
         if self._num_calls == first_index:
             return False
         yield from scanner.consume_after_space("]")
-        closers = (*call_format.closing_markers, *call_format.alternative_tags[1:])
-        yield from scanner.consume_after_space(*closers)
+        yield from scanner.consume_after_space(*call_format.closers)
         yield from scanner.skip()
         return True
 
@@ -143,7 +172,7 @@ class ToolCallParser:
         elif isinstance(syntax, LiteralArguments):
             yield from copy_literal_arguments(scanner, syntax, call_format.markers, write)
         elif (yield from scanner.starts_with("{")):
-            yield from self._copy_json_value(write)
+            yield from copy_json_value(scanner, call_format.tags, write)
         else:
             write("{}")
         for word in call_format.call_suffix.replace("<", " <").split():
@@ -159,6 +188,7 @@ class ToolCallParser:
         first_index = self._num_calls
         if not (yield from scanner.consume("{")):
             return False
+        write: Write
         while (character := (yield from scanner.peek())) not in ("", "}", "<"):
             partial_call = {}
             if character == "{" and self._num_calls == first_index:
@@ -167,9 +197,11 @@ class ToolCallParser:
             at_arguments = partial_call and list(partial_call)[-1] in ARGUMENTS_KEYS
             if at_arguments and (name := self._function_name(partial_call, after_marker)):
                 self._start_call(name, "")
-                yield from self._copy_json_value(self._arguments.append)
+                write = self._arguments.append
             else:
-                yield from self._copy_json_value(lambda _: None)
+                write = _discard
+            if not (yield from copy_json_value(scanner, call_format.tags, write)):
+                break
         yield from scanner.consume("}")
         if self._num_calls == first_index:  # the name came last, or the arguments are no object
             call = _load_json_object(scanner.text_since(start))
@@ -179,29 +211,6 @@ class ToolCallParser:
             is_json = isinstance(arguments, str) and _is_valid_unicode(arguments)
             self._start_call(name, arguments if is_json else json.dumps(arguments))
         return True
-
-    def _copy_json_value(self, write: Callable[[str], None]) -> ParseCoroutine[None]:
-        """Pass the next JSON string, object or list to `write`, or else just one character.
-
-        A `<` outside a string starts a tag, which cuts the value short.
-        """
-        depth, in_string, escaped = 0, False, False
-        while (character := (yield from self._scanner.peek())) and (in_string or character != "<"):
-            self._scanner.position += 1
-            write(character)
-            if escaped:
-                escaped = False
-            elif in_string:
-                escaped = character == "\\"
-                in_string = character != '"'
-            else:
-                in_string = character == '"'
-                if character in "{[":
-                    depth += 1
-                elif character in "]}":
-                    depth -= 1
-            if depth <= 0 and not in_string:
-                return
 
     def _function_name(self, call: dict[str, Any], after_marker: bool) -> str | None:
         """Return the function that a JSON object calls, or None if the object is no call.
@@ -222,6 +231,7 @@ class ToolCallParser:
         self._ids.add(id)
         self._pieces.append(ToolCall(self._num_calls, arguments, id, name))
         self._num_calls += 1
+        self._text_end = None
 
     def _flush_arguments(self) -> None:
         """Emit what has been read of the latest call's arguments."""
@@ -230,6 +240,10 @@ class ToolCallParser:
                 self._pieces.append(ToolCall(self._num_calls - 1))
             self._pieces[-1].arguments += text
         self._arguments.clear()
+
+
+def _discard(text: str) -> None:
+    """Do nothing with a text."""
 
 
 def _load_json_object(text: str) -> dict[str, Any]:
