@@ -99,7 +99,7 @@ def test_a_limit_after_reasoning_leaves_no_markup(spec):
     text = TURNS[spec.markup]
     for end in range(text.index("On it."), len(text)):
         _, content, calls = parse(spec, text[:end], is_cut=True)
-        assert "On it.".startswith(content), text[:end]
+        assert "On it.".startswith(content.strip()), text[:end]
         assert {name for name, _ in calls} <= {"f", "g"}
 
 

@@ -155,9 +155,9 @@ def test_start_up_announces_the_plain_form_and_its_calls_are_served(tiny, caplog
     with caplog.at_level(logging.INFO, "treadle"), serve(tiny, max_model_len=512) as server:
         tokens = json.loads(server.fetch("/tokenize", {"prompt": written})[1])["tokens"]
         with server.scripted_output(tokens):
-            whole, cut = (
-                server.chat("Hi", tools=TOOLS, max_tokens=limit).choices[0] for limit in (99, 25)
-            )
+            [whole] = server.chat("Hi", tools=TOOLS, max_tokens=99).choices
+        with server.scripted_output(tokens):
+            [cut] = server.chat("Hi", tools=TOOLS, max_tokens=25).choices
     assert "describes them in a plain form" in caplog.text
     assert whole.message.tool_calls[0].function.arguments == ARGUMENTS
     assert (cut.finish_reason, cut.message.content or "") == ("length", "")

@@ -329,13 +329,13 @@ def compiler():
 
 
 def random_answer(matcher, generator):
-    """Return a random text in ASCII that a grammar allows."""
-    matcher, text = matcher.copy(), ""
+    """Return a random text that a grammar allows, in ASCII wherever it may be."""
+    matcher, text = matcher.copy(), bytearray()
     while not (mask := matcher.allowed_tokens())[1]:
-        byte = int(generator.choice(np.flatnonzero(mask[0][:128])))
+        allowed = mask[0][:128] if mask[0][:128].any() else mask[0]
+        text.append(byte := int(generator.choice(np.flatnonzero(allowed))))
         matcher.accept_token(byte)
-        text += chr(byte)
-    return text
+    return text.decode()
 
 
 @pytest.mark.parametrize("spec", [QWEN, GLM_47, GLM_45, GEMMA, GPT, LFM, MISTRAL, DEEPSEEK, DSML])

@@ -145,7 +145,7 @@ PUBLISHED = {
     ]
     for name in names.split()
 }
-# Each is the words and the number of calls of a step, which the model takes twice before it answers.
+# Each is the words and the number of calls of a step, which the model takes twice, then answers.
 STEPS = {"call": ("", 1), "words": ("On it.", 1), "parallel": ("", 2)}
 ALL = {*STEPS, "answer"}
 # The turns that a template cannot render as they were written. docs/agents.md gives the reasons.
@@ -218,7 +218,8 @@ def changed_turns(source, spelling):
         if (spelling, kind) in [(HARMONY, "parallel"), (LLAMA, "words")]:
             continue
         messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
-        if not all([take_turn(frontend, messages, spelling, words, num_calls) for _ in range(2)]):
+        steps = [take_turn(frontend, messages, spelling, words, num_calls) for _ in range(2)]
+        if not all(steps):
             changed.add(kind)
         if not take_turn(frontend, messages, spelling, "It is deep.", 0) and kind == "call":
             changed.add("answer")
