@@ -104,6 +104,22 @@ class Server:
         finally:
             del backend.sample
 
+    def scripted_text(self, text):
+        """Return a context in which the model writes this text and stops."""
+        tokenizer = self.app.state.request_handler.frontend.tokenizer
+        return self.scripted_output(tokenizer.encode(text, add_special_tokens=False))
+
+    @contextmanager
+    def recorded_choices(self):
+        """Yield a list that gets the choices of each request, as they go to the engine."""
+        client, choices = self.app.state.engine_client, []
+        generate = client.generate
+        client.generate = lambda new: choices.extend(new) or generate(new)
+        try:
+            yield choices
+        finally:
+            del client.generate
+
     def num_unread_messages(self):
         """Return how many messages wait for the engine's thread."""
         return self._engine_thread._inbox.qsize()

@@ -19,6 +19,10 @@ MESSAGES = [{"role": "user", "content": "Hi"}]
 VALID_BODIES = {
     COMPLETIONS: {"prompt": "Hi", "max_tokens": 1},
     CHAT: {"messages": MESSAGES, "max_tokens": 1},
+    "/v1/responses": {"input": "Hi", "max_output_tokens": 1},
+    "/v1/responses/input_tokens": {"input": "Hi"},
+    "/v1/messages": {"messages": MESSAGES, "max_tokens": 1},
+    "/v1/messages/count_tokens": {"messages": MESSAGES},
     "/tokenize": {"prompt": "Hi"},
     "/detokenize": {"tokens": [1]},
 }
@@ -80,7 +84,11 @@ def test_every_field_of_every_route_states_a_limit_and_keeps_it(server):
             value = CONTEXTS[name] | value if name in CONTEXTS else value
             status, reply = server.fetch(path, VALID_BODIES[path] | {name: value})
             assert status in (400, 413), (path, name)
-            assert status == 413 or json.loads(reply)["error"]["param"].startswith(name), reply
+            error = json.loads(reply)["error"]
+            if status == 400 and "param" in error:
+                assert error["param"].startswith(name), reply
+            elif status == 400:  # Anthropic's errors name the field only in the message
+                assert name in error["message"], reply
 
 
 @pytest.mark.parametrize(

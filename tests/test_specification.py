@@ -9,9 +9,11 @@ import jsonschema
 import pydantic
 import pytest
 import yaml
+from dialects import FULL_ANSWER, RESPONSES, RESPONSES_TOOL, call, named_events, post, serve_agent
 from helpers import shared_file
 from openai.types import Completion, ErrorObject, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.responses import Response, ResponseItemList, ResponseStreamEvent
 from serving import serve
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -21,6 +23,12 @@ TOOLS = {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choic
 @pytest.fixture(scope="module")
 def server(tiny):
     with serve(tiny, max_model_len=128) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def agent(tmp_path_factory):
+    with serve_agent(tmp_path_factory.mktemp("agent")) as server:
         yield server
 
 
@@ -40,6 +48,9 @@ CLIENT_TYPES = {
     "CreateCompletionResponse": Completion,
     "ListModelsResponse": ModelList,
     "Model": Model,
+    "Response": Response,
+    "ResponseItemList": ResponseItemList,
+    "ResponseStreamEvent": ResponseStreamEvent,
     "ErrorResponse": ErrorResponse,
 }
 
@@ -58,7 +69,9 @@ def convert_nullable(schema):
 def schemas(request):
     """Return JSON schemas by name: from the `openai` client, and then from OpenAI's own file."""
     if request.param == "client types":
-        return {name: model.model_json_schema() for name, model in CLIENT_TYPES.items()}
+        return {
+            name: pydantic.TypeAdapter(model).json_schema() for name, model in CLIENT_TYPES.items()
+        }
     text = shared_file("data/openai/openapi.yaml").read_text()
     document = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     components = convert_nullable(document["components"])
@@ -108,6 +121,43 @@ def test_completion_replies_and_chunks_match_their_schema(server, schemas, optio
         assert set(violations(schema, chunk)) <= null_paths
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"top_logprobs": 1, "include": ["reasoning.encrypted_content"], "instructions": "Be."},
+        {"reasoning": {"effort": "low", "summary": "auto"}, "max_output_tokens": 66},
+    ],
+)
+def test_responses_and_their_events_match_their_schemas(agent, schemas, options):
+    custom = {"type": "custom", "name": "patch"}
+    namespace = {"type": "namespace", "name": "n", "description": "", "tools": [custom]}
+    body = {"tools": [RESPONSES_TOOL, namespace], "max_output_tokens": 500} | options
+    text = FULL_ANSWER + call("n__patch", '{"input": "a"}')
+    with agent.scripted_text(text):
+        response = post(agent, RESPONSES, body)[1]
+    assert not violations(schemas["Response"], response)
+    body["previous_response_id"] = response["id"]
+    body["input"] = [
+        {"type": "function_call_output", "call_id": "a", "output": "Rain"},
+        {"role": "assistant", "content": "Rain."},
+        {"role": "user", "content": "So?"},
+    ]
+    with agent.scripted_text(text):
+        events = named_events(agent, RESPONSES, body)
+    for event in events:
+        assert not violations(schemas["ResponseStreamEvent"], event), event
+    assert violations(schemas["ResponseStreamEvent"], response)  # the check can fail
+    items = agent.fetch(f"{RESPONSES}/{events[0]['response']['id']}/input_items")[1]
+    assert not violations(schemas["ResponseItemList"], json.loads(items))
+
+
+def test_a_failed_responses_events_match_their_schemas(agent, schemas, monkeypatch):
+    monkeypatch.setattr(agent.engine.runner, "run", lambda scheduled: 1 / 0)
+    events = named_events(agent, RESPONSES, {})
+    assert events[-1]["type"] == "response.failed"
+    assert not any(violations(schemas["ResponseStreamEvent"], event) for event in events)
+
+
 def test_models_and_errors_match_their_schemas(server, schemas):
     for name, path in [
         ("ListModelsResponse", "/v1/models"),
@@ -125,4 +175,4 @@ def test_schemathesis_finds_no_server_error(server, tmp_path):
         [*command, *flags.split()], cwd=tmp_path, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "Tested: 9" in result.stdout
+    assert "Tested: 16" in result.stdout
