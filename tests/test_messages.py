@@ -102,6 +102,22 @@ def test_a_calls_input_streams_in_pieces_only_if_its_tool_asks(server):
         assert (json.loads("".join(pieces)), len(pieces) > 1) == ({"city": "Oslo"}, is_eager)
 
 
+def test_the_clients_tool_runner_completes_a_loop(server):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        """Looks outside."""
+        return f"Rain in {city}"
+
+    with (
+        client_of(server) as client,
+        server.scripted_text(call()),
+        server.recorded_choices() as choices,
+    ):
+        runner = client.beta.messages.tool_runner(**REQUEST, tools=[weather])
+        assert [message.stop_reason for message in runner] == ["tool_use", "end_turn"]
+    assert choices[1].prompt_text.endswith("]Rain in Oslo[assistant]")
+
+
 def test_stop_reasons(server):
     assert create(server, "One").stop_reason == "end_turn"
     stopped = create(server, "One, two", stop_sequences=["x", ", "])

@@ -63,7 +63,8 @@ class BlockEndpoint(Endpoint):
         return b"".join(map(self.encode_events, events))
 
     def estimate_size(self, choice: Choice, delta: Delta) -> int:
-        tokens = choice.answer.tokens if delta.finish_reason else delta.tokens
+        # The events that close a block may repeat all of it.
+        tokens = choice.answer.tokens if self._builder.would_close(delta) else delta.tokens
         return len(tokens) * (1 + (choice.params.logprobs or 0)) * BYTES_PER_TOKEN
 
     @property

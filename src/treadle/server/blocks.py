@@ -81,6 +81,14 @@ class BlockBuilder:
             self.blocks[-1].is_cut_short = delta.finish_reason == "length"
             yield from self._close()
 
+    def would_close(self, delta: Delta) -> bool:
+        """Return whether adding a delta would close a block."""
+        if not self.blocks:
+            return bool(delta.finish_reason)
+        kind = self.blocks[-1].kind
+        switches = (delta.reasoning and kind != "reasoning") or (delta.text and kind != "text")
+        return bool(switches or delta.finish_reason or any(call.name for call in delta.tool_calls))
+
     def _continue(self, kind: BlockKind, text: str) -> Iterator[BlockEvent]:
         if not self.blocks or self.blocks[-1].kind != kind:
             yield from self._open(kind)

@@ -50,11 +50,13 @@ def error_json(error: TreadleError) -> Json:
 
 def anthropic_error_json(error: TreadleError) -> Json:
     """Return the JSON object that reports an error in Anthropic's shape."""
-    message = error_json(error)["error"]["message"]
-    if getattr(error, "code", None) == "context_length_exceeded":
+    reported = error_json(error)["error"]
+    message, code = reported["message"], reported["code"]
+    if code == "context_length_exceeded":
         message = f"prompt is too long: {message}"  # agents shorten their history at these words
     error_type = ANTHROPIC_ERROR_TYPES.get(http_status(error), "invalid_request_error")
-    return {"type": "error", "error": {"type": error_type, "message": message}}
+    details = {"details": {"error_code": code}} if code else {}
+    return {"type": "error", "error": {"type": error_type, "message": message, **details}}
 
 
 def error_response(error: TreadleError, scope: Scope) -> Response:

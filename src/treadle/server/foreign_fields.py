@@ -16,6 +16,7 @@ class Refusal(msgspec.Struct, forbid_unknown_fields=True):
     neutral: list[Any] = []
     only_with: Json = {}
     hint: str = ""
+    code: str | None = None  # of the error
 
 
 class ForeignFields(msgspec.Struct, forbid_unknown_fields=True):
@@ -57,4 +58,5 @@ def refuse_fields(body: Json, refusals: dict[str, Refusal]) -> None:
         conditions = refusal.only_with.items()
         if not conditions or any(body.get(other) not in (None, off) for other, off in conditions):
             exception = f", except as {json.dumps(refusal.neutral[0])}" if refusal.neutral else ""
-            raise RequestError(f"{name} is not supported{exception}. {refusal.hint}".strip(), name)
+            problem = f"{name} is not supported{exception}. {refusal.hint}".strip()
+            raise RequestError(problem, name, refusal.code)

@@ -17,7 +17,7 @@ from treadle.server.openai_responses.items import new_id
 from treadle.server.openai_responses.output import REASONING, SUMMARY, OutputWriter
 from treadle.server.openai_responses.store import Item, StoredResponse
 from treadle.server.responses import Json, pre_encode
-from treadle.text.choice import TokenUsage
+from treadle.text.choice import Choice, Delta, TokenUsage
 
 
 class ResponsesEndpoint(BlockEndpoint):
@@ -91,9 +91,14 @@ class ResponsesEndpoint(BlockEndpoint):
         names = ("response.created", "response.in_progress")
         return self.encode_events({"type": name, "response": self._response} for name in names)
 
+    def encode_delta(self, choice: Choice, delta: Delta) -> bytes:
+        events = super().encode_delta(choice, delta)
+        if delta.finish_reason:  # here, a long response is formatted off the event loop
+            self._response = self.format_response()
+        return events
+
     def encode_stream_end(self) -> bytes:
-        response = self.format_response()
-        event = {"type": f"response.{response['status']}", "response": response}
+        event = {"type": f"response.{self._response['status']}", "response": self._response}
         return self.encode_events([event])
 
     def encode_stream_error(self, error: TreadleError) -> bytes:

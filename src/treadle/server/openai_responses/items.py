@@ -81,7 +81,9 @@ def complete_item(item: Json) -> Json:
     result = {"status": "completed", **given, "type": kind}
     if not isinstance(result.get("id"), str):
         result["id"] = new_id("msg" if kind == "message" else "item")
-    if kind == "message":
+    if kind == "reasoning":
+        result.setdefault("summary", [])
+    elif kind == "message":
         text_type = "output_text" if item["role"] == "assistant" else "input_text"
         parts = enumerate_parts(item["content"], "content", text_type)
         result["content"] = [PART_DEFAULTS.get(part["type"], {}) | part for _, part in parts]
