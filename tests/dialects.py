@@ -64,12 +64,12 @@ def response_headers(server, path, body, **headers):
 
 
 def named_events(server, path, body):
-    """Stream such a request and return its events, each of which must be named after its type."""
+    """Stream such a request and return its events but pings. Each must be named after its type."""
     status, raw = server.fetch(path, BODIES[path] | body | {"stream": True})
     assert status == 200, raw
     events = []
     for text in raw.decode().split("\n\n")[:-1]:
-        if not text.startswith(":"):
+        if not text.startswith((": ping", "event: ping")):
             name, data = text.split("\n")
             events.append(json.loads(data.removeprefix("data: ")))
             assert name == f"event: {events[-1]['type']}"

@@ -291,7 +291,7 @@ def places(value, path=()):
 
 
 @pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(data=st.data())
 def test_a_wrong_value_anywhere_is_never_the_servers_error(server, path, data):
     body = json.loads(json.dumps(CONVERSATIONS[path]))

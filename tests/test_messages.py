@@ -61,7 +61,7 @@ def test_replies_and_events_have_the_clients_types(server):
     with server.scripted_text(FULL_ANSWER):
         Message.model_validate(post(server, MESSAGES, body)[1])
     with server.scripted_text(FULL_ANSWER):
-        events = [e for e in named_events(server, MESSAGES, body) if e["type"] != "ping"]
+        events = named_events(server, MESSAGES, body)
     pydantic.TypeAdapter(list[RawMessageStreamEvent]).validate_python(events)
     outline = [event["type"] for event in events if event["type"] != "content_block_delta"]
     blocks = ["content_block_start", "content_block_stop"] * 4

@@ -90,6 +90,7 @@ def test_every_way_to_continue_gives_the_prompt_that_the_model_wrote(server):
         {"previous_response_id": first.id, "input": [result]},
         {"input": [*HI, *items, result]},
         {"input": [*HI, items[0] | {"content": None}, *items[1:], result]},
+        {"input": [*HI, {"type": "reasoning", "id": items[0]["id"]}, *items[1:], result]},
         {"input": [*HI, *({"type": "item_reference", "id": i["id"]} for i in items), result]},
         {"input": [*HI, *({"id": item["id"]} for item in items), result]},
     ]:
@@ -127,7 +128,7 @@ def test_a_stream_is_stored_unless_it_asks_not_to_be(server):
 def test_the_store_drops_the_least_recently_used(server, monkeypatch, limit):
     first, second = create(server, "A"), create(server, "B")
     size = server.app.state.response_store.get(first.id).num_bytes  # which is a use
-    monkeypatch.setattr(store, limit, 2 if limit == "MAX_STORED_RESPONSES" else 2 * size)
+    monkeypatch.setattr(store, limit, 2 if limit == "MAX_STORED_RESPONSES" else 2.5 * size)
     third = create(server, "C")
     statuses = [server.fetch(f"{RESPONSES}/{r.id}")[0] for r in (first, second, third)]
     assert statuses == [200, 404, 200]

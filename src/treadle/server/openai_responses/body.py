@@ -29,6 +29,8 @@ from treadle.server.responses import Json
 from treadle.server.translation import Translation, refuse, text_part
 from treadle.text.chat_template import template_variables
 
+REASONING_FIELDS = ("content", "summary", "encrypted_content")
+
 
 class Reasoning(msgspec.Struct):
     effort: Name | None = None
@@ -121,12 +123,15 @@ class InputTokensBody(TranslatedBody, kw_only=True):
             return
         for index, item in enumerate(self.input or ()):
             field = f"input[{index}]"
-            if item_type(item) != "item_reference":
-                yield field, item
-            elif stored := store.get_item(id := str(item.get("id"))):
+            kind, id = item_type(item), str(item.get("id"))
+            if kind == "item_reference":
+                if not (stored := store.get_item(id)):
+                    raise HTTPStatusError(404, describe_missing("Item", id), field=field)
                 yield field, stored
+            elif kind == "reasoning" and not any(map(item.get, REASONING_FIELDS)):
+                yield field, store.get_item(id) or item  # some clients keep only its id
             else:
-                raise HTTPStatusError(404, describe_missing("Item", id), field=field)
+                yield field, item
 
 
 class ResponsesBody(InputTokensBody, kw_only=True):
