@@ -22,7 +22,7 @@ CALL_FORMATS = dict.fromkeys(filter(None, markup.TOOL_CALL_PARSERS.values()))
 MARKERS = ["<think>", "</think>", "<response>", "</response>"] + [
     marker for call_format in CALL_FORMATS for marker in call_format.markers
 ]
-# It names its markers, and renders neither tools nor calls.
+# It opens the reasoning, and renders neither tools nor calls.
 THINK_MODE_TEMPLATE = (
     "think_mode=True{% if tools %}Use <tool_call>{% endif %}"
     "{% for m in messages %}{{ m.content }}{% endfor %}<|im_start|>assistant\n<think>\n\n"

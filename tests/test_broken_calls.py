@@ -9,6 +9,7 @@ from test_parsers import parse
 
 from treadle.text import markup
 from treadle.text.markup import Markup, OutputSpec, Tool
+from treadle.text.plain_tools import write_instructions
 from treadle.text.template_probe import CALL_FORMATS
 
 PROPERTIES = {"spot": {"type": "string"}, "depth": {"type": "integer"}}
@@ -81,6 +82,12 @@ def test_a_sound_string_may_hold_any_marker(call_format):
     tags = [tag for tag in call_format.markers[:2] if tag != getattr(syntax, "quote", None)]
     call = ("sound", json.dumps({"spot": '}} {"name": ' + " ".join(tags)}, ensure_ascii=False))
     assert parse(spec_of(call_format), call_format.format_calls([call] * 2))[2] == [call] * 2
+
+
+@each_format
+def test_the_example_in_the_plain_form_is_no_call(call_format):
+    text = write_instructions([], call_format)
+    assert parse(spec_of(call_format), text) == ("", text, [])
 
 
 @each_format

@@ -30,6 +30,7 @@ LOOP = [
     {"role": "tool", "tool_call_id": "a", "content": "17 metres"},
 ]
 MESSAGES = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+ONLY_BEFORE_USER = "m.role != 'system' or messages[-1].role == 'user'"
 
 
 def template_of(name):
@@ -101,6 +102,18 @@ def test_earlier_arguments_are_encoded_once(name):
     assert '\\"' not in text
 
 
+def test_no_parallel_call_is_lost_for_want_of_a_result():
+    calls = [{"function": {"name": name, "arguments": "{}"}} for name in ("one", "two", "three")]
+    text = render(template_of("harmony"), [QUESTION, {"role": "assistant", "tool_calls": calls}])
+    assert text.count("to=functions.") == len(calls)
+
+
+def test_a_tool_loop_keeps_a_system_prompt_that_its_template_would_lose():
+    source = "{{ tools }}" + MESSAGES.replace("in messages", "in messages if " + ONLY_BEFORE_USER)
+    text = render(ChatTemplate(source, {}), [{"role": "system", "content": "Be brief."}, *LOOP])
+    assert "[user]Be brief." in text
+
+
 @pytest.mark.parametrize("place", ["config", "folder", "gguf"])
 def test_a_request_with_tools_gets_the_template_named_tool_use(tiny, tmp_path, place):
     model = shutil.copytree(tiny, tmp_path / "model")
@@ -131,7 +144,7 @@ def test_a_template_with_no_tools_gets_them_in_a_plain_form():
         "[user]Be brief.\n\nYou can call these tools:\n"
         '{"name": "sound", "description": "Finds a depth."}\n\n'
         "To call a tool, answer in this form:\n"
-        '<tool_call>\n{"name": "TOOL_NAME", "arguments": {"PARAMETER": "VALUE"}}\n</tool_call>\n\n'
+        '<tool_call>\n{"name": "<tool name>", "arguments": <JSON object>}\n</tool_call>\n\n'
         "Its result will then be sent to you. If no tool is needed, answer as usual.\n\nHi"
         f'[assistant]<tool_call>\n{{"name": "sound", "arguments": {ARGUMENTS}}}\n</tool_call>'
         "[user]<tool_response>\n17 metres\n</tool_response>\nHi[assistant]"
@@ -147,7 +160,7 @@ def test_the_plain_form_keeps_an_image_in_a_result():
 def test_the_plain_form_asks_for_the_calls_of_a_named_parser(tiny):
     frontend = load(tiny, tool_call_parser="qwen3_coder")
     text = frontend.chat_prompt(LOOP, variables={"tools": TOOLS}).text
-    assert "<function=TOOL_NAME>" in text and "<function=sound>" in text
+    assert "<function=<tool name>>" in text and "<function=sound>" in text
 
 
 def test_start_up_announces_the_plain_form_and_its_calls_are_served(tiny, caplog):

@@ -70,7 +70,7 @@ class HistoryAdapter:
             if conversation[0]["role"] != "system":
                 conversation = [{"role": "system", "content": ""}, *conversation]
             conversation[0].setdefault("tools", json.dumps(tools, ensure_ascii=False))
-        return conversation, tools
+        return conversation, None if self.tools_place == "prompt" else tools
 
     def _adapt_reasoning(self, message: dict[str, Any], in_last_turn: bool) -> None:
         """Put a message's `reasoning_content` where the template reads it, if that is elsewhere."""
@@ -167,16 +167,23 @@ def _with_content_before_calls(
 
 
 def _with_one_call_each(conversation: Conversation) -> Iterator[dict[str, Any]]:
-    """Move each call but a message's first to just before its result, as gpt-oss makes them."""
-    later_calls: dict[str, Any] = {}
+    """Move each call but a message's first to just before its result, as gpt-oss makes them.
+
+    Calls that have no result follow the others' results.
+    """
+    later_calls: dict[object, dict[str, Any]] = {}  # each in a message of its own
     for message in conversation:
-        if "tool_calls" in message:
-            first, *others = message["tool_calls"]
-            later_calls = {str(call.get("id")): call for call in others}
-            message["tool_calls"] = [first]
-        elif call := later_calls.pop(str(message.get("tool_call_id", "")), None):
-            yield {"role": "assistant", "content": "", "tool_calls": [call]}
+        if message["role"] != "tool":
+            yield from later_calls.values()
+            later_calls = {}
+        elif call_message := later_calls.pop(str(message.get("tool_call_id")), None):
+            yield call_message
+        for index, call in enumerate(message.get("tool_calls", [])[1:]):
+            key = index if (id := str(call.get("id"))) in later_calls else id
+            later_calls[key] = {"role": "assistant", "content": "", "tool_calls": [call]}
+        del message.get("tool_calls", [])[1:]
         yield message
+    yield from later_calls.values()
 
 
 def _with_description(tool: Any) -> Any:

@@ -10,13 +10,15 @@ from treadle.text.markup import ToolCallFormat
 Content = str | list[dict[str, str]]
 
 RESULT_OPENING, RESULT_CLOSING = "<tool_response>", "</tool_response>"
-EXAMPLE_CALL = ("TOOL_NAME", '{"PARAMETER": "VALUE"}')
 
 
 def write_instructions(tools: object, call_format: ToolCallFormat) -> str:
     """Return the text that lists any tools, and tells the model how to call one."""
+    # A small model may recite the example, so no parser must take it for a call.
+    arguments = '{"KEY": "VALUE"}' if call_format.argument_syntax else "<JSON object>"
+    example = call_format.format_calls([("<tool name>", arguments)])
     paragraphs = [
-        f"To call a tool, answer in this form:\n{call_format.format_calls([EXAMPLE_CALL])}",
+        f"To call a tool, answer in this form:\n{example}",
         "Its result will then be sent to you. If no tool is needed, answer as usual.",
     ]
     if isinstance(tools, list | tuple):

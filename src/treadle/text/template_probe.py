@@ -16,7 +16,8 @@ from treadle.text.messages import Message, normalize_messages
 from treadle.text.reasoning import ReasoningParser, starts_in_reasoning
 from treadle.text.tool_calls import ToolCallParser
 
-NAME, ARGUMENTS = "known_function", '{"days": 3, "place": "Known place"}'
+NAME, PLACE = "known_function", "Known place"
+ARGUMENTS = json.dumps({"days": 3, "place": PLACE})
 PROPERTIES = {
     "days": {"type": "integer", "description": "A number."},
     "place": {"type": "string", "description": "A text."},
@@ -58,24 +59,26 @@ class TemplateProbe:
         """
         if not (self._render([QUESTION]) or self._render([QUESTION], tools=None)):
             return HistoryAdapter(Markup(tool_call_format=call_format))  # it needs more variables
-        ruled = [SYSTEM, SYSTEM, QUESTION, ANSWER, SYSTEM]
-        takes_all = self._render(ruled).count(RULE) >= ruled.count(SYSTEM)
-        history = HistoryAdapter(takes_later_system_messages=takes_all)
-        if RULE not in self._render([SYSTEM, QUESTION]):
-            history = replace(history, system_in_user_message="first")
-        elif RULE not in (self._render([SYSTEM, QUESTION, *_step(0)]) or RULE):
-            history = replace(history, system_in_user_message="last")  # as Mistral's older ones
-        if NAME not in self._render([QUESTION]):
-            in_system = replace(history, tools_place="system")
-            is_shown = NAME in self._render([QUESTION], in_system)
-            history = in_system if is_shown else replace(history, tools_place="prompt")
-        history = self._with_calls(history, call_format)
-        return self._with_reasoning(history)
+        places = (UNCHANGED, HistoryAdapter(tools_place="system"))
+        showing = (place for place in places if NAME in self._render([QUESTION], place))
+        history = self._with_system(next(showing, HistoryAdapter(tools_place="prompt")))
+        return self._with_reasoning(self._with_calls(history, call_format))
 
     def has_switch(self) -> bool:
         """Return whether `enable_thinking` changes the prompt."""
         on, off = (self._render([QUESTION], enable_thinking=is_on) for is_on in (True, False))
         return on != off
+
+    def _with_system(self, history: HistoryAdapter) -> HistoryAdapter:
+        """Return the adapter with remedies for any system messages that the template loses."""
+        ruled = [SYSTEM, SYSTEM, QUESTION, ANSWER, SYSTEM]
+        if self._render(ruled, history).count(RULE) < ruled.count(SYSTEM):
+            history = replace(history, takes_later_system_messages=False)
+        if RULE not in self._render([SYSTEM, QUESTION], history):
+            return replace(history, system_in_user_message="first")
+        in_loop = self._render([SYSTEM, QUESTION, *_step(0)], history)
+        is_lost = in_loop and RULE not in in_loop  # as under Mistral's older templates
+        return replace(history, system_in_user_message="last") if is_lost else history
 
     def _with_calls(self, history: HistoryAdapter, named: ToolCallFormat | None) -> HistoryAdapter:
         """Return the adapter with the format of calls, and with how calls and results are given."""
@@ -86,7 +89,7 @@ class TemplateProbe:
             if call_format and (shows_tools or not named or named.name == call_format.name):
                 history = _with_format(form, call_format)
                 return self._with_rendered_calls(replace(history, explains_calls=shows_tools))
-        rendering = [form for form in forms if NAME in self._turn(form, [QUESTION], _step(0))]
+        rendering = [form for form in forms if PLACE in self._turn(form, [QUESTION], _step(0))]
         if shows_tools and rendering:  # in a markup that no parser reads
             return _with_format(rendering[0], named)
 
@@ -154,6 +157,8 @@ class TemplateProbe:
 
         # The template renders no reasoning, but it may write the tags, or remove them.
         tags = next((t for t in REASONING_FORMATS if self._knows_tags(t, shown)), None)
+        if history.markup.tool_call_format is markup.HARMONY:  # whose calls only channels carry
+            return with_tags(markup.CHANNELS, "thinking")
         if not tags:
             return history
         is_opened = starts_in_reasoning(prompts[0], None, tags)
