@@ -383,4 +383,5 @@ def load_frontend(
         options.default_chat_template_kwargs or {},
         generation.max_new_tokens,
         decoder.caches.needs_snapshots and options.enable_prefix_caching,
+        loras=checkpoint.lora_ids,
     )

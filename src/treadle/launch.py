@@ -64,7 +64,7 @@ def _load_checkpoint(
         from treadle.distributed.driver import load_distributed_engine
 
         engine, max_len = load_distributed_engine(checkpoint, options, vocab_size, resources)
-    return replace(frontend, max_model_len=max_len, loras=checkpoint.lora_ids), engine
+    return replace(frontend, max_model_len=max_len), engine
 
 
 def _check_draft_tokenizer(tokenizer: Tokenizer, draft_name: str, options: EngineOptions) -> None:
