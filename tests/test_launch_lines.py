@@ -11,8 +11,9 @@ from helpers import edit_json
 from serving import Server, launch
 
 from treadle import LLM, TreadleError
-from treadle.cli import app, environment, foreign
-from treadle.cli.foreign import REFUSED
+from treadle.cli import app, environment
+from treadle.foreign import tables
+from treadle.foreign.tables import REFUSED
 
 SERVE = typer.main.get_command(app).commands["serve"]
 DEFAULTS = SERVE.make_context("serve", []).params
@@ -257,7 +258,7 @@ def test_every_rule_refuses_its_flag_or_variable_by_name(monkeypatch):
         with monkeypatch.context() as patch:
             if name.startswith("--"):
                 switch = f"{name} false" if rule.harmless_values == "true" else name
-                line = switch if name in foreign.SWITCHES else f"{name} x"
+                line = switch if name in tables.SWITCHES else f"{name} x"
             else:
                 line = ""
                 patch.setenv(name, "x")
@@ -319,7 +320,7 @@ def test_a_kv_cache_size_that_cannot_be_had_is_refused_by_name(gib, message, tin
 
 def test_no_flag_of_treadles_is_listed_as_ignored_or_refused():
     treadle_flags = {name for option in SERVE.params for name in option.opts}
-    assert not treadle_flags & (foreign.FLAGS)
+    assert not treadle_flags & (tables.FLAGS)
 
 
 def test_options_override_the_checkpoints_configs(tiny_copy):

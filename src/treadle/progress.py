@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import TypeVar
 
@@ -22,6 +23,21 @@ def track(items: Sequence[Item], title: str) -> Iterable[Item]:
     console = rich.console.Console(stderr=True)
     hidden = quiet or not console.is_terminal
     return rich.progress.track(items, title, console=console, transient=True, disable=hidden)
+
+
+@contextmanager
+def counter(title: str, total: int, *, show: bool = True) -> Iterator[Callable[[int], None]]:
+    """Show a bar with a count on a terminal, and yield the function that sets how many are done."""
+    console = rich.console.Console(stderr=True)
+    if quiet or not (show and console.is_terminal):
+        yield lambda _: None
+        return
+    columns = *rich.progress.Progress.get_default_columns(), rich.progress.MofNCompleteColumn()
+    with rich.progress.Progress(
+        *columns, console=console, redirect_stdout=False, refresh_per_second=2
+    ) as bar:
+        task = bar.add_task(title, total=total)
+        yield lambda num_done: bar.update(task, completed=num_done)
 
 
 def is_logged() -> bool:

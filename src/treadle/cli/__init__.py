@@ -17,6 +17,7 @@ from treadle.cli.doctor import doctor
 from treadle.cli.gsm8k import gsm8k
 from treadle.cli.launch_line import LaunchCommand
 from treadle.cli.ranktable import ranktable
+from treadle.cli.run_batch import run_batch
 from treadle.cli.selftest import selftest
 from treadle.cli.serve import serve
 from treadle.errors import OUT_OF_MEMORY_MESSAGE, TreadleError
@@ -31,6 +32,7 @@ app = typer.Typer(
 )
 app.command(cls=LaunchCommand)(serve)
 app.command()(chat)
+app.command(cls=LaunchCommand)(run_batch)
 app.command()(convert)
 app.command()(bench)
 app.command()(doctor)

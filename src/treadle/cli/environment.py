@@ -4,8 +4,8 @@ import logging
 import os
 from collections.abc import Mapping
 
-from treadle.cli import foreign
 from treadle.errors import TreadleError
+from treadle.foreign import tables
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def check_variables(settings: Mapping[str, str]) -> None:
     ignored = []
     for name, value in sorted(os.environ.items()):
         if name.startswith(FOREIGN_PREFIXES) and value and name not in OBEYED:
-            rule = foreign.REFUSED.get(name)
+            rule = tables.REFUSED.get(name)
             if rule and rule.own_flag not in settings:
                 rule.check(value, settings)
             ignored.append(name)

@@ -14,6 +14,7 @@ from treadle.engine.options import EngineOptions, Json
 from treadle.frontend import Frontend
 from treadle.launch import load_model
 
+NAME_ONE_MODEL = "Name one model: a hub name, a folder or a GGUF file."
 ENV_VARS = {"skip_warmup": "VLLM_SKIP_WARMUP", "device": "TREADLE_DEVICE"}
 # There is one entry for each field of EngineOptions.
 HELP = {
@@ -103,10 +104,13 @@ class ModelFlags:
         return load_model(self.name, self.options, self.chat_template)
 
 
-def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
+def with_model_flags(
+    command: Callable[..., None], *, needs_model: bool = True
+) -> Callable[..., None]:
     """Decorate a command so that it takes MODEL and a flag for each field of EngineOptions.
 
-    The command's first parameter must be a ModelFlags, which receives their values.
+    The command's first parameter must be a ModelFlags, which receives their values. Without
+    `needs_model`, its name may be empty.
     """
 
     @functools.wraps(command)
@@ -114,11 +118,9 @@ def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
         name: str | None, model: str | None, chat_template: str | None, **flags: Any
     ) -> None:
         """Collect the model flags into a ModelFlags, and call the command with it."""
-        model_name = name or model
-        if not model_name or (name and model):
-            raise typer.BadParameter(
-                "Name one model: a hub name, a folder or a GGUF file.", param_hint="MODEL"
-            )
+        model_name = name or model or ""
+        if (needs_model and not model_name) or (name and model):
+            raise typer.BadParameter(NAME_ONE_MODEL, param_hint="MODEL")
         options = EngineOptions(**{option: flags.pop(option) for option in HELP})
         command(ModelFlags(model_name, options, chat_template), **flags)
 

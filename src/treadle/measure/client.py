@@ -3,8 +3,8 @@
 import json
 import re
 import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
 from http.client import HTTPException, HTTPResponse
 from typing import Any
 from urllib.error import HTTPError
@@ -17,6 +17,10 @@ TIMEOUT_SECONDS = 900  # of silence. A CPU can take minutes over a queue of long
 
 class ServerError(TreadleError):
     """A server could not be reached, refused a request, or broke the protocol."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status  # of a refusal
 
 
 class Client:
@@ -44,12 +48,21 @@ class Client:
         self._opener = urllib.request.build_opener(
             urllib.request.ProxyHandler({} if is_loopback else None)
         )
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise ServerError("An API key may hold only printable ASCII characters.")
         self._api_key = api_key
+
+    def fetch_models(self) -> list[str]:
+        """Return the names of the models that the server lists, of which there is at least one."""
+        with self._request("/models") as reply:
+            names = [str(model["id"]) for model in json.load(reply)["data"]]
+        if not names:
+            raise ServerError(f"{self.url} lists no model.")
+        return names
 
     def fetch_default_model(self) -> str:
         """Return the name of the first model that the server lists."""
-        with self._request("/models") as reply:
-            return str(json.load(reply)["data"][0]["id"])
+        return self.fetch_models()[0]
 
     def complete(self, route: str, body: dict[str, Any]) -> tuple[str, str]:
         """Post a request, and return the text and the finish reason of its first choice."""
@@ -58,7 +71,7 @@ class Client:
             text = choice["message"]["content"] if "message" in choice else choice["text"]
             return str(text or ""), str(choice.get("finish_reason"))
 
-    def stream(self, route: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    def stream(self, route: str, body: dict[str, Any]) -> Generator[dict[str, Any]]:
         """Post a streaming request, and yield each of its server-sent events as parsed JSON."""
         with self._request(route, body | {"stream": True}) as reply:
             for line in reply:
@@ -84,9 +97,18 @@ class Client:
             with self._opener.open(request, timeout=TIMEOUT_SECONDS) as reply:
                 yield reply
         except HTTPError as error:
-            text = error.read(300).decode(errors="replace")
-            raise ServerError(f"{url} answered {error.code}: {text!r}") from None
+            problem = f"{url} answered {error.code}: {_read_reason(error)!r}"
+            raise ServerError(problem, error.code) from None
         except (OSError, HTTPException) as error:
             raise ServerError(f"{url} did not answer: {getattr(error, 'reason', error)}") from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ServerError(f"{url} does not speak the OpenAI API: {error!r}") from None
+
+
+def _read_reason(error: HTTPError) -> str:
+    """Return the message in an error's body if it has OpenAI's shape, or else the body's start."""
+    text = ""
+    with suppress(OSError, HTTPException, ValueError, LookupError, TypeError):
+        text = error.read(4096).decode(errors="replace")
+        text = str(json.loads(text)["error"]["message"])
+    return text[:300]

@@ -74,6 +74,8 @@ ALIASES = {
     "-ac": "--attention-config",
     "--splitwise-role": "--kv-role",
     "-h": "--help",
+    "-i": "--input-file",
+    "-o": "--output-file",
     "--enable-log-requests": "--log-requests",
     "--no-enable-log-requests": "--no-log-requests",
     "--disable-log-requests": "--no-log-requests",

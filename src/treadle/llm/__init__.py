@@ -1,0 +1,1 @@
+"""Provides the Python API, which follows vLLM's."""
