@@ -47,7 +47,11 @@ def llm(tiny):
         ({"max_model_len": -1, "dtype": torch.float16}, {"dtype": "float16"}),
         ({"max_num_seqs": np.int64(3), "revision": "123"}, {"max_num_seqs": 3, "revision": "123"}),
         ({"enable_prefix_caching": 0, "enforce_eager": None}, {"enable_prefix_caching": False}),
-        ({"allowed_media_domains": []}, {"allowed_media_domains": []}),
+        (
+            {"default_chat_template_kwargs": {"a": {1}}},
+            {"default_chat_template_kwargs": {"a": {1}}},
+        ),
+        ({"allowed_media_domains": [], "logits_processors": []}, {"allowed_media_domains": []}),
         ({"allowed_media_domains": ("a", "b")}, {"allowed_media_domains": ["a", "b"]}),
         ({"tokenizer": "M", "task": "generate", "data_parallel_size": 1}, {}),
         ({"mm_processor_kwargs": None, "compilation_config": 3, "served_model_name": "x"}, {}),

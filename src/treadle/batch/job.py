@@ -21,7 +21,7 @@ MAX_LOGGED_FAILURES = 10
 
 
 class Job:
-    """One run of a batch. Creating it checks both files and changes neither, and needs no model."""
+    """One run of a batch. Creating it checks both files, and needs no model."""
 
     def __init__(
         self, input_path: Path, output_path: Path, model: str, overwrite: bool, cleanup: ExitStack

@@ -31,7 +31,7 @@ SERVER_FLAGS = "--served-model-name", "--log-requests", "--no-log-requests"
 
 def _describe(name: str) -> Option:
     """Return what the command line takes after the flag for a field of EngineOptions."""
-    types = get_args(TYPES[name]) or [TYPES[name]]
+    types = TYPES[name], *get_args(TYPES[name])
     return Option(bool in types, list[str] in types, flag_name(f"no_{name}"))
 
 
@@ -55,7 +55,8 @@ def read_keywords(model: str, keywords: Mapping[str, Any]) -> EngineOptions:
         raise LoadError(f"LLM has no keyword {_keyword(error.name)}.{hint}") from None
     except TreadleError as error:
         raise LoadError(str(error)) from None
-    values: dict[str, Any] = {name: [] for name in TYPES if _is_empty_list(keywords.get(name))}
+    lists = (_keyword(name) for name, option in OPTIONS.items() if option.multiple)
+    values: dict[str, Any] = {name: [] for name in lists if _is_empty_list(keywords.get(name))}
     for arg in args:
         name, equals, text = arg.partition("=")
         if not equals:
@@ -64,6 +65,9 @@ def read_keywords(model: str, keywords: Mapping[str, Any]) -> EngineOptions:
             values.setdefault(_keyword(name), []).append(text)
         else:
             values[_keyword(name)] = _parse_value(_keyword(name), text)
+    for name in values.keys() & keywords.keys():
+        if isinstance(keywords[name], Mapping) and isinstance(values[name], dict):
+            values[name] |= keywords[name]  # as they were given, since JSON cannot hold all objects
     return EngineOptions(**values)
 
 
@@ -76,7 +80,7 @@ def _to_flags(keywords: Mapping[str, Any]) -> list[Flag]:
             log.warning("%s has no meaning without a server, and is ignored", name)
         elif name in ("data_parallel_size", "kv_transfer_config") and value not in (None, 1):
             raise LoadError(f"{name} needs a server: use `treadle serve {flag.name}`.")
-        elif value is not None and name != "data_parallel_size":
+        elif not (value is None or _is_empty_list(value) or name == "data_parallel_size"):
             flags.append(flag._replace(values=[_to_text(name, value)]))
     return merge_dotted_flags(flags)
 
