@@ -244,3 +244,14 @@ def test_the_tokenizer_agrees_with_transformers(tmp_path):
         assert use(ours) == use(theirs)
     with pytest.raises(RequestError, match="return_tensors"):
         ours.apply_chat_template(HI, return_tensors="pt")
+
+
+def test_decoding_drops_the_space_that_sentencepiece_adds_as_transformers_does(tmp_path):
+    pieces = ["<unk>", "<s>", "</s>", "\u2581", "a", "b", "\u2581a"]
+    vocab = {piece: id for id, piece in enumerate(pieces)}
+    theirs = transformers.LlamaTokenizer(vocab=vocab, merges=[("\u2581", "a")])
+    theirs.save_pretrained(tmp_path)
+    ours = ScriptTokenizer(Tokenizer.load(tmp_path), None)
+    sequences = [[6, 5, 6], [1, 6, 5, 2], [3, 6], [5]]
+    for skip in (True, False):
+        assert ours.batch_decode(sequences, skip) == theirs.batch_decode(sequences, skip)

@@ -157,7 +157,7 @@ def outline(html):
         "snake_case_name, 2 * 3 * 4, \\*kept\\*, **open, ``a ` b`` and ` alone",
         "```python\nif a < b:\n    print('**')\n\n```\nAfter\n~~~\n```\n~~~",
         "````\n```\n````\n```\nnever closed",
-        "Steps:\n1. One\n   - a\n   - b\n     1. deep\n\n2. Two\n   ```\n   x\n     y\n   ```\n\nEnd",
+        "Do:\n1. One\n   - a\n   - b\n     1. deep\n\n2. Two\n   ```\n   x\n     y\n   ```\n\nEnd",
         "7. Seven\n8. Eight\n\n* star\n* star",
         "> Quoted\n> - item\n>\n> > twice\n\nNot",
         "| a | b |\n|:--|--:|\n| `x \\| y` | **2** |\n| | 4 |\n\na | b",
