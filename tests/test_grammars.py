@@ -1,5 +1,6 @@
 """Checks what grammars enforce, and that none harms another request or leaves a process."""
 
+import dataclasses
 import json
 import os
 import re
@@ -16,7 +17,8 @@ from msgspec.structs import replace
 
 from treadle import RequestError
 from treadle import StructuredOutputsParams as Structure
-from treadle.text import grammar_compiler, grammar_process, grammar_worker
+from treadle.text import grammar_compiler, grammar_process, grammar_worker, lark
+from treadle.text.constraint import compile_constraint
 from treadle.text.grammar import write_grammar
 from treadle.text.grammar_compiler import LIMITS, GrammarCompiler
 from treadle.text.markup import HERMES, Markup, OutputSpec, Tool
@@ -42,9 +44,11 @@ def compiler():
 
 
 def compile(compiler, spec=PLAIN, cancelled=None, **structure):
-    """Return the matcher for a structure."""
-    grammar = write_grammar(spec, Structure(**structure) if structure else None)
-    return compiler.compile(grammar, is_json=False, cancelled=cancelled)
+    """Return the matcher for a structure. Without one or a strict tool, it forces a call."""
+    if not (structure or spec.needs_grammar):
+        spec = dataclasses.replace(spec, must_call=True)
+    params = Structure(**structure) if structure else None
+    return compile_constraint(compiler, spec, params, "structure", True, cancelled)[0]
 
 
 def accepts(matcher, text):
@@ -355,13 +359,16 @@ def nested_schema(depth):
         ({"regex": "a" * 999 + "[z-a]"}, "invalid character class range"),
         ({"regex": "(?=a)b"}, "look-around"),
         ({"regex": "a\\"}, "lone backslash"),
-        ({"regex": "a" * grammar_compiler.MAX_GRAMMAR_LENGTH}, "longer than 2,097,152"),
+        ({"regex": "a" * lark.MAX_GRAMMAR_LENGTH}, "longer than 2,097,152"),
         ({"choice": []}, "nothing to choose from"),
         ({"json": {"pattern": "a{2,1}"}}, "invalid repetition count range"),
-        ({"json": {"enum": [1, 2**53 + 1]}}, "9007199254740993 has too many digits"),
+        ({"json": {"enum": [1, 2**53 + 1]}}, "enum, which has an integer with too many digits"),
         ({"json": {"items": {"const": 10**30 + 1}}}, "too many digits"),
-        ({"json": {"prefixItems": [{}], "additionalItems": False}}, "not with additionalItems"),
-        ({"json": {"not": {}, "x-guidance": {"lenient": True}}}, '"not"'),
+        (
+            {"json": {"prefixItems": [{}], "additionalItems": False}},
+            "additionalItems in its schema",
+        ),
+        ({"json": {"contains": {}, "x-guidance": {"lenient": True}}}, "contains in its schema"),
         ({"json": nested_schema(200)}, "nested too deeply"),
         ({"json": nested_schema(100_000)}, "nested too deeply"),
         ({"grammar": "root ::= item"}, "Rule 'item' not found"),

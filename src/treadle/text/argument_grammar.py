@@ -5,16 +5,25 @@ here, and any other value is left to it, as JSON, which the parsers of every syn
 """
 
 import json
+import re
 from typing import Any
 
 from treadle.errors import RequestError
 from treadle.text import schemas
 from treadle.text.argument_syntax import BARE_KEY, ArgumentSyntax, TaggedArguments
-from treadle.text.lark import ANY_TEXT, Subgrammar, literal, one_of, text_without, with_json_style
-from treadle.text.schemas import Schema
+from treadle.text.lark import (
+    ANY_TEXT,
+    Subgrammar,
+    check_length,
+    literal,
+    one_of,
+    text_without,
+    with_json_style,
+)
+from treadle.text.schemas import OBJECT_KEYWORDS, Schema
 
-OBJECT_KEYWORDS = ("properties", "required", "additionalProperties")
 ESCAPED_CHARACTER = r"""[^'\\]|\\['"\\nrt]"""
+REFERENCE = re.compile(r'"\$ref": "#/\$defs/(\d+)"')  # as a Reduction writes it
 MAX_EXACT_LENGTH = 64  # llguidance cannot intersect a much longer bound with another regex
 CONSTANTS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 
@@ -29,10 +38,11 @@ class ArgumentGrammar:
         self._root: Schema = {}
         self._value_rules: dict[int, str] = {}  # by the id of a schema within `_root`
         self._num_values = 0
+        self._num_characters = 0  # in the subgrammars that repeat definitions
         self._names: dict[str, str] = {}  # of rules, terminals and subgrammars, by their text
 
     def add_tool(self, parameters: Schema) -> str:
-        """Add the rules for one tool's arguments, and return the expression that matches them."""
+        """Add the rules for one tool's reduced schema, and return their expression."""
         self._root, self._value_rules = parameters, {}
         options = schemas.alternatives(parameters, parameters)
         for option in options:
@@ -133,16 +143,28 @@ class ArgumentGrammar:
 
     def _json(self, schema: Schema) -> str:
         """Return a reference to the subgrammar of a value in JSON, adding it if it is new."""
-        if "$schema" in self._root:
-            schema = {"$schema": self._root["$schema"], **schema}
         text = json.dumps(schema)
-        if '"$ref": "#' in text:  # the tool's schema comes along, and references move with it
-            text = json.dumps({**schema, "$defs": {"tool": self._root}})
-            text = text.replace('"$ref": "#', '"$ref": "#/$defs/tool')
+        if '"$ref": "#' in text:
+            text = json.dumps({**schema, "$defs": self._definitions(text)})
+            self._num_characters += len(text)
+            check_length(self._num_characters)
         if text not in self._names:
             name = self._names[text] = f"json{len(self._names)}"
-            self._subgrammars.append({"name": name, "json_schema": with_json_style(text)})
+            self._subgrammars.append(
+                {"name": name, "json_schema": with_json_style(json.loads(text))}
+            )
         return f"@{self._names[text]}"
+
+    def _definitions(self, text: str) -> Schema:
+        """Return the definitions that a schema's JSON refers to, directly or through others."""
+        found: Schema = {}
+        definitions, texts = self._root.get("$defs", {}), [text]
+        while texts:
+            for name in REFERENCE.findall(texts.pop()):
+                if name in definitions and name not in found:
+                    found[name] = definitions[name]
+                    texts.append(json.dumps(found[name]))
+        return found
 
     def _either(self, expressions: list[str]) -> str:
         """Return the expression that matches any of these, of which there must be one."""

@@ -8,18 +8,22 @@ import threading
 import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.engine.messages import GrammarMatcher
 from treadle.errors import RequestError, TreadleError
+from treadle.text.call_watcher import CallOpenings
 from treadle.text.grammar_process import ForkServer, GrammarProcess
 from treadle.text.grammar_worker import Limits, Mask
+from treadle.text.lark import check_length
+from treadle.text.strict_calls import StrictCallMatcher, TokenIndex
 from treadle.text.tokenizer import Tokenizer
 
 MAX_DIGITS = 32  # in a row, in a JSON number
-MAX_GRAMMAR_LENGTH = 1 << 21  # characters
 LIMITS = Limits()
 # Beyond this many processes, a quick grammar waits without one, and compiles again when it is used.
 MAX_IDLE_PROCESSES = 32
@@ -42,6 +46,7 @@ class GrammarCompiler:
             b"" if id in non_text_ids else tokenizer.token_bytes(id)
             for id in range(tokenizer.vocab_size)
         ]
+        self._token_bytes = token_bytes.copy()
         token_bytes.append(b"")  # the end of text, which stands for whichever tokens end a request
         self.tokens = [
             raw or SPECIAL_TOKEN_PREFIX + b"<[%d]>" % id for id, raw in enumerate(token_bytes)
@@ -58,7 +63,7 @@ class GrammarCompiler:
         is_json: bool,
         cancelled: threading.Event | None = None,
         trusted: bool = False,
-    ) -> "LLGuidanceMatcher":
+    ) -> GrammarMatcher:
         """Compile a grammar into a matcher, or raise RequestError. Releases the GIL meanwhile.
 
         With `is_json`, the matcher also limits a number to MAX_DIGITS digits in a row. Setting
@@ -66,13 +71,20 @@ class GrammarCompiler:
         """
         if cancelled and cancelled.is_set():
             raise RequestError("the request was cancelled")
-        if len(grammar) > MAX_GRAMMAR_LENGTH:
-            raise RequestError(f"it is longer than {MAX_GRAMMAR_LENGTH:,} characters")
-        process, first_mask = self.start_process(grammar, cancelled, trusted=trusted)
-        compiled = _CompiledGrammar(self, grammar, process, first_mask)
+        check_length(len(grammar))
+        openings, _, source = grammar.rpartition("\n")
+        process, first_mask = self.start_process(source, cancelled, trusted=trusted)
+        compiled = _CompiledGrammar(self, source, process, first_mask)
         if len(self._processes) > MAX_IDLE_PROCESSES:
             compiled.release_process()
-        return LLGuidanceMatcher(compiled, is_json)
+        if not openings:
+            return LLGuidanceMatcher(compiled, is_json)
+        call_openings = msgspec.json.decode(openings, type=CallOpenings)
+        return StrictCallMatcher(grammar, call_openings, self._token_index, compiled.start_call)
+
+    @cached_property
+    def _token_index(self) -> TokenIndex:
+        return TokenIndex(self._token_bytes)
 
     def start_process(
         self, grammar: str, cancelled: threading.Event | None = None, *, trusted: bool
@@ -114,6 +126,15 @@ class _CompiledGrammar:
         """Let the process end whenever no answer is under way, if it is quick to start another."""
         if self.first_mask.seconds <= QUICK_COMPILE_SECONDS:
             self._held_process = None
+
+    def start_call(self, text: bytes) -> GrammarMatcher:
+        """Return a new matcher that has read the first bytes of a call."""
+        matcher = LLGuidanceMatcher(self, is_json=True)
+        for byte in text:
+            if byte not in self.compiler.byte_ids:
+                raise RequestError(f"A strict call cannot be kept: no token is the byte {byte}.")
+            matcher.accept_token(self.compiler.byte_ids[byte])
+        return matcher
 
     def take_process(self) -> GrammarProcess:
         """Return the grammar's process for an answer to hold, and start one if there is none."""

@@ -6,8 +6,6 @@ It runs in a grammar's worker, because its cost is not linear.
 import json
 import re
 import sys
-from decimal import Decimal
-from typing import Any
 
 from llguidance.gbnf_to_lark import GbnfToLarkError, gbnf_to_lark
 
@@ -36,24 +34,11 @@ def to_llguidance(grammar: str) -> str:
 
     Raises RequestError for a part that cannot be enforced.
     """
-    parts = json.loads(grammar, object_hook=_check_schema)["grammars"]
+    parts = json.loads(grammar)["grammars"]
     for part in parts:
         if (source := part.pop("gbnf_or_lark", None)) is not None:
             part["lark_grammar"] = _to_lark(source)
     return json.dumps({"grammars": parts})
-
-
-def _check_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    """Return an object of a schema, or raise RequestError if llguidance would get it wrong."""
-    if isinstance(schema.get("prefixItems"), list) and "additionalItems" in schema:
-        raise RequestError("prefixItems goes with items, not with additionalItems")
-    enum = schema["enum"] if isinstance(schema.get("enum"), list) else []
-    for value in (schema.get("const"), *enum):
-        if type(value) is int:
-            rounded = float(str(value))  # which is how llguidance keeps every number
-            if value != (rounded if abs(value) < 1 << 63 else Decimal(repr(rounded))):
-                raise RequestError(f"{value} has too many digits for an enum or a const")
-    return schema
 
 
 def _to_lark(source: str) -> str:

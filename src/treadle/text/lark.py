@@ -6,30 +6,27 @@ from typing import Any
 
 from treadle.errors import RequestError
 
+MAX_GRAMMAR_LENGTH = 1 << 21  # characters
 # With no free whitespace, a model that has nothing to say cannot write it for ever.
 JSON_STYLE = {
     "whitespace_flexible": False,
     "whitespace_pattern": None,
     "item_separator": ", ",
     "key_separator": ": ",
-    "coerce_one_of": True,  # where its branches may overlap, oneOf is read as anyOf
 }
 ANY_TEXT = "/(?s:.*)/"
 # A schema or a user's grammar stays apart from the main one, to keep its own $refs and rule names.
 Subgrammar = dict[str, object]
 
 
-def with_json_style(schema: Any) -> dict[str, Any]:
-    """Return a JSON schema as a dict with JSON_STYLE added. It may be given as JSON text."""
-    if isinstance(schema, str):
-        try:
-            schema = json.loads(schema)
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"it is not valid JSON: {error}") from None
-    if schema is True:
-        schema = {}
-    if not isinstance(schema, dict):
-        raise RequestError("a schema must be a JSON object")
+def check_length(length: int) -> None:
+    """Raise RequestError if a grammar, or what it is written from, has too many characters."""
+    if length > MAX_GRAMMAR_LENGTH:
+        raise RequestError(f"it is longer than {MAX_GRAMMAR_LENGTH:,} characters")
+
+
+def with_json_style(schema: dict[str, Any]) -> dict[str, Any]:
+    """Return a JSON schema with JSON_STYLE added."""
     return {**schema, "x-guidance": JSON_STYLE}
 
 

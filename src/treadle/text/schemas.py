@@ -18,7 +18,20 @@ KEYWORDS_BY_TYPE = {
     | {"dependencies", "dependentRequired", "dependentSchemas"},
 }
 UNTYPED_KEYWORDS = {"$ref", "anyOf", "oneOf", "allOf", "not", "if", "then", "else", "enum", "const"}
+UNTYPED_KEYWORDS |= {"$dynamicRef", "$recursiveRef"}
+OBJECT_KEYWORDS = ("properties", "required", "additionalProperties")  # which any syntax can follow
 KEYWORDS = UNTYPED_KEYWORDS.union({"type"}, *KEYWORDS_BY_TYPE.values())  # the rest only annotate
+_UUID = "^H{8}-H{4}-%sH{3}-%sH{3}-H{12}$".replace("H", "[0-9a-fA-F]")
+_BASE64 = "^(?:C{4})*(?:C{2}==|C{3}=)?$".replace("C", "[A-Za-z0-9+/]")
+FORMAT_PATTERNS = {f"uuid{version}": _UUID % (version, "[89abAB]") for version in range(1, 9)} | {
+    "uuid": _UUID % ("[0-9a-fA-F]", "[0-9a-fA-F]"),
+    "base64": _BASE64,
+    "byte": _BASE64,
+    "base64url": "^(?:C{4})*(?:C{2}(?:==)?|C{3}=?)?$".replace("C", "[A-Za-z0-9_-]"),
+}
+# llguidance has the formats without a pattern here. Any other format only annotates.
+FORMATS = {"date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uri"}
+FORMATS |= FORMAT_PATTERNS.keys()
 _PYTHON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array"}
 
 
@@ -37,17 +50,21 @@ def alternatives(schema: object, root: Schema) -> list[Schema]:
             continue
         seen.add(id(node))
         own = {k: v for k, v in node.items() if k in KEYWORDS} if isinstance(node, dict) else {}
+        if str(own.get("format")) not in FORMATS:
+            own.pop("format", None)
         if outer_type:
-            own.setdefault("type", outer_type)
+            own["type"] = _common_types(own, {"type": outer_type})
+            if not own["type"]:
+                continue
         if children := _children(own, root):
             pending += ((child, own.get("type")) for child in reversed(children))
-        elif own.keys() & UNTYPED_KEYWORDS or not _declared_types(own) <= KEYWORDS_BY_TYPE.keys():
+        elif own.keys() & UNTYPED_KEYWORDS or not declared_types(own) <= KEYWORDS_BY_TYPE.keys():
             found.append(own)
         else:
             found += (
                 {key: own[key] for key in own if key in keywords} | {"type": name}
                 for name, keywords in KEYWORDS_BY_TYPE.items()
-                if name in _declared_types(own)
+                if name in declared_types(own)
             )
     return found
 
@@ -70,7 +87,15 @@ def _children(schema: Schema, root: Schema) -> list[object]:
     return []
 
 
-def _declared_types(schema: Schema) -> set[str]:
+def _common_types(first: Schema, second: Schema) -> str | list[str]:
+    """Return the `type` of the values whose type both schemas allow."""
+    types = [declared_types(first), declared_types(second)]
+    common = set.intersection(*(t | {"integer"} if "number" in t else t for t in types))
+    names = sorted(common - {"integer"} if "number" in common else common)
+    return names[0] if len(names) == 1 else names
+
+
+def declared_types(schema: Schema) -> set[str]:
     """Return the types that a schema's `type` names, which without one are all of them."""
     declared = schema.get("type", list(KEYWORDS_BY_TYPE))
     return set(map(str, declared if isinstance(declared, list) else [declared]))
@@ -87,13 +112,13 @@ def listed_values(schema: Schema) -> list[Any]:
     values = [schema["const"]] if "const" in schema else schema.get("enum")
     if len(schema.keys() - {"type"}) != 1 or not isinstance(values, list):
         return []
-    types = _declared_types(schema)
+    types = declared_types(schema)
     return [value for value in values if types_of_value(value) & types]
 
 
 def possible_types(schema: Schema) -> set[str]:
     """Return the types that an alternative's values may have."""
-    return set().union(*map(types_of_value, listed_values(schema))) or _declared_types(schema)
+    return set().union(*map(types_of_value, listed_values(schema))) or declared_types(schema)
 
 
 def is_simple(schema: Schema, type_name: str, *keywords: str) -> bool:
