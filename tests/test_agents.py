@@ -236,11 +236,11 @@ def test_digits_in_a_string_are_not_cut_short(server, model):
         )
 
 
-def test_an_unsupported_tool_schema_is_refused_only_if_a_grammar_needs_it(server):
-    unsupported = {"type": "object", "properties": {"a": {"not": {}}}}
+def test_an_invalid_tool_schema_is_refused_only_if_a_grammar_needs_it(server):
+    unsupported = {"type": "object", "properties": {"a": {"type": "text"}}}
     tools = [{"type": "function", "function": {"name": "f", "parameters": unsupported}}]
     assert server.chat("Hi", tools=tools).choices
-    with pytest.raises(openai.BadRequestError, match=r"tools cannot be enforced.*not"):
+    with pytest.raises(openai.BadRequestError, match=r"tools cannot be enforced.*type"):
         server.chat("Hi", tools=tools, tool_choice="required")
     with pytest.raises(openai.BadRequestError, match="tools cannot be enforced"):
         server.chat("Hi", tools=tools, response_format=json_schema_format(WEATHER))

@@ -36,7 +36,7 @@ BAD_SCHEMAS = [
     {"$ref": "#/nowhere"},
     {"$ref": "#"},
     {"type": "integer", "minimum": 2, "maximum": 1},
-    {"not": {"type": "string"}},
+    {"not": {}},
 ]
 BAD_VALUES = {
     "temperature": [-1, "hot"],

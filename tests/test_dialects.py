@@ -2,11 +2,9 @@
 
 import json
 import logging
-from dataclasses import replace
 
 import pytest
 from dialects import (
-    BODIES,
     CHAT,
     CHAT_TOOL,
     FULL_ANSWER,
@@ -236,17 +234,6 @@ def test_the_header_is_bounded_and_counts_what_it_omits():
     [value] = omissions.report_omissions("id", [], phrases).values()
     assert len(value) <= omissions.MAX_SUMMARY_LENGTH
     assert value.endswith(f"; and {50 - value.count(';')} more")
-
-
-def test_an_adapter_is_chosen_by_model_and_listed_with_its_parent(server, monkeypatch):
-    handler, names = server.app.state.request_handler, []
-    monkeypatch.setattr(handler, "frontend", replace(handler.frontend, loras={"sql": None}))
-    monkeypatch.setattr(handler, "model_names", ["test", "sql"])
-    monkeypatch.setattr(Frontend, "for_model", lambda self, name: names.append(name) or self)
-    assert [post(server, path, {"model": "sql"})[1]["model"] for path in BODIES] == ["sql"] * 3
-    assert names == ["sql"] * 3
-    parents = {model.id: model.parent for model in server.client.models.list()}
-    assert parents == {"test": None, "sql": "test"}
 
 
 def test_an_unknown_route_lists_those_that_exist(server):

@@ -156,7 +156,7 @@ def test_the_command_line_overrides_a_config_file(tmp_path):
     [
         ("M --max-modl-len 1", "Did you mean --max-model-len?"),
         ("M --kv-cache-ration 1", "Did you mean --kv-cache-ratio?"),
-        ("M --lora-modules a=b", "change the answers"),
+        ("M --logits-processors a", "change the answers"),
         ("-m M -c 8 --max-model-len 9", "not both"),
         ("-m M -c lots", "takes a whole number"),
         ("-m M --no-jinja", "change the answers"),

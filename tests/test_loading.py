@@ -93,7 +93,7 @@ def test_json_files_saved_on_windows_load(tiny, tiny_copy, encoding):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"block_size": 8}, "multiple of 16"),
+        ({"block_size": 24}, "multiple of 16"),
         ({"max_num_seqs": 0}, "--max-num-seqs"),
         ({"dtype": "int3"}, "--dtype must be one of"),
         ({"max_model_len": 2049}, "context is 2,048"),

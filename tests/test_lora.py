@@ -11,13 +11,17 @@ import transformers
 from gguf_files import save_gguf, save_quantized_and_twin
 from helpers import PADDED, PASSAGE, TORCH, always_draft, edit_json
 from safetensors.torch import load_file, save_file
-from serving import serve
+from serving import StepGate, launch, serve
+from test_dialects import BODIES, post
 from test_handover import BODY, BOTH, DECODE, FALLBACKS, num_cached_tokens, run_prefill
 from test_invariance import PARAMS, answers
 from test_prompt_cache import finish_saving_on_stop, serve_once  # noqa: F401 (a fixture)
 from tiny_models import GEMMA4_E2B, save_tiny
 
 from treadle import LLM, LoadError, LoRARequest, SamplingParams
+from treadle.cli.chat import _load_responder
+from treadle.cli.flags import ModelFlags
+from treadle.engine.options import EngineOptions
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 70).tolist()
 PRECISE = {"arithmetic": "float32", "kv_cache_dtype": "int16"}
@@ -186,6 +190,52 @@ def test_a_hand_over_needs_the_same_adapter_on_both_sides(tiny, adapters):
         assert second.metrics()[FALLBACKS] == 1
 
 
+def test_every_dialect_chooses_an_adapter_by_its_model(tiny, adapters):
+    with (
+        serve(tiny, lora_modules=adapters[0][:2]) as server,
+        StepGate(server.engine.runner) as gate,
+    ):
+        gate.allow(10_000)
+        for path in BODIES:
+            for name, slot in ("qv", 1), ("test", None), ("all", 0):
+                assert post(server, path, {"model": name})[1]["model"] == name
+                assert getattr(gate.requests[-1].lora, "slot", None) == slot
+        parents = {model.id: model.parent for model in server.client.models.list()}
+    assert parents == {"test": None, "all": "test", "qv": "test"}
+
+
+def test_vllms_launch_line_serves_adapters_from_an_engine_in_another_process(tiny, adapters):
+    with (
+        launch(
+            "serve",
+            tiny,
+            "--port",
+            0,
+            "--engine-process",
+            "--enable-lora",
+            "--lora-modules",
+            *adapters[0],
+        ) as (_, server, log),
+    ):
+        body = {"prompt": TOKENS, "max_tokens": 0, "echo": True, "logprobs": 0}
+        [choice] = server.choices(model="patterns", **body)
+    assert "Adapters: all, qv, patterns" in log and "ignored" not in log
+    np.testing.assert_allclose(choice["logprobs"]["token_logprobs"][1:], adapters[1][3], atol=0.02)
+
+
+def test_the_terminal_chat_uses_the_first_adapter_or_the_named_one(tiny, adapters):
+    settings = {"temperature": 0, "max_tokens": 30}
+    model = ModelFlags(str(tiny), EngineOptions(lora_modules=adapters[0]), None)
+    default, first, second = (
+        [
+            delta.tokens[0].id
+            for delta in _load_responder(model, name, settings)([{"role": "user", "content": "Hi"}])
+        ]
+        for name in (None, "all", "qv")
+    )
+    assert default == first != second
+
+
 def test_pytorchs_file_and_bfloat16_and_vllms_json_are_read(tiny, adapter_copy):
     path = adapter_copy / "adapter_model.safetensors"
     tensors = {name: tensor.bfloat16() for name, tensor in load_file(path).items()}
@@ -250,3 +300,8 @@ def test_bad_lists_of_adapters_are_refused(tiny, adapter_copy):
     ]:
         with pytest.raises(LoadError, match=problem):
             LLM(tiny, lora_modules=specs)
+    with (
+        pytest.raises(LoadError, match="'test' names both the model and"),
+        serve(tiny, lora_modules=[f"test={adapter_copy}"]),
+    ):
+        pass

@@ -350,7 +350,7 @@ def test_whatever_the_grammar_allows_parses_as_a_call_that_fits_its_schema(compi
             jsonschema.validate(json.loads(arguments), STRICT)
 
 
-@pytest.mark.parametrize("spec", [QWEN, GLM_47, GEMMA, GPT, LFM, MISTRAL])
+@pytest.mark.parametrize("spec", [QWEN, GLM_47, GEMMA, GPT, LFM, MISTRAL, DEEPSEEK, DSML])
 def test_the_grammar_takes_free_reasoning_and_then_a_structure_or_native_calls(compiler, spec):
     tags, call_format = spec.markup.reasoning_format, spec.markup.tool_call_format
     thought = tags.opening * (not spec.thinking) + "<b>?" + tags.closing
@@ -373,9 +373,9 @@ def test_the_grammar_keeps_a_long_string_within_its_bounds(compiler, spec):
 
 @pytest.mark.parametrize(
     "parameters",
-    [{"minProperties": 1}, {"properties": []}, {"properties": {"a": {"maxLength": "1"}}}],
+    [{"properties": []}, {"properties": {"a": {"maxLength": "1"}}}],
 )
-def test_parameters_that_cannot_be_enforced_are_refused_but_still_parsed(compiler, parameters):
+def test_invalid_parameters_are_refused_but_still_parsed(compiler, parameters):
     spec = replace(QWEN, thinking=False, tools=(Tool("f", parameters),))
     assert parse(spec, xml(a="x"))[2] == call(a="x")
     with pytest.raises(RequestError):

@@ -212,7 +212,7 @@ def test_launch_lines_of_other_engines():
     lines, defaults = read_json("launch_lines.json"), parse(["M"])
     for line, expected in lines["translated"].items():
         assert parse(["M", *shlex.split(line)]) == defaults | expected, line
-    for flag in lines["refused"]:
+    for flag in set(lines["refused"]) - {"--lora-modules"}:  # which is now obeyed
         with pytest.raises(TreadleError, match="not supported"):
             parse(["M", flag, "x"])
     for kind, values in ("switches", []), ("one value", ["x"]), ("several values", ["x", "y"]):

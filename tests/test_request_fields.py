@@ -184,17 +184,15 @@ def test_documents_and_reasoning_effort_reach_a_template_that_reads_them(tiny, s
         assert json.loads(reader.fetch("/detokenize", {"tokens": tokens})[1])["prompt"] == "Doc low"
 
 
-def test_tools_are_refused_where_they_would_have_no_effect(tiny, server):
-    tools = [{"type": "function", "function": {"name": "f"}}]
+def test_tools_reach_the_model_though_its_template_has_no_place_for_them(tiny, server):
+    tools = [{"type": "function", "function": {"name": "spin_the_wheel"}}]
     body = {"messages": MESSAGES, "tools": tools, "max_tokens": 1}
-    assert refusal(server, CHAT, body)["param"] == "tools"
-    for fields in ({"tool_choice": "none"}, {"tool_choice": "required"}, {"tools": []}):
-        assert server.fetch(CHAT, body | fields)[0] == 200
-    for options in ({"chat_template": "{{ tools }}"}, {"tool_call_parser": "hermes"}):
-        with serve(tiny, **options) as other:
-            assert other.fetch(CHAT, body)[0] == 200
-    with pytest.raises(RequestError, match="no place for tools"):
-        LLM(tiny).chat(MESSAGES, tools=tools)
+    shown, forced, hidden, absent = (
+        server.post(**body | fields)["usage"]["prompt_tokens"]
+        for fields in ({}, {"tool_choice": "required"}, {"tool_choice": "none"}, {"tools": []})
+    )
+    assert shown == forced > hidden == absent
+    assert "spin_the_wheel" in LLM(tiny).chat(MESSAGES, tools=tools)[0].prompt
 
 
 def test_reasoning_can_be_left_out(tiny):

@@ -182,9 +182,6 @@ class Frontend:
             positions = [p + growth if p > image.start else p for p in positions]
         return replace(prompt, tokens=tokens, images=images, branch_positions=tuple(positions))
 
-    def check_renders_tools(self) -> None:
-        """Do nothing: where the chat template shows no tools, they go in a plain form."""
-
     def grammar_compiler(self) -> "GrammarCompiler":
         """Return this model's grammar compiler, creating it at the first call.
 

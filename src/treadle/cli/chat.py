@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
+from treadle.checkpoint.lora import parse_spec
 from treadle.cli.flags import HELP, NAME_ONE_MODEL, ModelFlags, with_model_flags
 from treadle.engine.options import flag
 from treadle.errors import LoadError, RequestError, TreadleError
@@ -40,7 +41,7 @@ def chat(
     ] = None,
     model_name: Annotated[
         str | None,
-        typer.Option(help="The model or adapter to ask --url for. Default: MODEL, or its first."),
+        typer.Option(help="The adapter to use, or the model to ask --url for. Default: the first."),
     ] = None,
     system_prompt: Annotated[str | None, typer.Option(help="The system message.")] = None,
     temperature: Annotated[
@@ -58,11 +59,11 @@ def chat(
     given = {"temperature": temperature, "max_tokens": max_tokens}
     settings = {name: value for name, value in given.items() if value is not None}
     if url is None:
-        if api_key or model_name:
-            raise TreadleError("--api-key and --model-name need --url.")
+        if api_key:
+            raise TreadleError("--api-key needs --url.")
         if not model.name:
             raise typer.BadParameter(f"{NAME_ONE_MODEL} Or give --url.", param_hint="MODEL")
-        respond = _load_responder(model, settings)
+        respond = _load_responder(model, model_name, settings)
     else:
         for name in ("chat_template", *HELP):
             source = context.get_parameter_source(name)
@@ -75,9 +76,13 @@ def chat(
     _converse(respond, [{"role": "system", "content": system_prompt}] if system_prompt else [])
 
 
-def _load_responder(model: ModelFlags, settings: dict[str, Any]) -> Responder:
-    """Load a model, and return the function that answers with it."""
+def _load_responder(model: ModelFlags, adapter: str | None, settings: dict[str, Any]) -> Responder:
+    """Load a model, and return the function that answers with it and this adapter, or its first."""
+    names = [parse_spec(spec)[0] for spec in model.options.lora_modules or ()]
+    if adapter and adapter not in names:
+        raise TreadleError("--model-name needs --url, or must name one of --lora-modules.")
     frontend, engine = model.load()
+    frontend = frontend.for_model(adapter or next(iter(names), None))
     if frontend.template is None:
         raise LoadError("This model has no chat template. Give one with --chat-template.")
     defaults: dict[str, Any] = {

@@ -32,6 +32,8 @@ def divergence(
 ) -> None:
     """Compare a model as its flags run it with its exact weights in float32 arithmetic."""
     options = model.options
+    if options.lora_modules:
+        raise TreadleError("It measures only a base model, so leave out --lora-modules.")
     if (
         not (options.quantization or reference or options.device or options.backend == "torch")
         and options.dtype == options.kv_cache_dtype == "auto"

@@ -98,6 +98,7 @@ def convert_checkpoint(
         write_shards(staging, groups)
         for file_name in COPIED_FILES:
             if (folder / file_name).exists():
+                (staging / file_name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(folder / file_name, staging / file_name)
         # The config comes last, so that a folder left behind by a killed run cannot be loaded.
         (staging / "config.json").write_text(json.dumps(settings, indent=2) + "\n")

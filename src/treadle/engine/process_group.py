@@ -32,6 +32,10 @@ class ProcessGroup:
     def init_backend(self, backend: Backend) -> None:
         """Connect this rank's backend to the others', for the collectives inside the model."""
 
+    def close(self) -> bool:
+        """Stop the other ranks, and return whether any was still running."""
+        return False
+
     def lockstep(self) -> AbstractContextManager[None]:
         """Return a context for work that all ranks do together, and so must not stop halfway."""
         return nullcontext()

@@ -59,9 +59,8 @@ class LLM:
     ) -> None:
         if seed is not None:
             seed = check_integer("seed", seed, *RANGES["seed"])
-        self._seeds = random.Random(
-            None if seed in (None, -1) else str(seed)
-        )  # an int loses its sign
+        # As an int, the seed would lose its sign.
+        self._seeds = random.Random(None if seed in (None, -1) else str(seed))
         name = os.fspath(model)
         frontend, engine = load_model(name, read_keywords(name, options), chat_template)
         self._open_frontend: Frontend | None = frontend
@@ -182,8 +181,6 @@ class LLM:
             frontend = replace(
                 frontend, template=choose_template(frontend.tokenizer, chat_template)
             )
-        if tools:
-            frontend.check_renders_tools()
         variables = {**(chat_template_kwargs or {}), **({"tools": tools} if tools else {})}
         prompts = []
         for index, conversation in enumerate(list_conversations(messages)[0]):

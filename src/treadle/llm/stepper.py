@@ -70,8 +70,8 @@ class Stepper:
         """Wait for any step to end, stop the other ranks, and let go of the engine."""
         with self._lock:
             engine, self._engine = self._engine, None
-            if engine and (stop_ranks := getattr(engine.runner.process_group, "close", None)):
-                stop_ranks()
+            if engine:
+                engine.runner.process_group.close()
 
     def _step(self) -> None:
         """Run one step, and queue its outputs. If it raises, its whole batch gets an error."""

@@ -33,7 +33,7 @@ class ScriptTokenizer:
 
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None) -> None:
         self._tokenizer = tokenizer
-        self._vocabulary = tokenizer._vocabulary
+        self._vocabulary = tokenizer.vocabulary
         self.chat_template = template
         self.vocab_size = tokenizer.vocab_size
         self.all_special_ids = sorted(tokenizer.special_ids)

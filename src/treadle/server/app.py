@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from importlib import metadata, resources
+from importlib import metadata
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse
@@ -22,6 +22,7 @@ from treadle.server.openai import routes as openai_routes
 from treadle.server.openai_responses import routes as responses_routes
 from treadle.server.openapi import build_openapi_document
 from treadle.server.options import ServerOptions
+from treadle.server.page import render_page
 from treadle.server.request_handler import RequestHandler
 from treadle.server.request_log import MAX_LOGGED_NAME, RequestLogMiddleware, request_record
 from treadle.server.responses import json_response
@@ -124,8 +125,9 @@ def _add_common_routes(app: FastAPI, handler: RequestHandler) -> None:
     @app.get("/")
     async def get_chat_page() -> Response:
         """Answer with the HTML page that chats with the model and shows the server's load."""
-        html = resources.files(__package__).joinpath("page.html").read_bytes()
-        return HTMLResponse(html, headers={"Content-Security-Policy": PAGE_SECURITY_POLICY})
+        return HTMLResponse(
+            render_page(), headers={"Content-Security-Policy": PAGE_SECURITY_POLICY}
+        )
 
 
 async def _handle_exception(request: Request, error: Exception) -> Response:

@@ -37,8 +37,6 @@ class Chat:
             parse_reasoning=True,
         )
         output_spec = self._apply_tool_choice(prompt.output_spec, frontend.markup.tool_call_format)
-        if shows_tools and not output_spec.tools:  # no call is forced or parsed
-            frontend.check_renders_tools()
         return replace(prompt, output_spec=output_spec)
 
     def _apply_tool_choice(

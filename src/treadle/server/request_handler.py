@@ -11,7 +11,7 @@ import msgspec
 from fastapi import Request, Response
 from starlette.datastructures import State
 
-from treadle.errors import RequestError, TreadleError
+from treadle.errors import LoadError, RequestError, TreadleError
 from treadle.frontend import Frontend
 from treadle.media.fetch import is_data_url
 from treadle.server.endpoint import Endpoint, EndpointBody, Priority
@@ -66,6 +66,8 @@ class RequestHandler:
     def __init__(
         self, frontend: Frontend, model_names: Sequence[str], options: ServerOptions
     ) -> None:
+        if shared := frontend.loras.keys() & set(model_names):
+            raise LoadError(f"{min(shared)!r} names both the model and one of --lora-modules.")
         self.frontend = frontend
         self.model_names = [*model_names, *frontend.loras]
         self.choice_limit = QueueLimit(options.max_num_queued_reqs, "choices")

@@ -100,13 +100,15 @@ class ArgumentGrammar:
             values = CONSTANTS.get(str(schema["type"]), [])
         if values:
             texts = list(map(syntax.format_value, values))
-            if isinstance(syntax, TaggedArguments):  # Qwen3.5's template writes True, not true
+            # Qwen3.5's template writes True, not true.
+            if isinstance(syntax, TaggedArguments) and not syntax.string_opening:
                 texts += (syntax.format_value(str(v)) for v in values if isinstance(v, bool))
             return self._terminal(one_of(texts))
         if schemas.is_free_text(schema):
             return self._string(schema)
         if isinstance(syntax, TaggedArguments):
-            return f"{self._json(schema)} {literal(syntax.after_value)}"
+            opening, closing = literal(syntax.json_opening), literal(syntax.after_value)
+            return f"{opening} {self._json(schema)} {closing}"
         if schemas.is_simple(schema, "object", *OBJECT_KEYWORDS) and not syntax.has_json_objects:
             return f'"{{" {self._members(schema)} "}}"'
         is_list = schemas.is_simple(schema, "array", "items", "minItems", "maxItems")
@@ -123,7 +125,7 @@ class ArgumentGrammar:
         syntax = self._syntax
         length = _repetition(schema, "minLength", "maxLength")
         if isinstance(syntax, TaggedArguments):
-            opening, closing, ends = "", syntax.after_value, syntax.value_ends
+            opening, closing, ends = syntax.string_opening, syntax.after_value, syntax.value_ends
         elif syntax.has_escapes:
             quote = literal(syntax.quote)
             quoted = self._terminal(f"{quote} /({ESCAPED_CHARACTER}){length}/ {quote}")

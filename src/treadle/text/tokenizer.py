@@ -52,7 +52,7 @@ class Tokenizer:
     def __init__(
         self, vocabulary: Vocabulary, settings: dict[str, Any], stop_ids: Iterable[int] = ()
     ) -> None:
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self._stop_ids = list(stop_ids)
         self.settings = settings
         self.named_tokens = TokenizerConfig(settings).named_tokens()
@@ -95,16 +95,16 @@ class Tokenizer:
     @property
     def eos_ids(self) -> list[int]:
         """Return the id of the settings' `eos_token`, and of any others that end a text."""
-        eos = self._vocabulary.piece_to_id(self.named_tokens.get("eos_token", ""))
+        eos = self.vocabulary.piece_to_id(self.named_tokens.get("eos_token", ""))
         return self._stop_ids + ([] if eos is None else [eos])
 
     def token_ids(self, pieces: Iterable[str]) -> set[int]:
         """Return the ids of those pieces that are single tokens, and ignore the others."""
-        return {id for id in map(self._vocabulary.piece_to_id, pieces) if id is not None}
+        return {id for id in map(self.vocabulary.piece_to_id, pieces) if id is not None}
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Return a text's token ids. `add_special_tokens` adds any BOS or EOS of the model's."""
-        tokens = self._vocabulary.encode(text, add_special_tokens)
+        tokens = self.vocabulary.encode(text, add_special_tokens)
         bos = self._required_bos
         if add_special_tokens and bos is not None and tokens[:1] != [bos]:
             return [bos, *tokens]
@@ -126,9 +126,9 @@ class Tokenizer:
 
     def _decode_token(self, token: int) -> bytes:
         """Convert a token from the vocabulary's spelling to the bytes that it stands for."""
-        piece = self._vocabulary.id_to_piece(token)
-        if self._vocabulary.byte_level:
-            is_added = token in self._vocabulary.added_tokens
+        piece = self.vocabulary.id_to_piece(token)
+        if self.vocabulary.byte_level:
+            is_added = token in self.vocabulary.added_tokens
             if not is_added and all(character in BYTE_ALPHABET for character in piece):
                 return bytes(BYTE_ALPHABET[character] for character in piece)
         elif byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
