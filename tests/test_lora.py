@@ -8,11 +8,11 @@ import peft
 import pytest
 import torch
 import transformers
+from dialects import BODIES, post
 from gguf_files import save_gguf, save_quantized_and_twin
 from helpers import PADDED, PASSAGE, TORCH, always_draft, edit_json
 from safetensors.torch import load_file, save_file
 from serving import StepGate, launch, serve
-from test_dialects import BODIES, post
 from test_handover import BODY, BOTH, DECODE, FALLBACKS, num_cached_tokens, run_prefill
 from test_invariance import PARAMS, answers
 from test_prompt_cache import finish_saving_on_stop, serve_once  # noqa: F401 (a fixture)

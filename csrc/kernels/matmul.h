@@ -33,11 +33,11 @@ inline int num_rows_in(std::span<const Segment> segments) {
   return segments.back().first_row + segments.back().num_rows - segments.front().first_row;
 }
 
-// Points to values that are added to some rows' products, and are laid out as the biases are.
-struct RowUpdates {
-  const float* values = nullptr;
-  size_t stride = 0;
-  const int* rows = nullptr;  // for each output row, its row of `values`, or -1
+// Adds something to a matmul's products before their bias and gate. Any thread may call it.
+struct ProductUpdate {
+  // Updates `count` products of each of a segment's rows, which start at acc[row][panel]. They are
+  // those from `first` on, numbered as the biases are.
+  virtual void add(Segment segment, StripAcc* acc, int panel, int first, int count) const = 0;
 };
 
 // Holds the arguments of out = in * transpose(matrix) + bias. With a gated matrix, the output is
@@ -50,7 +50,8 @@ struct MatmulArgs {
   const int* input_rows = nullptr;  // the input row of each output row, if they differ
   const int* slots = nullptr;       // the slot of each expert, if they differ
   size_t bias_stride = 0;           // from one expert's biases to the next one's
-  RowUpdates updates = {};
+  const ProductUpdate* update = nullptr;
+  int first_product = 0;  // of this part of the matrix, for `update`
 };
 
 // Returns the format that multiplies F's weights when there are more than F::kMaxRows rows.
@@ -254,20 +255,6 @@ void multiply_strip(StripAcc* acc, const typename F::ActivationBlock* activation
   }
 }
 
-// Adds `args.updates` to a strip's products, which start at `column`.
-inline void add_updates(const MatmulArgs& args, Segment segment, StripAcc* acc, int column,
-                        int num_panels) {
-  int out_features = args.matrix.out_features;
-  for (int r = 0; r < segment.num_rows; ++r) {
-    int row = args.updates.rows[segment.first_row + r];
-    for (int half = 0; row >= 0 && half <= args.matrix.gated; ++half) {
-      const float* values = args.updates.values + row * args.updates.stride + half * out_features;
-      for (int p = 0, first = column; p < num_panels && first < out_features; ++p, first += kLanes)
-        acc[r][half * num_panels + p] += load_partial(values + first, out_features - first);
-    }
-  }
-}
-
 // Adds the bias, applies the gate if the matrix is gated, and writes `num_panels` panels of
 // the segment's output rows, from `column` on.
 inline void store_strip(const MatmulArgs& args, Segment segment, const StripAcc* acc, int column,
@@ -370,8 +357,12 @@ inline void multiply_part(const OpContext& ctx, const MatmulArgs& args,
           prefetch_outputs(args.out, segment, column);
         multiply_strip<F>(acc, activations, segment.num_rows, layout,
                           args.slots ? args.slots[segment.expert] : segment.expert, strip);
-        if (args.updates.values)
-          add_updates(args, segment, acc, column, layout.output_panels_per_strip);
+        for (int half = 0; args.update && half <= matrix.gated; ++half) {
+          int num_panels = layout.output_panels_per_strip;
+          args.update->add(segment, acc, half * num_panels,
+                           args.first_product + half * matrix.out_features + column,
+                           std::min(num_panels * kLanes, matrix.out_features - column));
+        }
         store_strip(args, segment, acc, column, layout.output_panels_per_strip);
       }
     });
@@ -402,36 +393,28 @@ inline Tensor reorder_inputs(const OpContext& ctx, const MatmulArgs& args,
 inline void grouped_matmul(const OpContext& ctx, const MatmulArgs& args,
                            std::span<const Segment> groups) {
   if (num_rows_in(groups) == 0) return;
-  int end_column = 0;
-  const float* bias = args.bias;
-  RowUpdates updates = args.updates;
+  int end_column = 0, first_product = 0;
   for (const PackedMatrix* part = &args.matrix; part; part = part->next.get()) {
     if (!part->is_up_proj) end_column += part->out_features;
     Tensor out = args.out.columns(end_column - part->out_features, part->out_features);
-    MatmulArgs part_args{out,        args.in,          *part,  bias, args.input_rows,
-                         args.slots, args.bias_stride, updates};
-    if (part->input_order) {
-      Tensor in = reorder_inputs(ctx, part_args, groups);
-      multiply_part(ctx, {out, in, *part, bias, nullptr, args.slots, args.bias_stride, updates},
-                    groups);
-    } else {
-      multiply_part(ctx, part_args, groups);
-    }
-    int num_products = part->out_features * (1 + part->gated);
-    if (bias) bias += num_products;
-    if (updates.values) updates.values += num_products;
+    Tensor in = args.in;
+    const float* bias = args.bias ? args.bias + first_product : nullptr;
+    MatmulArgs part_args{
+        out,         in,           *part, bias, args.input_rows, args.slots, args.bias_stride,
+        args.update, first_product};
+    if (part->input_order)
+      in = reorder_inputs(ctx, part_args, groups), part_args.input_rows = nullptr;
+    multiply_part(ctx, part_args, groups);
+    first_product += part->out_features * (1 + part->gated);
   }
   require(end_column == args.out.width(), "the output does not fit the matrix");
 }
 
-// Returns the number of one expert's outputs before any gate.
-inline int num_products(const PackedMatrix& matrix) {
-  return matrix.out_features * (1 + matrix.gated) + (matrix.next ? num_products(*matrix.next) : 0);
-}
-
 // Returns the data of a matrix's biases, or null if there are none. Throws if they do not fit it.
 inline const float* checked_bias(const PackedMatrix& matrix, const Floats& bias) {
-  size_t num_biases = size_t(matrix.num_experts) * num_products(matrix);
+  size_t num_biases = 0;
+  for (const PackedMatrix* part = &matrix; part; part = part->next.get())
+    num_biases += size_t(part->num_experts) * part->out_features * (1 + part->gated);
   require(bias.empty() || bias.size() == num_biases, "the bias does not fit the matrix");
   return bias.empty() ? nullptr : bias.data();
 }

@@ -155,7 +155,10 @@ class LoRAPart(NamedTuple):
 
 
 class LoRA(NamedTuple):
-    """Declares what LoRA adapters add to one matrix. In A and B, each adapter is an expert."""
+    """Declares what LoRA adapters add to one matrix. In A and B, each adapter is an expert.
+
+    Their precision must be EXACT, and their source must give float32.
+    """
 
     lora_a: Matrix  # has the A of each of the matrix's modules, one after another
     parts: tuple[LoRAPart, ...]

@@ -1,13 +1,11 @@
 """Attaches LoRA adapters to a model's dense matrices, whatever its family and its shard."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from itertools import groupby
 from typing import Any, cast
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -89,7 +87,7 @@ class LoRAWeights:
             slices.append(TensorSlice(label, shape, 0, shape[0]))
         return slices
 
-    def _stack(self, experts: Any) -> Matrix:
+    def _stack(self, experts: Iterable[Iterable[TensorSlice]]) -> Matrix:
         matrix = Matrix(tuple(map(tuple, experts)), Split.EXPERT, precision=Precision.EXACT)
         self.weights.append(matrix)
         return matrix
@@ -115,23 +113,17 @@ class _PaddedTensors:
 
     def __init__(self) -> None:
         self.modules: dict[str, tuple[LoRAModule | None, bool]] = {}  # with whether it is B
-        self._values = lru_cache(16)(self._read_whole)
 
     def dtype(self, rows: TensorSlice) -> np.dtype[Any]:
-        return self._values(rows.name, rows.shape).dtype
+        return np.dtype(np.float32)
 
     def read(self, rows: TensorSlice) -> NDArray[Any]:
-        return self._values(rows.name, rows.shape)[rows.first_row : rows.first_row + rows.num_rows]
-
-    def _read_whole(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
-        """Return a tensor in bfloat16 if that holds its values exactly, and else in float32."""
-        module, is_b = self.modules[name]
-        padded = np.zeros(shape, np.float32)
+        module, is_b = self.modules[rows.name]
+        padded = np.zeros((rows.num_rows, rows.width), np.float32)
         if module:
-            values = module.read(is_b)
+            values = module.read(is_b)[rows.first_row : rows.first_row + rows.num_rows]
             padded[: len(values), : values.shape[1]] = values
-        narrow = padded.astype(ml_dtypes.bfloat16)
-        return narrow if (narrow == padded).all() else padded
+        return padded
 
     def quantized(self, rows: TensorSlice, transposed: bool = False) -> None:
         return None

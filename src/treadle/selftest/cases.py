@@ -143,7 +143,7 @@ def operation_cases() -> Iterator[Case]:
         return root.declare(Matrix(tuple(experts), Split.EXPERT, precision=precision))
 
     by_head = stack("head", 64, 64, Precision.HIGH)
-    lora = LoRA(stack("a", 24, WIDTH), (LoRAPart(stack("b", WIDTH, 16), 8, WIDTH),))
+    lora = LoRA(stack("lora_a", 24, WIDTH), (LoRAPart(stack("lora_b", WIDTH, 16), 8, WIDTH),))
     bias = root.declare_vector({"o_proj": WIDTH}, "bias", Split.REPLICATED)
     gains = root.declare_vector({"norm": 64}, "weight", Split.REPLICATED)
     score_bias = root.declare_vector({"router": 8}, "bias", Split.REPLICATED)

@@ -26,6 +26,8 @@ class RandomTensors:
         self._fp8 = fp8
 
     def dtype(self, rows: TensorSlice) -> np.dtype[Any]:
+        if ".lora_" in rows.name:
+            return np.dtype(np.float32)
         return FLOAT8 if self._fp8 and PROJECTION.fullmatch(rows.name) else BFLOAT16
 
     def read(self, rows: TensorSlice) -> NDArray[Any]:
