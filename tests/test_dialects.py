@@ -142,7 +142,10 @@ def test_one_conversation_gives_the_same_tokens_in_every_dialect(server, samplin
         assert reply["input_tokens"] == len(tokens[0][0])
 
 
-@pytest.mark.parametrize("texts", [[f"{BILLING}\nBe"], [f"{BILLING}Be"], [BILLING, "Be"]])
+@pytest.mark.parametrize(
+    "texts",
+    [[f"{BILLING}\nBe"], [f"{BILLING}Be"], [BILLING, "Be"], [f"{BILLING} cc-id=1; cch=2\nBe"]],
+)
 def test_the_billing_line_never_reaches_the_prompt(server, texts):
     parts = [{"type": "text", "text": text} for text in texts]
     messages = [{"role": "system", "content": parts}, *HI]
@@ -161,6 +164,14 @@ def test_a_billing_line_is_dropped_only_where_it_opens_a_system_prompt(server):
     assert prompt_of(server, MESSAGES, {"system": BILLING}) == "[user]Hi[assistant]"
     assert BILLING in prompt_of(server, MESSAGES, {"system": f"Explain {BILLING}"})
     assert BILLING in prompt_of(server, RESPONSES, {"input": BILLING})
+    assert "[system]A=b c[user]" in prompt_of(server, MESSAGES, {"system": f"{BILLING}A=b c"})
+
+
+@pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
+def test_chats_constraints_are_refused_in_the_other_dialects(server, path):
+    for kind in "json", "choice", "regex", "grammar":
+        status, reply = post(server, path, {f"guided_{kind}": "a"})
+        assert status == 400 and f"guided_{kind}" in reply["error"]["message"]
 
 
 def test_cache_usage_survives_a_new_billing_line_but_not_a_new_salt(server):

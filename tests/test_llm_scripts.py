@@ -15,14 +15,12 @@ from helpers import PASSAGE, SMOLLM, children, is_running, wait_until
 from treadle import (
     LLM,
     LoadError,
-    LoRARequest,
     RequestError,
     SamplingParams,
     StructuredOutputsParams,
     TokensPrompt,
     TreadleError,
 )
-from treadle.engine.messages import LoRAId
 from treadle.engine.options import EngineOptions
 from treadle.frontend import Frontend
 from treadle.llm.keywords import read_keywords
@@ -144,23 +142,12 @@ def test_what_a_grammar_leaves_unenforced_is_logged_once(llm, monkeypatch, caplo
     assert caplog.text.count("`not` at a") == 1
 
 
-def test_each_prompt_gets_its_adapter(llm, monkeypatch):
-    adapter, request = LoRAId(0, b"digest"), LoRARequest("sql", 1, "/adapters/sql")
-    with pytest.raises(RequestError, match=r"Prompt 1: No adapter .*sql=/adapters/sql"):
-        llm.generate(["a", "b"], lora_request=[None, request])
-    with pytest.raises(RequestError, match="2 prompts, but 1 lora_request"):
-        llm.stream(["a", "b"], lora_request=[request])
-    used, add_request = [], llm._engine.add_request
-    monkeypatch.setitem(llm._frontend.loras, "sql", adapter)
-    monkeypatch.setattr(
-        llm._engine,
-        "add_request",
-        lambda request: (used.append(request.lora), add_request(replace(request, lora=None))),
-    )
-    llm.generate(["a", "b"], lora_request=[None, request])
-    llm.chat(HI, lora_request=request)
-    list(llm.stream_chat(HI, lora_request=request))
-    assert used == [None, adapter, adapter, adapter]
+def test_sampling_params_take_vllms_other_arguments():
+    params = SamplingParams(n=2, best_of=2, detokenize=False, stop=["a"])
+    copy = params.clone()
+    assert copy == SamplingParams(n=2, stop=["a"]) and copy is not params
+    with pytest.raises(RequestError, match="best_of"):
+        SamplingParams(best_of=2)
 
 
 def test_streamed_pieces_add_up_to_the_whole(llm):

@@ -18,7 +18,8 @@ from test_invariance import PARAMS, answers
 from test_prompt_cache import finish_saving_on_stop, serve_once  # noqa: F401 (a fixture)
 from tiny_models import GEMMA4_E2B, save_tiny
 
-from treadle import LLM, LoadError, LoRARequest, SamplingParams
+from treadle import LLM, LoadError, LoRARequest, RequestError, SamplingParams
+from treadle.backends.torch.devices.cpu import Cpu
 from treadle.cli.chat import _load_responder
 from treadle.cli.flags import ModelFlags
 from treadle.engine.options import EngineOptions
@@ -102,6 +103,12 @@ def test_a_mixed_batch_matches_peft(tiny, adapters, options):
     np.testing.assert_allclose(logprobs(llm, None, *SETTINGS), adapters[1], atol=0.003)
 
 
+def test_torch_compile_traces_the_adapters(tiny, adapters, monkeypatch):
+    monkeypatch.setattr(Cpu, "compiler", "eager")
+    llm = LLM(tiny, lora_modules=adapters[0], **PADDED | {"graph_mode": "compile"})
+    np.testing.assert_allclose(logprobs(llm, None, *SETTINGS), adapters[1], atol=0.003)
+
+
 @pytest.mark.parametrize(
     ("model_type", "settings", "targets"),
     [
@@ -110,6 +117,7 @@ def test_a_mixed_batch_matches_peft(tiny, adapters, options):
         ("lfm2", {}, "all-linear"),
         ("qwen3_5_text", {}, "all-linear"),
         ("qwen3_next", {}, ["in_proj_qkvz", "in_proj_ba", "q_proj", "shared_expert_gate"]),
+        ("qwen3_5_moe_text", {}, r".*shared_expert\.\w+_proj"),
         ("gemma4_text", GEMMA4_E2B, "all-linear"),
         ("granitemoe", {}, ["q_proj", "k_proj", "v_proj", "o_proj"]),
         ("deepseek_v3", {}, ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]),
@@ -234,6 +242,36 @@ def test_the_terminal_chat_uses_the_first_adapter_or_the_named_one(tiny, adapter
         for name in (None, "all", "qv")
     )
     assert default == first != second
+
+
+def test_a_script_loads_an_adapter_at_its_first_request(tiny, adapters):
+    llm, expected = LLM(tiny, enable_lora=True), LLM(tiny, lora_modules=adapters[0])
+    first, second, third = (
+        LoRARequest(name, 1, path) for name, path in (spec.split("=") for spec in adapters[0])
+    )
+    messages, params = [{"role": "user", "content": "Hi"}], PARAMS[0]
+    for request in first, None, second, first:
+        [output], [wanted] = (
+            x.chat(messages, params, lora_request=request) for x in (llm, expected)
+        )
+        pieces = llm.stream_chat(messages, params, lora_request=request)
+        assert output.outputs == wanted.outputs
+        assert "".join(piece.outputs[0].text for piece in pieces) == wanted.outputs[0].text
+
+    for error, request, problem in [
+        (RequestError, LoRARequest("all", 1, second.lora_path), "Prompt 1: .* needs another name"),
+        (RequestError, LoRARequest("new", 1), "Prompt 1: No adapter is called 'new'"),
+        (LoadError, LoRARequest("new", 1, str(tiny)), "adapter_config.json"),
+    ]:
+        with pytest.raises(error, match=problem):
+            llm.generate(["a", "b"], lora_request=[None, request])
+    with pytest.raises(RequestError, match="2 prompts, but 1 lora_request"):
+        llm.stream(["a", "b"], lora_request=[first])
+    next(stream := llm.stream("a", params))
+    with pytest.raises(RequestError, match="while other calls are running"):
+        llm.generate("a", lora_request=third)
+    assert list(stream)[-1].finished
+    assert llm.generate("a", lora_request=third)[0].finished
 
 
 def test_pytorchs_file_and_bfloat16_and_vllms_json_are_read(tiny, adapter_copy):

@@ -178,13 +178,17 @@ inline void activate(const OpContext& ctx, const Tensor& out, const Tensor& in,
   });
 }
 
-// Multiplies two tensors, value by value.
+// Multiplies two tensors, value by value. `right` may instead have one value for each row.
 inline void multiply(const OpContext& ctx, const Tensor& out, const Tensor& left,
                      const Tensor& right) {
-  require(out.width() == left.width() && right.width() == left.width(), "multiply: wrong width");
+  require(out.width() == left.width() && (right.width() == left.width() || right.width() == 1),
+          "multiply: wrong width");
   require(left.rows() == right.rows(), "multiply: the rows differ");
   parallel_rows(ctx, out, left.rows(), [&](int row) {
-    map(out[row], out.width(), [](VecF32 a, VecF32 b) { return a * b; }, left[row], right[row]);
+    if (right.width() == 1)
+      map(out[row], out.width(), [b = *right[row]](VecF32 a) { return a * b; }, left[row]);
+    else
+      map(out[row], out.width(), [](VecF32 a, VecF32 b) { return a * b; }, left[row], right[row]);
   });
 }
 

@@ -4,7 +4,7 @@ import contextlib
 import math
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import InitVar, dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -83,8 +83,13 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
+    # vLLM's scripts pass these. The text is made in any case, and `best_of` may only equal `n`.
+    best_of: InitVar[int | None] = None
+    detokenize: InitVar[bool] = True
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, best_of: int | None, detokenize: bool) -> None:
+        if best_of not in (None, self.n):
+            raise RequestError("best_of is supported only where it equals n.", "best_of")
         for name, limits in _NUMBERS.items():
             setattr(self, name, check_number(name, getattr(self, name), *limits))
         for name, limits in (_INTEGERS | _OPTIONAL_INTEGERS).items():
@@ -113,6 +118,10 @@ class SamplingParams:
             )
             for token, bias in (self.logit_bias or {}).items()
         }
+
+    def clone(self) -> "SamplingParams":
+        """Return a copy, which may be changed without changing this one."""
+        return replace(self)
 
 
 def to_engine_params(

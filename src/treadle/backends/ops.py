@@ -74,7 +74,7 @@ class Ops(Protocol[T]):
         """Apply an activation function to every value."""
 
     def multiply(self, left: T, right: T) -> T:
-        """Multiply two tensors of one shape, value by value."""
+        """Multiply two tensors value by value. `right` may instead have a single column."""
 
     def rms_norm(self, x: T, weight: Vector | int, epsilon: float) -> T:
         """Apply RMSNorm to each run of as many columns as `weight` has: a row, or each head.

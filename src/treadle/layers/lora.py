@@ -50,7 +50,9 @@ class LoRAWeights:
     def apply_to(self, trunk: Callable[[Ops[T]], T]) -> Callable[[Ops[T]], T]:
         """Return a trunk whose linear layers use the adapter that each chunk of a batch names."""
         return (
-            (lambda ops: trunk(cast(Ops[T], _LoRAOps(ops, self._loras)))) if self._loras else trunk
+            (lambda ops: trunk(cast("Ops[T]", _LoRAOps(ops, self._loras))))
+            if self._loras
+            else trunk
         )
 
     def _declare(self, matrix: Matrix) -> LoRA | None:

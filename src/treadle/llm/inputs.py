@@ -1,11 +1,15 @@
 """Defines the inputs of the Python API, and turns them into the frontend's prompts."""
 
+import json
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from numbers import Integral
+from pathlib import Path
 from typing import Any, NotRequired, TypedDict, TypeVar, cast
 
+from treadle.checkpoint.lora import parse_spec
 from treadle.errors import RequestError
 from treadle.frontend import Frontend, Prompt
 
@@ -32,11 +36,12 @@ class TokensPrompt(TypedDict):
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """Selects, by its name, one of the adapters that the LLM has loaded."""
+    """Selects an adapter by its name. One that the LLM lacks is loaded from `lora_path`."""
 
     lora_name: str
     lora_int_id: int
     lora_path: str = ""
+    base_model_name: str | None = None  # only a label, as in vLLM
 
 
 def list_prompts(prompts: PromptInput | Iterable[PromptInput]) -> list[PromptInput]:
@@ -80,13 +85,24 @@ def one_for_each(name: str, value: object, item_type: type[T], count: int) -> li
     return cast(list[T | None], values)
 
 
-def select_adapter(frontend: Frontend, request: LoRARequest | None) -> Frontend:
-    """Return the frontend whose requests use this adapter, or the base model for None."""
-    if request and request.lora_name not in frontend.loras:
-        module = f"{request.lora_name}={request.lora_path or 'PATH'}"
-        hint = f"Load it with LLM(..., lora_modules=[{module!r}])."
-        raise RequestError(f"No adapter is called {request.lora_name!r}. {hint}", "lora_request")
-    return frontend.for_model(request.lora_name if request else None)
+def add_adapters(specs: list[str], requests: Iterable[LoRARequest | None]) -> list[str]:
+    """Return these values of `lora_modules`, and after them the requests' other adapters."""
+    paths = dict(map(parse_spec, specs))
+    added = []
+    for index, request in enumerate(requests):
+        if not request:
+            continue
+        name, path = request.lora_name, os.fspath(request.lora_path)
+        with blame_prompt(index):
+            if name not in paths and not path:
+                raise RequestError(f"No adapter is called {name!r}. Give its path.", "lora_request")
+            if name not in paths:
+                paths[name] = path
+                added.append(json.dumps({"name": name, "path": path}))
+            if path and path != paths[name] and Path(path).resolve() != Path(paths[name]).resolve():
+                problem = f"The adapter {name!r} is {paths[name]}, so {path} needs another name."
+                raise RequestError(problem, "lora_request")
+    return specs + added
 
 
 @contextmanager

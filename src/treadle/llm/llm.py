@@ -5,6 +5,7 @@ import itertools
 import logging
 import os
 import random
+import threading
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -12,6 +13,7 @@ from typing import Any, Self
 
 from treadle import progress
 from treadle.engine.engine import Engine
+from treadle.engine.loading.checkpoint import Checkpoint
 from treadle.errors import RequestError, TreadleError
 from treadle.foreign.tables import REFUSED
 from treadle.frontend import PLAIN_TEXT, Frontend, Prompt
@@ -19,11 +21,11 @@ from treadle.launch import load_model
 from treadle.llm.inputs import (
     LoRARequest,
     PromptInput,
+    add_adapters,
     blame_prompt,
     list_conversations,
     list_prompts,
     one_for_each,
-    select_adapter,
     tokenize_prompt,
 )
 from treadle.llm.keywords import read_keywords
@@ -61,8 +63,10 @@ class LLM:
             seed = check_integer("seed", seed, *RANGES["seed"])
         # As an int, the seed would lose its sign.
         self._seeds = random.Random(None if seed in (None, -1) else str(seed))
-        name = os.fspath(model)
-        frontend, engine = load_model(name, read_keywords(name, options), chat_template)
+        self._model, self._chat_template = os.fspath(model), chat_template
+        self._options = read_keywords(self._model, options)
+        self._adapters_lock = threading.Lock()
+        frontend, engine = load_model(self._model, self._options, chat_template)
         self._open_frontend: Frontend | None = frontend
         self._stepper = Stepper(engine)
         self._request_ids = itertools.count()
@@ -194,12 +198,31 @@ class LLM:
             prompts.append(prompt)
         return prompts
 
+    def _load_adapters(self, requests: list[LoRARequest | None]) -> None:
+        """Load the model again if it lacks any of these adapters, since its programs hold them."""
+        with self._adapters_lock:
+            frontend, loaded = self._frontend, self._options.lora_modules or []
+            if (specs := add_adapters(loaded, requests)) == loaded:
+                return
+            options = replace(self._options, lora_modules=specs)
+            loras = Checkpoint.read(self._model, options).lora_ids  # a bad adapter stops here
+
+            def load() -> Engine:
+                new_frontend, engine = load_model(self._model, options, self._chat_template)
+                max_len = new_frontend.max_model_len
+                self._open_frontend = replace(frontend, loras=loras, max_model_len=max_len)
+                return engine
+
+            self._stepper.replace_engine(load)
+            self._options = options
+
     def _prepare(
         self, prompts: list[Prompt], params: Params, adapters: Adapters
     ) -> list[OutputBuilder]:
         """Check all the prompts, and return a builder with the choices of each. None runs yet."""
         all_params = one_for_each("sampling_params", params, SamplingParams, len(prompts))
         all_adapters = one_for_each("lora_request", adapters, LoRARequest, len(prompts))
+        self._load_adapters(all_adapters)
         groups: list[list[Choice]] = []  # one for each prompt
         unenforced: list[str] = []
         for _, run in itertools.groupby(
@@ -207,8 +230,8 @@ class LLM:
         ):
             indices = list(run)
             shared = all_params[indices[0]] or self.get_default_sampling_params()
-            with blame_prompt(indices[0]):
-                frontend = select_adapter(self._frontend, all_adapters[indices[0]])
+            adapter = all_adapters[indices[0]]
+            frontend = self._frontend.for_model(adapter.lora_name if adapter else None)
             try:
                 choices = frontend.create_choices([prompts[index] for index in indices], shared)
             except RequestError:

@@ -1,12 +1,13 @@
 """Steps an engine on the threads that wait for its outputs."""
 
+import gc
 import threading
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 
 from treadle.engine.engine import Engine
 from treadle.engine.messages import EngineOutput
-from treadle.errors import TreadleError
+from treadle.errors import RequestError, TreadleError
 from treadle.text.choice import Choice, Delta
 
 CLOSED_MESSAGE = "This LLM has been closed."
@@ -69,9 +70,23 @@ class Stepper:
     def close(self) -> None:
         """Wait for any step to end, stop the other ranks, and let go of the engine."""
         with self._lock:
-            engine, self._engine = self._engine, None
-            if engine:
-                engine.runner.process_group.close()
+            self._drop_engine()
+
+    def replace_engine(self, load: Callable[[], Engine]) -> None:
+        """Free the engine, and then load another. If that fails, the stepper is closed."""
+        with self._lock:
+            self._abort_unwanted()
+            if self._queues:
+                problem = "An adapter cannot be loaded while other calls are running."
+                raise RequestError(f"{problem} Name it in lora_modules.", "lora_request")
+            self._drop_engine()
+            gc.collect()
+            self._engine = load()
+
+    def _drop_engine(self) -> None:
+        engine, self._engine = self._engine, None
+        if engine:
+            engine.runner.process_group.close()
 
     def _step(self) -> None:
         """Run one step, and queue its outputs. If it raises, its whole batch gets an error."""

@@ -1,6 +1,7 @@
 """Defines Qwen2-MoE and Qwen3-MoE, which add experts to their dense families' attention."""
 
-from treadle.backends.ops import Routing
+from treadle.backends.ops import Ops, Routing, T
+from treadle.backends.weights import Activation
 from treadle.checkpoint.config import Config
 from treadle.layers.attention import Attention
 from treadle.layers.base import FeedForward
@@ -9,7 +10,6 @@ from treadle.layers.mlp import GatedMLP
 from treadle.layers.moe import (
     MAX_EXPERTS,
     MixtureOfExperts,
-    declare_expert_mlps,
     declare_experts,
     declare_router,
 )
@@ -66,15 +66,18 @@ def build_mlp(config: Config, scope: Scope, index: int, *, has_shared_expert: bo
     return MixtureOfExperts(
         *declare_experts(config, scope, num_experts),
         Routing(top_k, renormalize=config.get_bool("norm_topk_prob")),
-        shared_experts=_build_shared_expert(config, scope) if has_shared_expert else None,
+        shared_experts=SharedExpert(config, scope) if has_shared_expert else None,
     )
 
 
-def _build_shared_expert(config: Config, scope: Scope) -> MixtureOfExperts:
-    """Build Qwen2's shared expert, an MLP times a sigmoid gate, as a mixture of one expert."""
-    intermediate_size = config.get_positive_int("shared_expert_intermediate_size")
-    return MixtureOfExperts(
-        declare_router(config, scope, "shared_expert_gate", 1),
-        *declare_expert_mlps(config, [scope / "shared_expert"], intermediate_size),
-        Routing(1, sigmoid=True, renormalize=False),
-    )
+class SharedExpert:
+    """Computes an MLP that every token takes, times a sigmoid gate."""
+
+    def __init__(self, config: Config, scope: Scope) -> None:
+        self.gate = declare_router(config, scope, "shared_expert_gate", 1)
+        intermediate_size = config.get_positive_int("shared_expert_intermediate_size")
+        self.mlp = GatedMLP(config, scope / "shared_expert", intermediate_size)
+
+    def __call__(self, ops: Ops[T], x: T) -> T:
+        gates = ops.activate(ops.linear(x, self.gate), Activation.SIGMOID)
+        return ops.multiply(self.mlp(ops, x), gates)

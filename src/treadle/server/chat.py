@@ -9,7 +9,9 @@ from treadle.server.responses import Json
 from treadle.text.markup import PLAIN_JSON, OutputSpec, Tool, ToolCallFormat
 
 # Claude Code's. Some gateways join it to the next block without a line break.
-BILLING_LINE = re.compile(r"x-anthropic-billing-header:(?:(?: *\w+=[^;\s]*;?)++|.*)\s*")
+BILLING_LINE = re.compile(
+    r"x-anthropic-billing-header:(?:(?: *[\w.-]+=[^;\s]*+(?:;|$))++|.*)\s*", re.M
+)
 
 
 @dataclass(kw_only=True)
