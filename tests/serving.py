@@ -97,6 +97,8 @@ class Server:
     @contextmanager
     def scripted_output(self, tokens):
         """Make the model output these tokens and stop. It works for one choice at a time."""
+        # A request that a stop string has ended may still be running, and would take a token.
+        wait_until(lambda: not self.engine.has_unfinished_requests)
         backend, script = self.engine.runner.backend, iter(tokens)
         backend.sample = lambda logits, draws, size: [next(script, EOS) for _ in draws]
         try:

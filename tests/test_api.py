@@ -156,7 +156,8 @@ def test_equivalent_forms_of_a_message_give_the_same_answer(server):
     plain = reply("One\nTwo")
     assert reply(parts) == plain != reply(parts[::-1])
     assert reply(parts, tool_calls=[]) == plain
-    assert reply(parts, tool_calls=[call], reasoning_content="So.") == plain
+    assert reply(parts, reasoning_content="So.") == plain
+    assert reply(parts, tool_calls=[call]) == reply("One\nTwo", tool_calls=[call]) != plain
 
 
 @pytest.mark.parametrize(

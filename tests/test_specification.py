@@ -22,7 +22,7 @@ TOOLS = {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choic
 
 @pytest.fixture(scope="module")
 def server(tiny):
-    with serve(tiny, max_model_len=128) as server:
+    with serve(tiny, max_model_len=384) as server:
         yield server
 
 

@@ -12,7 +12,6 @@ from test_markup_families import parse
 from test_speculation import load_always_drafting
 
 from treadle import SamplingParams
-from treadle.llm import stream_choices
 from treadle.text import markup
 from treadle.text.grammar_compiler import GrammarCompiler, LLGuidanceMatcher
 from treadle.text.markup import Markup, OutputSpec, Tool, ToolCallFormat
@@ -174,6 +173,6 @@ def test_an_answer_without_a_call_has_the_tokens_that_it_would_have_had(tiny, op
     choices = frontend.create_choices([frontend.text_prompt("Hi")], params)
     frontend.constrain(choices, spec_of(markup.LLAMA), None, "tools")
     assert choices[0].request.grammar_matcher
-    list(stream_choices(llm._engine, choices))
+    list(llm._stepper.stream(choices))
     expected = [list(output.token_ids) for output in llm.generate("Hi", params)[0].outputs]
     assert [[token.id for token in choice.answer.tokens] for choice in choices] == expected

@@ -181,9 +181,11 @@ class KernelResults {
     PackedMatrix weights = random_matrix(format, 1, kOutputs, inputs, true);
     Tensor in = make_tensor(kRows, inputs), out(kOutputs), base(kOutputs);
     batch_.chunks = {{0, 4, {}, {}, {}, 1}, {0, 1, {}}, {0, kRows - 5, {}, {}, {}, 0}};
-    kernels_.lora_linear(ctx_, out, in, weights, {},
-                         random_matrix(Format::kFloat32, 2, 7, inputs, false),
-                         {{random_matrix(Format::kFloat32, 2, kOutputs + 3, 5, false), 2, 30}});
+    Arithmetic arithmetic = std::exchange(arithmetic_, Arithmetic::kFloat32);
+    PackedMatrix lora_a = random_matrix(Format::kFloat32, 2, 7, inputs, false),
+                 lora_b = random_matrix(Format::kFloat32, 2, kOutputs + 3, 5, false);
+    arithmetic_ = arithmetic;
+    kernels_.lora_linear(ctx_, out, in, weights, {}, lora_a, {{lora_b, 2, 30}});
     kernels_.linear(ctx_, base, in, weights, {});
     require(std::equal(out[4], out[5], base[4]), "an adapter changes another sequence");
     record("lora_linear", flatten(out));

@@ -50,7 +50,7 @@ def compile_constraint(
             without_tools = replace(output_spec, tools=())
             compile_constraint(compiler, without_tools, structure, field, strict, cancelled)
         field = "tools" if output_spec.tools else field
-        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
         raise RequestError(f"{field} cannot be enforced: {cause}.", field) from None
 
 
