@@ -368,6 +368,7 @@ void bind_program(nb::module_& module) {
              program.record_call([=](const OpContext&) { callback(); });
            })
       .def("embed", make_recorder(&Kernels::embed))
+      .def("look_up", make_recorder(&Kernels::look_up))
       .def("linear", make_recorder(&Kernels::linear))
       .def("lora_linear", make_recorder(&Kernels::lora_linear))
       .def("linear_per_head", make_recorder(&Kernels::linear_per_head))

@@ -18,8 +18,13 @@ TREADLE_INLINE VecF32 activation_of(Activation activation, VecF32 x) {
     }
     case Activation::kGelu: break;
   }
-  for (int i = 0; i < kLanes; ++i) x[i] = x[i] / 2 * (1 + std::erf(x[i] * 0.70710678f));
-  return x;
+  // This is erfc(|x| / sqrt(2)) / 2, by Abramowitz and Stegun's 7.1.26, which is within 1e-7.
+  VecF32 t = 1.f / (1.f + 0.23164189f * abs(x));
+  VecF32 series =
+      t * (0.127414796f +
+           t * (-0.142248368f + t * (0.710706871f + t * (-0.726576014f + t * 0.530702715f))));
+  VecF32 tail = series * exp_nonpositive(-0.5f * x * x);
+  return x * (x < 0.f ? tail : 1.f - tail);
 }
 
 // Returns a gated MLP's hidden values: the activation of `gate`, times `up`.

@@ -23,10 +23,11 @@ struct QueryBlock {
 struct AttentionArgs {
   int layer;
   float scale;
-  int window = 0;  // 0 means no sliding window
+  int window = 0;  // 0 means no sliding window. Unless `causal`, it reaches as far ahead
   bool causal = true;
   std::span<const float> sinks = {};  // if there are any, a score for each query head
   bool is_selected = false;           // there are queries for only the batch's `logits_indices`
+  std::span<const float> position_bias = {};  // for each KV head, as `add_position_bias` takes it
 };
 
 // Computes one layer's attention over a cache that stores elements of type KvT, multiplying them as
@@ -89,8 +90,11 @@ class PagedAttention {
         if (args_.is_selected && (row == in_.rows() || batch_.logits_indices[row] != token))
           continue;
         int begin = args_.window > 0 ? std::max(end - args_.window, 0) : 0;
+        int stop = args_.causal       ? end
+                   : args_.window > 0 ? std::min(end - 1 + args_.window, chunk_end)
+                                      : chunk_end;
         for (int head = 0; head < heads_per_kv_head_; ++head)
-          queries_.push_back({&chunk, row, head, begin, args_.causal ? end : chunk_end});
+          queries_.push_back({&chunk, row, head, begin, stop, end - 1});
         ++row;
       }
       if (&chunk != &batch_.chunks.back() && shares_span(chunk, (&chunk)[1], 0)) continue;
@@ -206,6 +210,7 @@ class PagedAttention {
   void attend_span(const PartialResults& out, const QueryBlock& block, int span,
                    const Workspace& workspace) const {
     auto queries = block.queries;
+    size_t num_biases = args_.position_bias.size() / cache_.num_kv_heads;
     for (int first = 0, stop; first < int(queries.size()); first = stop) {
       const SequenceChunk& chunk = *queries[first].chunk;
       for (stop = first + 1; stop < int(queries.size()); ++stop)
@@ -214,7 +219,8 @@ class PagedAttention {
       find_pages(pages, block.kv_head, chunk, span, workspace.latent_values);
       split_evenly(stop - first, kTileRows, [&](int row, int num_rows) {
         attend_tile(out.offset_by(first + row), queries.subspan(first + row, num_rows),
-                    std::span(workspace.parts, workspace.num_parts), first + row, pages);
+                    std::span(workspace.parts, workspace.num_parts), first + row, pages,
+                    args_.position_bias.subspan(block.kv_head * num_biases, num_biases));
       });
     }
   }
@@ -378,13 +384,20 @@ inline void latent_attention(const OpContext& ctx, const Tensor& out, const Tens
   cache_and_attend(ctx, out, queries, &latents, &latents, {layer, scale});
 }
 
-// Computes a vision encoder's bidirectional attention, within each of the batch's chunks if
+// Computes an encoder's bidirectional attention, within each of the batch's chunks if
 // `windowed` and otherwise over all rows. Each window, or the whole image, becomes a sequence in a
-// temporary KV cache.
+// temporary KV cache. A `radius` limits how far a row looks. `position_bias` is empty, or has for
+// each head the biases of the offsets from -n to n.
 inline void patch_attention(const OpContext& ctx, const Tensor& out, const Tensor& queries,
                             const Tensor& keys, const Tensor& values, int num_heads, float scale,
-                            bool windowed) {
+                            bool windowed, int radius, const Floats& position_bias) {
   require(num_heads > 0, "patch_attention: no heads");
+  Floats padded_bias;
+  int num_offsets = int(position_bias.size()) / num_heads;
+  for (int head = 0; head < num_heads && num_offsets; ++head) {
+    for (int i = -kSpanSlots; i < num_offsets + kSpanSlots; ++i)
+      padded_bias.push_back(position_bias[head * num_offsets + std::clamp(i, 0, num_offsets - 1)]);
+  }
   Batch batch;
   batch.tokens.resize(queries.rows());
   batch.chunks = windowed ? ctx.batch.chunks : std::vector<SequenceChunk>{{0, queries.rows(), {}}};
@@ -396,7 +409,8 @@ inline void patch_attention(const OpContext& ctx, const Tensor& out, const Tenso
                 kPageSlots);
   cache.validate(batch);
   cache_and_attend({ctx.pool, batch, &cache, ctx.temporaries, ctx.scratch, ctx.counters}, out,
-                   queries, &keys, &values, {0, scale, 0, false});
+                   queries, &keys, &values,
+                   {0, scale, radius ? radius + 1 : 0, false, {}, false, padded_bias});
 }
 
 }  // namespace treadle::TREADLE_ISA

@@ -21,6 +21,7 @@ struct Query {
   const SequenceChunk* chunk;
   int row, head;  // the token's row in the batch, and its head among those that share a KV head
   int begin, end;
+  int position = 0;
 };
 
 // A range of a key's dimensions that share a scale: the key's own or, in a latent, the value's.
@@ -254,12 +255,22 @@ __attribute__((noinline, flatten)) void accumulate_values(const PartialResults& 
   }
 }
 
+// Adds a head's bias to a query's scores in slots [begin, end). `biases` has one for each offset
+// from the query to the key, with 0 in the middle, and is constant for a whole span at each end.
+inline void add_position_bias(float* scores, std::span<const float> biases, int first_offset,
+                              int begin, int end) {
+  int reach = int(biases.size() / 2);
+  const float* values = &biases[reach + std::clamp(first_offset, -reach, reach - kSpanSlots)];
+  for (int slot = begin; slot < end; slot += kLanes)
+    store(scores + slot, load(scores + slot) + load(values + slot));
+}
+
 // Writes the partial results of a tile of queries over one span to `out`. They are packed in
 // `parts` from `first` on.
 template <class Operand, class KvT>
 void attend_tile(const PartialResults& out, std::span<const Query> queries,
                  std::span<const PackedQueries<Operand>> parts, int first,
-                 const SpanPages<KvT>& span) {
+                 const SpanPages<KvT>& span, std::span<const float> position_bias) {
   int num_rows = int(queries.size()), begin = kSpanSlots, end = 0;
   for (const Query& query : queries) {
     begin = std::min(begin, std::max(query.begin - span.start, 0));
@@ -280,6 +291,8 @@ void attend_tile(const PartialResults& out, std::span<const Query> queries,
       compute_scores<rows()>(scores, part, first, span, begin, end);
     });
   }
+  for (int r = 0; r < num_rows && !position_bias.empty(); ++r)
+    add_position_bias(scores[r], position_bias, span.start - queries[r].position, begin, end);
   for (int r = 0; r < num_rows; ++r)
     weight_scales[r] =
         compute_weights(out.offset_by(r), weights[r], scores[r], queries[r], span, begin, end);

@@ -16,6 +16,7 @@ extern constinit const Kernels kernels = {
     .pack = pack,
     .pack_quantized = pack_quantized,
     .embed = embed,
+    .look_up = look_up,
     .image_features = image_features,
     .linear = linear,
     .lora_linear = lora_linear,

@@ -234,4 +234,15 @@ inline void embed(const OpContext& ctx, const Tensor& out, const PackedMatrix& t
   }
 }
 
+// Copies the table's row for each whole number in `indices`, which has one column.
+inline void look_up(const OpContext& ctx, const Tensor& out, const Tensor& indices,
+                    const PackedMatrix& table) {
+  Batch batch;
+  for (int row = 0; row < indices.rows(); ++row) {
+    require(*indices[row] >= 0 && *indices[row] < float(table.out_features), "no such row");
+    batch.tokens.push_back(int(*indices[row]));
+  }
+  embed({ctx.pool, batch, nullptr, ctx.temporaries, ctx.scratch, ctx.counters}, out, table);
+}
+
 }  // namespace treadle::TREADLE_ISA

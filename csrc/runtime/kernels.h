@@ -118,6 +118,8 @@ struct Kernels {
   // These implement the methods of the same names in backends/ops.py. Each resizes `out` and writes
   // its result there.
   void (*embed)(const OpContext&, const Tensor& out, const PackedMatrix& table);
+  void (*look_up)(const OpContext&, const Tensor& out, const Tensor& indices,
+                  const PackedMatrix& table);
   void (*image_features)(const OpContext&, const Tensor& out, int first_column);
   void (*linear)(const OpContext&, const Tensor& out, const Tensor& in, const PackedMatrix& weights,
                  const Floats& bias);
@@ -142,7 +144,7 @@ struct Kernels {
                            const Tensor& latents, int layer, float scale);
   void (*patch_attention)(const OpContext&, const Tensor& out, const Tensor& queries,
                           const Tensor& keys, const Tensor& values, int num_heads, float scale,
-                          bool windowed);
+                          bool windowed, int radius, const Floats& position_bias);
   void (*causal_conv)(const OpContext&, const Tensor& out, const Tensor& in, const Floats& weights,
                       const Floats& bias, int layer, bool applies_silu);
   void (*delta_rule)(const OpContext&, const Tensor& out, const Tensor& qkv, const Tensor& gates,

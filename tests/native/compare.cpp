@@ -76,6 +76,7 @@ class KernelResults {
         run_attention(dtype);
       for (KvDtype dtype : {KvDtype::kFloat16, KvDtype::kInt16}) run_latent_attention(dtype);
     }
+    run_patch_attention();
     run_rowwise();
     run_recurrent();
     run_sampling();
@@ -173,6 +174,13 @@ class KernelResults {
     }
     double max_error = format == Format::kInt4 ? 0.09 : format == Format::kInt6 ? 0.028 : 0.011;
     require(relative_error(product, exact) < max_error, "an int8 product is too far off");
+  }
+
+  void run_patch_attention() {
+    Tensor x = make_tensor(300, 44), out(44);
+    batch_.chunks = {{0, 7, {}}, {0, 293, {}}};
+    kernels_.patch_attention(ctx_, out, x, x, x, 2, 0.2f, true, 40, random_normal(2 * 19));
+    record("patch_attention", flatten(out));
   }
 
   void run_lora_linear(Format format) {

@@ -38,6 +38,14 @@ class Routing:
     group_score_top_k: int = 1
 
 
+@dataclass(frozen=True)
+class PositionBias:
+    """Describes what attention adds to a score, by how far the key lies after the query."""
+
+    table: Vector  # [rows, heads]
+    rows: tuple[int, ...]  # for the offsets from -n to n. Those beyond take the nearest one's
+
+
 class Ops(Protocol[T]):
     """Offers a model the operations on the current batch.
 
@@ -51,6 +59,9 @@ class Ops(Protocol[T]):
 
         A token whose row is on another rank gets zeros.
         """
+
+    def look_up(self, indices: T, table: Matrix) -> T:
+        """Return the table's row for each whole number in a tensor of one column."""
 
     def image_features(self, first_column: int, width: int) -> T:
         """Return these columns of the embeddings that the batch gives, and zeros for other tokens.
@@ -82,7 +93,7 @@ class Ops(Protocol[T]):
         A number stands for that many ones.
         """
 
-    def layer_norm(self, x: T, weight: Vector, bias: Vector, epsilon: float) -> T:
+    def layer_norm(self, x: T, weight: Vector, bias: Vector | None, epsilon: float) -> T:
         """Apply LayerNorm to each row."""
 
     def split(self, x: T, widths: Sequence[int]) -> list[T]:
@@ -137,11 +148,20 @@ class Ops(Protocol[T]):
         """
 
     def patch_attention(
-        self, queries: T, keys: T, values: T, num_heads: int, scale: float, windowed: bool
+        self,
+        queries: T,
+        keys: T,
+        values: T,
+        num_heads: int,
+        scale: float,
+        windowed: bool,
+        radius: int = 0,
+        position_bias: PositionBias | None = None,
     ) -> T:
         """Attend from each patch of an image to all patches, or if `windowed` to its window's.
 
-        It is not causal, and nothing is cached.
+        It is not causal, and nothing is cached. For a text encoder, tokens are patches and each
+        input is a window. With a `radius`, a row attends only to those at most that far from it.
         """
 
     def causal_conv(self, x: T, taps: Vector, bias: Vector | None, state: int, silu: bool) -> T:

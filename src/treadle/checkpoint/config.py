@@ -37,6 +37,10 @@ class Config:
         """Return a copy in which these values replace the config's."""
         return Config({**self._values, **(values or {})}, self.origin)
 
+    def merged(self, other: "Config") -> "Config":
+        """Return a copy in which another config's values replace this one's."""
+        return Config({**self._values, **other._values}, f"{self.origin} or {other.origin}")
+
     def section(self, key: str) -> "Config":
         """Return the nested object under `key` as a Config, which is empty if it is absent."""
         return Config(self.get(key, dict[str, Any], {}), f"{self.origin}, in {key}")

@@ -167,6 +167,11 @@ class Repository:
         """Return where the weight files are, or will be."""
         return [self.folder / name for name in weight_file_names(self.folder)]
 
+    def download(self, names: list[str]) -> None:
+        """Download those of these files that a model on the hub has, from the config's commit."""
+        if self._on_hub:
+            self._hub.download(names, self.folder.name)
+
     def download_weights(self) -> None:
         """Download any missing weight files, from the same commit as the config.
 

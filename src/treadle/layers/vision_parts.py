@@ -37,18 +37,6 @@ def biased_linear(scope: Scope, name: str, output_size: int, input_size: int) ->
     return Linear(scope, sizes, input_size, Split.REPLICATED, bias=True, precision=Precision.HIGH)
 
 
-class LayerNorm:
-    """Applies layer normalisation, with a weight and a bias, to rows of `size` columns."""
-
-    def __init__(self, config: Config, scope: Scope, name: str, size: int) -> None:
-        self.weight = scope.declare_vector({name: size}, "weight", Split.REPLICATED)
-        self.bias = scope.declare_vector({name: size}, "bias", Split.REPLICATED)
-        self.epsilon = config.get_positive_float("layer_norm_eps", 1e-6)
-
-    def __call__(self, ops: Ops[T], x: T) -> T:
-        return ops.layer_norm(x, self.weight, self.bias, self.epsilon)
-
-
 class VisionMLP:
     """Computes linear_fc2(activation(linear_fc1(x))), with no gate."""
 

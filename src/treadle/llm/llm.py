@@ -7,14 +7,14 @@ import os
 import random
 import threading
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any, Self
 
 from treadle import progress
 from treadle.engine.engine import Engine
 from treadle.engine.loading.checkpoint import Checkpoint
-from treadle.errors import RequestError, TreadleError
+from treadle.errors import LoadError, RequestError, TreadleError
 from treadle.foreign.tables import REFUSED
 from treadle.frontend import PLAIN_TEXT, Frontend, Prompt
 from treadle.launch import load_model
@@ -30,8 +30,10 @@ from treadle.llm.inputs import (
 )
 from treadle.llm.keywords import read_keywords
 from treadle.llm.outputs import OutputBuilder, RequestOutput
+from treadle.llm.pooling import EmbeddingOutput, Pooler, PoolingRequestOutput, ScoringOutput
 from treadle.llm.stepper import CLOSED_MESSAGE, Stepper
 from treadle.llm.tokenizer import ScriptTokenizer, choose_template
+from treadle.models import EncoderError
 from treadle.sampling_params import RANGES, SamplingParams, check_integer
 from treadle.text.choice import Choice, Delta
 from treadle.text.messages import Message
@@ -66,8 +68,15 @@ class LLM:
         self._model, self._chat_template = os.fspath(model), chat_template
         self._options = read_keywords(self._model, options)
         self._adapters_lock = threading.Lock()
-        frontend, engine = load_model(self._model, self._options, chat_template)
-        self._open_frontend: Frontend | None = frontend
+        self._open_frontend: Frontend | None = None
+        self._open_pooler: Pooler | None = None
+        engine = None
+        with suppress(EncoderError):
+            self._open_frontend, engine = load_model(self._model, self._options, chat_template)
+        if not engine:
+            if chat_template:
+                raise LoadError("chat_template does not apply to an encoder.")
+            self._open_pooler = Pooler(self._model, self._options)
         self._stepper = Stepper(engine)
         self._request_ids = itertools.count()
 
@@ -131,6 +140,29 @@ class LLM:
         prompts = self._chat_prompts(messages, **template_options)
         return self._stream_pieces(self._prepare(prompts, sampling_params, lora_request))
 
+    def embed(
+        self,
+        prompts: Prompts,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        prompt_name: str | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """Return each prompt's vector. `prompt_name` picks one of the model's own prefixes."""
+        return self._pooler.embed(prompts, truncate_prompt_tokens, prompt_name, use_tqdm)
+
+    def score(
+        self,
+        queries: str | Iterable[str],
+        documents: str | Iterable[str],
+        /,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """Return a cross-encoder's score for each document, with one query or with one each."""
+        return self._pooler.score(queries, documents, truncate_prompt_tokens, use_tqdm)
+
     def get_tokenizer(self) -> ScriptTokenizer:
         """Return the model's tokenizer, which has the usual methods of transformers'."""
         return ScriptTokenizer(self._frontend.tokenizer, self._frontend.template)
@@ -142,7 +174,7 @@ class LLM:
     def close(self) -> None:
         """End the model's processes and free its memory. Any later use raises TreadleError."""
         self._stepper.close()
-        self._open_frontend = None
+        self._open_frontend = self._open_pooler = None
         gc.collect()
 
     def __enter__(self) -> Self:
@@ -153,9 +185,19 @@ class LLM:
 
     @property
     def _frontend(self) -> Frontend:
+        if self._open_pooler:
+            raise RequestError("This model is an encoder, so only embed and score apply to it.")
         if not self._open_frontend:
             raise TreadleError(CLOSED_MESSAGE)
         return self._open_frontend
+
+    @property
+    def _pooler(self) -> Pooler:
+        if self._open_frontend:
+            raise RequestError("This model generates text. embed and score need an encoder.")
+        if not self._open_pooler:
+            raise TreadleError(CLOSED_MESSAGE)
+        return self._open_pooler
 
     @property
     def _engine(self) -> Engine:

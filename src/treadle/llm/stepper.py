@@ -19,8 +19,8 @@ class Stepper:
     It has no thread of its own: whichever call needs an output runs the next step for all.
     """
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine: Engine | None = engine
+    def __init__(self, engine: Engine | None) -> None:
+        self._engine = engine
         self._lock = threading.Lock()
         self._queues: dict[int, deque[EngineOutput]] = {}  # by unfinished request id
         self._unwanted_ids = deque[int]()

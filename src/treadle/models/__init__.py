@@ -2,14 +2,18 @@
 
 A family is one file here, whose `build(config)` assembles a Decoder from `treadle.layers` and says
 only how it differs from the others. To add one, write such a file (qwen3.py is a short example) and
-list it in FAMILIES below. docs/adding-a-model.md has the steps.
+list it in FAMILIES below. docs/adding-a-model.md has the steps. An encoder's family is a
+subclass of Encoder, in ENCODER_FAMILIES.
 """
 
 from collections.abc import Callable
 
 from treadle.checkpoint.config import Config
+from treadle.errors import LoadError
 from treadle.layers.decoder import Decoder
+from treadle.layers.encoder import Encoder
 from treadle.models import (
+    bert,
     deepseek,
     ernie,
     gemma,
@@ -19,6 +23,7 @@ from treadle.models import (
     lfm2,
     llama,
     mistral,
+    modernbert,
     phi3,
     qwen2,
     qwen2_5_vl,
@@ -69,6 +74,17 @@ FAMILIES: dict[str, Callable[[Config], Decoder]] = {
     "qwen3_vl_moe": qwen3_vl.build_moe,
     "smollm3": smollm3.build,
 }
+ENCODER_FAMILIES: dict[str, Callable[[Config], Encoder]] = {
+    "bert": bert.Bert,
+    "modernbert": modernbert.ModernBert,
+    "mpnet": bert.Bert,
+    "roberta": bert.Bert,
+    "xlm-roberta": bert.Bert,
+}
+
+
+class EncoderError(LoadError):
+    """Says that a model which was to generate text is an encoder."""
 
 
 def build_model(config: Config) -> Decoder:
@@ -77,6 +93,11 @@ def build_model(config: Config) -> Decoder:
     Raises LoadError if the config is invalid, or its family is not supported.
     """
     model_type = config.get("model_type", str)
+    if model_type in ENCODER_FAMILIES:
+        raise EncoderError(
+            f"{config.origin}: {model_type!r} is an encoder, which does not generate text. "
+            "Only LLM.embed and LLM.score run it."
+        )
     if model_type not in FAMILIES:
         raise config.error(
             f"the architecture {model_type!r} is not supported. Treadle runs {', '.join(FAMILIES)}"

@@ -2,9 +2,10 @@
 
 from treadle.checkpoint.config import Config
 from treadle.layers.decoder import Decoder
+from treadle.layers.norm import LayerNorm
 from treadle.layers.rope import with_interleaved_mrope
 from treadle.layers.vision import BuildTower, ImageDefaults, TowerSpec, tower_builder
-from treadle.layers.vision_parts import LayerNorm, VisionMLP
+from treadle.layers.vision_parts import VisionMLP
 from treadle.models import qwen3, qwen_moe
 
 TEXT_DEFAULTS = {"max_position_embeddings": 128_000, "rope_theta": 5e5}

@@ -52,14 +52,7 @@ class JsonVocabulary:
     @classmethod
     def load(cls, path: Path, config: TokenizerConfig) -> "JsonVocabulary":
         """Load a tokenizer.json. Raises LoadError if it is invalid or of an unsupported kind."""
-        text = read_text(path)
-        try:
-            backend = tokenizers.Tokenizer.from_str(_with_prefix_space(text, config))
-        except LoadError:
-            raise
-        except Exception as error:  # the library raises nothing narrower
-            raise LoadError(f"{path} is not a valid tokenizer: {error}.") from None
-        return cls(backend, config)
+        return cls(load_backend(path, config), config)
 
     @classmethod
     def from_byte_alphabet(cls, alphabet: dict[str, int]) -> "JsonVocabulary":
@@ -115,6 +108,17 @@ class JsonVocabulary:
     def piece_to_id(self, piece: str) -> int | None:
         token: int | None = self._backend.token_to_id(piece)
         return None if token is None else self._config_ids.get(token, token)
+
+
+def load_backend(path: Path, config: TokenizerConfig) -> tokenizers.Tokenizer:
+    """Load a tokenizer.json as the library's object. Raises LoadError if it is invalid."""
+    text = read_text(path)
+    try:
+        return tokenizers.Tokenizer.from_str(_with_prefix_space(text, config))
+    except LoadError:
+        raise
+    except Exception as error:  # the library raises nothing narrower
+        raise LoadError(f"{path} is not a valid tokenizer: {error}.") from None
 
 
 def _library_token(token: AddedToken) -> tokenizers.AddedToken:

@@ -11,7 +11,7 @@ import numpy as np
 from treadle.backends.base import Floats
 from treadle.backends.cpu import _kernels
 from treadle.backends.cpu.store import WeightStore
-from treadle.backends.ops import Rope, Routing
+from treadle.backends.ops import PositionBias, Rope, Routing
 from treadle.backends.weights import Activation, LoRA, Matrix, Vector
 
 AllGather = Callable[[Floats], list[Floats]]  # returns every rank's array, in order of rank
@@ -95,6 +95,9 @@ class Recorder:
     def embed(self, table: Matrix) -> Value:
         return self._record("embed", table.in_features, table)
 
+    def look_up(self, indices: Value, table: Matrix) -> Value:
+        return self._record("look_up", table.in_features, indices, table)
+
     def image_features(self, first_column: int, width: int) -> Value:
         return self._record("image_features", width, first_column)
 
@@ -126,8 +129,8 @@ class Recorder:
         gains = [1.0] * weight if isinstance(weight, int) else weight
         return self._record("norm", x.width, x, gains, epsilon)
 
-    def layer_norm(self, x: Value, weight: Vector, bias: Vector, epsilon: float) -> Value:
-        return self._record("layer_norm", x.width, x, weight, bias, epsilon)
+    def layer_norm(self, x: Value, weight: Vector, bias: Vector | None, epsilon: float) -> Value:
+        return self._record("layer_norm", x.width, x, weight, bias or [0.0] * x.width, epsilon)
 
     def split(self, x: Value, widths: Sequence[int]) -> list[Value]:
         spans = zip(accumulate(widths, initial=0), widths, strict=False)
@@ -188,8 +191,14 @@ class Recorder:
         num_heads: int,
         scale: float,
         windowed: bool,
+        radius: int = 0,
+        position_bias: PositionBias | None = None,
     ) -> Value:
-        arguments = queries, keys, values, num_heads, scale, windowed
+        biases: list[float] = []
+        if position_bias:
+            table = self._weights.vector(position_bias.table).reshape(-1, num_heads)
+            biases = table[list(position_bias.rows)].T.ravel().tolist()
+        arguments = queries, keys, values, num_heads, scale, windowed, radius, biases
         return self._record("patch_attention", queries.width, *arguments)
 
     def causal_conv(

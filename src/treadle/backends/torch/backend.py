@@ -105,6 +105,7 @@ class TorchBackend:
         self._state = DeviceState(device, self.dtype, self._weights, experts)
         self._warm_ups: list[Callable[[], object]] = []
         self._selected_thread = threading.get_ident()
+        self._block_size, self._num_slots = PAGE_SIZE, 0  # an encoder allocates no cache
 
     def clone_for_draft_model(self) -> "TorchBackend":
         clone = copy.copy(self)

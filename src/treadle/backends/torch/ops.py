@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from treadle.backends import collectives
-from treadle.backends.ops import Rope, Routing
+from treadle.backends.ops import PositionBias, Rope, Routing
 from treadle.backends.torch import experts
 from treadle.backends.torch.attention import (
     KvCache,
@@ -75,6 +75,9 @@ class TorchOps:
         self._vectors = state.weights.vectors
         self._rope_positions = rope_positions  # [axes, rows]
 
+    def look_up(self, indices: Tensor, table: Matrix) -> Tensor:
+        return self._matrices[table].look_up(indices[:, 0].long()).float()
+
     def linear(self, x: Tensor, matrix: Matrix, bias: Vector | None = None) -> Tensor:
         product = batched_linear(self._device, x[None], self._matrices[matrix])[0]
         return self._apply_bias_and_gate(product, matrix, bias)
@@ -102,8 +105,8 @@ class TorchOps:
         groups = x.float().unflatten(1, (-1, size))
         return functional.rms_norm(groups, [size], gains, epsilon).flatten(1)
 
-    def layer_norm(self, x: Tensor, weight: Vector, bias: Vector, epsilon: float) -> Tensor:
-        gains, shifts = self._vectors[weight], self._vectors[bias]
+    def layer_norm(self, x: Tensor, weight: Vector, bias: Vector | None, epsilon: float) -> Tensor:
+        gains, shifts = self._vectors[weight], None if bias is None else self._vectors[bias]
         return functional.layer_norm(x.float(), [len(gains)], gains, shifts, epsilon)
 
     def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
@@ -346,7 +349,7 @@ class TrunkOps(TorchOps):
 
 
 class EncoderOps(TorchOps):
-    """Implements Ops[Tensor] for a vision encoder's pass over one image.
+    """Implements Ops[Tensor] for an encoder's pass over one image, or over packed texts.
 
     `patch_table` is [3, rows]: each patch's window, or -1 for padding, and its two RoPE positions.
     """
@@ -368,6 +371,8 @@ class EncoderOps(TorchOps):
         num_heads: int,
         scale: float,
         windowed: bool,
+        radius: int = 0,
+        position_bias: PositionBias | None = None,
     ) -> Tensor:
         queries, keys, values = (
             x.to(self._dtype)
@@ -376,6 +381,15 @@ class EncoderOps(TorchOps):
             for x in (queries, keys, values)
         )
         keys, values = keys.transpose(0, 1), values.transpose(0, 1)
-        return attend_with_bias(
-            queries[:, :, None], keys, values, scale, self._bias_by_windowed[windowed]
-        )
+        bias = self._bias_by_windowed[windowed]
+        if radius or position_bias:
+            rows = torch.arange(len(queries), device=queries.device)
+            offsets = rows - rows[:, None]
+        if radius:
+            bias = torch.minimum(bias, make_attention_bias(offsets.abs() > radius, self._dtype))
+        if position_bias:
+            reach = len(position_bias.rows) // 2
+            table = self._vectors[position_bias.table].view(-1, num_heads).T.to(self._dtype)
+            by_offset = table[:, torch.tensor(position_bias.rows, device=table.device)]
+            bias = bias + by_offset[:, offsets.clamp(-reach, reach) + reach][:, None]
+        return attend_with_bias(queries[:, :, None], keys, values, scale, bias)

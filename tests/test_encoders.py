@@ -1,0 +1,239 @@
+"""Compares embedders and cross-encoders with sentence-transformers."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+from helpers import PASSAGE, assert_clean_error, edit_json, run
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+from tiny_models import randomise_weights
+
+from treadle import LLM, LoadError, RequestError, TreadleError
+from treadle.backends.torch.devices.cpu import Cpu
+from treadle.backends.weights import Activation
+
+TEXTS = [PASSAGE, "Hi", "", "Ünïcödé, 踏板 and <pad> too.", PASSAGE[:150], PASSAGE * 3]
+QUERY = "What keeps a sewing machine's wheel turning?"
+CUT = {"truncate_prompt_tokens": -1}
+TORCH = {"backend": "torch", "device": "cpu", "dtype": "float32"}
+PADDED = TORCH | {"graph_mode": "padded", "skip_warmup": True}
+SPECIAL_TOKENS = ["<s>", "<pad>", "</s>"]
+TINY = {
+    "vocab_size": 270,
+    "hidden_size": 84,
+    "intermediate_size": 139,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "max_position_embeddings": 600,
+    "pad_token_id": 1,
+    "num_labels": 1,
+}
+FAMILIES = {
+    "bert": {},
+    "xlm-roberta": {"type_vocab_size": 1},
+    "mpnet": {},
+    "modernbert": {"local_attention": 74, "classifier_pooling": "mean", "mlp_bias": True}
+    | dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0),
+}
+
+
+def save_encoder(folder, family, auto_model=transformers.AutoModel):
+    """Save a small random encoder, with a tokenizer that has a token for each byte."""
+    config = transformers.AutoConfig.for_model(family, **TINY | FAMILIES[family])
+    randomise_weights(auto_model.from_config(config)).save_pretrained(folder)
+    pieces = SPECIAL_TOKENS + sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.add_special_tokens(SPECIAL_TOKENS)
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A </s>", "<s> $A </s> $B:1 </s>:1", [("<s>", 0), ("</s>", 2)]
+    )
+    names = ["input_ids", "attention_mask", *["token_type_ids"] * (family == "bert")]
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<pad>", model_max_length=560, model_input_names=names
+    ).save_pretrained(folder)
+    return str(folder)
+
+
+def vectors(llm, texts=TEXTS, **options):
+    return np.array([output.outputs.embedding for output in llm.embed(texts, **CUT | options)])
+
+
+def scores(llm, texts=TEXTS):
+    return np.array([output.outputs.score for output in llm.score(QUERY, texts, **CUT)])
+
+
+def cosines(first, second):
+    return (first * second).sum(1) / np.linalg.norm(first, axis=1) / np.linalg.norm(second, axis=1)
+
+
+def load_reference(kind, model):
+    return kind(str(model), device="cpu", model_kwargs={"dtype": torch.float32})
+
+
+@pytest.fixture(scope="module")
+def embedder(tmp_path_factory):
+    """Return the folder of a model with every stage that sentence-transformers' files may list."""
+    folder = tmp_path_factory.mktemp("embedder")
+    modes = "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"
+    torch.manual_seed(0)
+    stages = [
+        modules.Transformer(save_encoder(folder / "base", "bert"), max_seq_length=200),
+        modules.Pooling(84, pooling_mode=modes),
+        modules.Dense(6 * 84, 50),
+        modules.Dense(50, 21, bias=False, activation_function=torch.nn.Identity()),
+        modules.Normalize(),
+    ]
+    prompts = {"query": "query: ", "document": "passage: "}
+    model = SentenceTransformer(modules=stages, prompts=prompts, default_prompt_name="document")
+    model.save(str(folder / "model"), create_model_card=False)
+    return folder / "model"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_random_embedders_match(tmp_path, family):
+    expected = load_reference(SentenceTransformer, save_encoder(tmp_path, family)).encode(TEXTS)
+    for options in {}, TORCH, PADDED:
+        np.testing.assert_allclose(vectors(LLM(tmp_path, **options)), expected, atol=0.005)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_random_cross_encoders_match(tmp_path, family):
+    save_encoder(tmp_path, family, transformers.AutoModelForSequenceClassification)
+    texts = list(filter(None, TEXTS))
+    expected = load_reference(CrossEncoder, tmp_path).predict([(QUERY, text) for text in texts])
+    assert np.ptp(expected) > 0.005
+    for options in {}, TORCH:
+        np.testing.assert_allclose(scores(LLM(tmp_path, **options), texts), expected, atol=0.0005)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_a_vector_is_the_same_alone_and_in_any_batch(tmp_path, family, quantization):
+    llm = LLM(save_encoder(tmp_path, family), quantization=quantization, threads=1)
+    alone = np.vstack([vectors(llm, text) for text in TEXTS])
+    for options in {"threads": 7}, {"max_num_batched_tokens": 5000}:
+        together = vectors(LLM(tmp_path, quantization=quantization, **options), TEXTS[::-1] * 2)
+        np.testing.assert_array_equal(together, np.vstack([alone[::-1]] * 2))
+
+
+def test_pooling_dense_layers_prompts_and_the_length_come_from_the_files(embedder):
+    llm, reference = LLM(embedder), load_reference(SentenceTransformer, embedder)
+    for name in None, "query":
+        expected = reference.encode(TEXTS, prompt_name=name)
+        np.testing.assert_allclose(vectors(llm, prompt_name=name), expected, atol=0.002)
+    [output] = llm.embed(PASSAGE, **CUT)
+    assert len(output.prompt_token_ids) == 200
+    assert llm.embed(output.prompt_token_ids)[0].outputs == output.outputs
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "ibm-granite/granite-embedding-small-english-r2",
+        pytest.param("intfloat/e5-small-v2", marks=pytest.mark.slow),
+        pytest.param("sentence-transformers/all-mpnet-base-v2", marks=pytest.mark.slow),
+    ],
+)
+def test_real_embedders_match(model):
+    actual, quantized = vectors(LLM(model)), vectors(LLM(model, quantization="int8"))
+    expected = load_reference(SentenceTransformer, model).encode(TEXTS)
+    print(model, cosines(actual, expected).min(), cosines(quantized, expected).min())
+    assert cosines(actual, expected).min() > 0.9999
+    assert cosines(quantized, expected).min() > 0.999
+    np.testing.assert_allclose(*np.linalg.norm([actual, expected], axis=2), rtol=0.001)
+
+
+def test_a_real_reranker_matches():
+    model, texts = "cross-encoder/ms-marco-MiniLM-L6-v2", list(filter(None, TEXTS))
+    actual = scores(LLM(model), texts)
+    expected = load_reference(CrossEncoder, model).predict([(QUERY, text) for text in texts])
+    print(model, np.abs(actual - expected).max())
+    np.testing.assert_allclose(actual, expected, atol=0.005)
+    assert list(actual.argsort()) == list(expected.argsort())
+
+
+def test_gelu_is_within_a_millionth_of_the_exact_one(op_runner):
+    x = np.linspace(-12, 12, 4001, dtype=np.float32)[None]
+    actual = op_runner.apply(lambda ops, x: ops.activate(x, Activation.GELU), x)
+    np.testing.assert_allclose(
+        actual, torch.nn.functional.gelu(torch.tensor(x).double()), atol=1e-6
+    )
+
+
+def test_torch_compile_traces_an_encoder(tmp_path, monkeypatch):
+    monkeypatch.setattr(Cpu, "compiler", "eager")
+    expected = vectors(LLM(save_encoder(tmp_path, "mpnet")), "Hi there")
+    actual = vectors(LLM(tmp_path, **PADDED | {"graph_mode": "compile"}), "Hi there")
+    np.testing.assert_allclose(actual, expected, atol=0.005)
+
+
+def test_bad_inputs_are_refused_with_their_index(embedder, tmp_path):
+    llm = LLM(embedder)
+    for bad, problem in [
+        (PASSAGE, "takes 200 tokens, and input has 3"),
+        ([1, 270], "input"),
+        ([], "has no tokens"),
+        ("\ud800", "surrogate"),
+        (None, "must be a text"),
+    ]:
+        with pytest.raises(RequestError, match=f"Prompt 1: .*{problem}"):
+            llm.embed(["Hi", bad])
+    for options in {"prompt_name": "nothing"}, {"truncate_prompt_tokens": 201}:
+        with pytest.raises(RequestError, match=r"prompts are|truncate_prompt_tokens"):
+            llm.embed("Hi", **options)
+    reranker = LLM(save_encoder(tmp_path, "bert", transformers.AutoModelForSequenceClassification))
+    with pytest.raises(RequestError, match="not 2 queries and 3 documents"):
+        reranker.score(["a", "b"], ["c", "d", "e"])
+    with pytest.raises(RequestError, match="can only score"):
+        reranker.embed("Hi")
+
+
+def test_the_wrong_kind_of_model_is_a_clear_error(embedder, tiny):
+    with LLM(embedder) as llm:
+        with pytest.raises(RequestError, match="only embed and score"):
+            llm.generate("Hi")
+        with pytest.raises(RequestError, match="needs a cross-encoder"):
+            llm.score("a", "b")
+    with pytest.raises(TreadleError, match="has been closed"):
+        llm.embed("Hi")
+    with pytest.raises(RequestError, match="need an encoder"):
+        LLM(tiny).embed("Hi")
+    with pytest.raises(LoadError, match="--tensor-parallel-size does not apply"):
+        LLM(embedder, tensor_parallel_size=2)
+    assert_clean_error(run("serve", embedder, "--port", 0), "'bert' is an encoder")
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "problem"),
+    [
+        ("config.json", {"num_hidden_layers": 2}, "would not use"),
+        ("config.json", {"hidden_act": "relu"}, "hidden_act is 'relu'"),
+        ("config.json", {"position_embedding_type": "relative_key"}, "must be absolute"),
+        (
+            "config.json",
+            {"architectures": ["BertForSequenceClassification"], "id2label": {}},
+            "one label",
+        ),
+        ("1_Pooling/config.json", {"include_prompt": False}, "include_prompt must be true"),
+        ("1_Pooling/config.json", {"pooling_mode": "median"}, "pooling_mode must be"),
+        ("2_Dense/config.json", {"activation_function": "torch.nn.ReLU"}, "'ReLU'"),
+        ("modules.json", {"type": "a.Router"}, "lists Transformer, Router, Dense"),
+        ("modules.json", {"path": "../base"}, "in subfolders"),
+    ],
+)
+def test_what_cannot_run_is_refused_at_load(embedder, tmp_path, file, changes, problem):
+    path = shutil.copytree(embedder, tmp_path / "model") / file
+    if file == "modules.json":
+        first, second, *others = json.loads(path.read_text())
+        path.write_text(json.dumps([first, second | changes, *others]))
+    else:
+        edit_json(path, **changes)
+    with pytest.raises(LoadError, match=problem):
+        LLM(tmp_path / "model")
