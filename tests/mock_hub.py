@@ -29,13 +29,10 @@ class MockHub(ThreadingHTTPServer):
         self.main = f"{len(self.commits) + 1:040x}"
         self.commits[self.main] = files
 
-    def run_client(self, model="test/model", offline=False, **options):
-        """Load a model from here in a new process, and return its answer's repr or its LoadError.
-
-        It takes a process because the hub client reads its address once, as it is imported.
-        """
+    def client_env(self, offline=False):
+        """Return the environment of a process that is to use this hub."""
         env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        env |= {
+        return env | {
             "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
             "HF_HOME": str(self.home),
             "HF_HUB_CACHE": str(self.home / "hub"),
@@ -46,6 +43,13 @@ class MockHub(ThreadingHTTPServer):
             "HF_HUB_OFFLINE": str(int(offline)),
             "no_proxy": "127.0.0.1",
         }
+
+    def run_client(self, model="test/model", offline=False, **options):
+        """Load a model from here in a new process, and return its answer's repr or its LoadError.
+
+        It takes a process because the hub client reads its address once, as it is imported.
+        """
+        env = self.client_env(offline)
         code = f"""
 import sys, treadle
 sys.path.insert(0, {str(Path(__file__).parent)!r})

@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from helpers import PASSAGE, assert_clean_error, edit_json, run
+from helpers import PASSAGE, assert_clean_error, edit_json, run, run_python
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from tiny_models import randomise_weights
@@ -150,6 +150,38 @@ def test_real_embedders_match(model):
     np.testing.assert_allclose(*np.linalg.norm([actual, expected], axis=2), rtol=0.001)
 
 
+@pytest.mark.parametrize(
+    ("file", "changes"),
+    [
+        ("config_sentence_transformers.json", {"truncate_dim": 8}),
+        ("config_sentence_transformers.json", {"prompts": {"document": None}}),
+        ("tokenizer_config.json", {"truncation_side": "left"}),
+    ],
+)
+def test_further_settings_are_obeyed(embedder, tmp_path, file, changes):
+    edit_json((model := shutil.copytree(embedder, tmp_path / "model")) / file, **changes)
+    expected = load_reference(SentenceTransformer, model).encode(TEXTS)
+    np.testing.assert_allclose(vectors(LLM(model)), expected, atol=0.002)
+
+
+def test_a_pair_has_no_token_types_if_its_tokenizer_gives_none(tmp_path):
+    save_encoder(tmp_path, "bert", transformers.AutoModelForSequenceClassification)
+    edit_json(tmp_path / "tokenizer_config.json", model_input_names=["input_ids", "attention_mask"])
+    expected = load_reference(CrossEncoder, tmp_path).predict([(QUERY, "Hi")])
+    np.testing.assert_allclose(scores(LLM(tmp_path), "Hi"), expected, atol=0.0005)
+
+
+def test_every_file_is_fetched_once_and_then_needs_no_network(embedder, hub):
+    files = (path for path in embedder.rglob("*") if path.is_file())
+    hub.push({str(path.relative_to(embedder)): path.read_bytes() for path in files})
+    code = "import treadle; print(treadle.LLM('test/model').embed('Hi')[0].outputs)"
+    expected = f"{LLM(embedder).embed('Hi')[0].outputs}\n"
+    assert run_python(code, env=hub.client_env()) == expected
+    next(hub.home.rglob("config_sentence_transformers.json")).unlink()
+    assert run_python(code, env=hub.client_env()) == expected
+    assert run_python(code, env=hub.client_env(offline=True)) == expected
+
+
 def test_a_real_reranker_matches():
     model, texts = "cross-encoder/ms-marco-MiniLM-L6-v2", list(filter(None, TEXTS))
     actual = scores(LLM(model), texts)
@@ -182,6 +214,8 @@ def test_bad_inputs_are_refused_with_their_index(embedder, tmp_path):
         ([], "has no tokens"),
         ("\ud800", "surrogate"),
         (None, "must be a text"),
+        (b"hi", "must be a text"),
+        ({"prompt": "Hi", "token_type_ids": [1]}, "'token_type_ids' does not apply"),
     ]:
         with pytest.raises(RequestError, match=f"Prompt 1: .*{problem}"):
             llm.embed(["Hi", bad])
@@ -191,6 +225,9 @@ def test_bad_inputs_are_refused_with_their_index(embedder, tmp_path):
     reranker = LLM(save_encoder(tmp_path, "bert", transformers.AutoModelForSequenceClassification))
     with pytest.raises(RequestError, match="not 2 queries and 3 documents"):
         reranker.score(["a", "b"], ["c", "d", "e"])
+    for documents in {"prompt": "b"}, 3, ["b", None]:
+        with pytest.raises(RequestError, match="must be texts"):
+            reranker.score("a", documents)
     with pytest.raises(RequestError, match="can only score"):
         reranker.embed("Hi")
 
@@ -224,6 +261,8 @@ def test_the_wrong_kind_of_model_is_a_clear_error(embedder, tiny):
         ("1_Pooling/config.json", {"include_prompt": False}, "include_prompt must be true"),
         ("1_Pooling/config.json", {"pooling_mode": "median"}, "pooling_mode must be"),
         ("2_Dense/config.json", {"activation_function": "torch.nn.ReLU"}, "'ReLU'"),
+        ("2_Dense/config.json", {"module_output_name": "scores"}, "must be sentence_embedding"),
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": {}}}, "processing_kwargs"),
         ("modules.json", {"type": "a.Router"}, "lists Transformer, Router, Dense"),
         ("modules.json", {"path": "../base"}, "in subfolders"),
     ],

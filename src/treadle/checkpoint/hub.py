@@ -168,9 +168,21 @@ class Repository:
         return [self.folder / name for name in weight_file_names(self.folder)]
 
     def download(self, names: list[str]) -> None:
-        """Download those of these files that a model on the hub has, from the config's commit."""
-        if self._on_hub:
-            self._hub.download(names, self.folder.name)
+        """Download those of these files that a model on the hub has, and that its folder lacks.
+
+        The others are recorded as the hub's client does it, so that later loads need no network.
+        """
+        if not self._on_hub:
+            return
+        absent = self.folder.parents[1] / ".no_exist" / self.folder.name
+        unknown = [n for n in names if not ((self.folder / n).exists() or (absent / n).exists())]
+        if unknown:
+            self._hub.download(unknown, self.folder.name)
+        for name in unknown:
+            if not (self.folder / name).exists():
+                with suppress(OSError):  # the cache may be read-only
+                    (absent / name).parent.mkdir(parents=True, exist_ok=True)
+                    (absent / name).touch()
 
     def download_weights(self) -> None:
         """Download any missing weight files, from the same commit as the config.

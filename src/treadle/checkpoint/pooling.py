@@ -1,7 +1,7 @@
 """Reads how an encoder's hidden states become a vector or a score, from sentence-transformers."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -12,8 +12,8 @@ from treadle.checkpoint.hub import Repository
 from treadle.checkpoint.tensors import PYTORCH_FILE, SAFETENSORS_FILE
 from treadle.errors import LoadError
 
-MODULES_FILE, INPUT_FILE = "modules.json", "sentence_bert_config.json"
-SETTINGS_FILE = "config_sentence_transformers.json"
+MODULES_FILE, SETTINGS_FILE = "modules.json", "config_sentence_transformers.json"
+INPUT_FILES = [f"sentence_{name}_config.json" for name in ("bert", "roberta", "xlm-roberta")]
 # Each mode by its flag in older files, in the order in which their results are joined.
 POOLING_MODES = {
     "pooling_mode_cls_token": "cls",
@@ -51,13 +51,25 @@ class PoolingSpec(NamedTuple):
     dense_layers: tuple[DenseSpec, ...] = ()
     normalizes: bool = False
     activation: Activation | None = None  # of a cross-encoder's logit
+    num_dimensions: int = 0  # if set, only so many of the result's first values are kept
+
+
+def read_settings(repository: Repository) -> Config:
+    """Return sentence-transformers' settings for the whole model and for its input, together."""
+    repository.download([MODULES_FILE, SETTINGS_FILE, *INPUT_FILES])
+    settings = Config.read(repository.folder / SETTINGS_FILE, optional=True)
+    for name in INPUT_FILES:
+        if (repository.folder / name).exists():
+            settings = settings.merged(Config.read(repository.folder / name))
+            break
+    if settings.get("processing_kwargs", Any, {}):
+        raise settings.error("processing_kwargs is not supported")
+    return settings
 
 
 def read_embedding_spec(repository: Repository) -> PoolingSpec:
     """Return an embedder's stages. Without a modules.json, it takes the mean of its tokens."""
     if not (path := repository.folder / MODULES_FILE).exists():
-        repository.download([MODULES_FILE, INPUT_FILE, SETTINGS_FILE])
-    if not path.exists():
         return PoolingSpec()
     try:
         modules = msgspec.json.decode(read_text(path), type=list[_Module])
@@ -82,9 +94,10 @@ def read_embedding_spec(repository: Repository) -> PoolingSpec:
     stages: list[tuple[Path, Config]] = []
     for module in modules[1 : len(modules) - normalizes]:
         folder, is_dense = repository.folder / module.path, bool(stages)
-        names = ["config.json", *[SAFETENSORS_FILE, PYTORCH_FILE] * is_dense]
-        if sum((folder / name).exists() for name in names) <= is_dense:
-            repository.download([f"{module.path}/{name}" for name in names])
+        repository.download([f"{module.path}/config.json"])
+        for name in (SAFETENSORS_FILE, PYTORCH_FILE) if is_dense else ():
+            if not (folder / SAFETENSORS_FILE).exists():
+                repository.download([f"{module.path}/{name}"])
         stages.append((folder, Config.read(folder / "config.json")))
     dense_layers = tuple(_read_dense(*stage) for stage in stages[1:])
     return PoolingSpec(_read_modes(stages[0][1]), dense_layers, normalizes)
@@ -116,6 +129,9 @@ def _read_modes(config: Config) -> tuple[str, ...]:
 def _read_dense(folder: Path, config: Config) -> DenseSpec:
     if config.get_bool("use_residual"):
         raise config.error("use_residual must be false")
+    for key in "module_input_name", "module_output_name":
+        if config.get(key, str, "sentence_embedding") != "sentence_embedding":
+            raise config.error(f"{key} must be sentence_embedding")
     return DenseSpec(folder, config, _read_activation(config, "activation_function", "Tanh"))
 
 

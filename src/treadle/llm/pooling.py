@@ -70,17 +70,12 @@ class Pooler:
         )
         for index, item in enumerate(list_prompts(prompts)):
             with blame_prompt(index):
-                prompt = (
-                    item.get("prompt_token_ids", item.get("prompt"))
-                    if isinstance(item, Mapping)
-                    else item
-                )
-                if isinstance(prompt, str):
+                if isinstance(prompt := _unwrap(item), str):
                     inputs.append(tokenizer.encode(prefix + prompt, None, length))
-                elif isinstance(prompt, Iterable):
-                    inputs.append(tokenizer.check_tokens(cast(list[int], prompt), length))
+                elif prompt_name:
+                    raise RequestError("prompt_name does not apply to token ids.", "prompt_name")
                 else:
-                    raise RequestError("A prompt must be a text or a list of token ids.", "prompt")
+                    inputs.append(tokenizer.check_tokens(prompt, length))
         return [
             PoolingRequestOutput(next(self._request_ids), tokens, EmbeddingOutput(row.tolist()))
             for (tokens, _), row in zip(inputs, self._run(inputs, show_bar), strict=True)
@@ -96,7 +91,7 @@ class Pooler:
         """Do the work of `LLM.score`."""
         if not self._is_cross_encoder:
             raise RequestError("This model is an embedder. Scoring needs a cross-encoder.")
-        firsts, seconds = ([x] if isinstance(x, str) else list(x) for x in (queries, documents))
+        firsts, seconds = _list_texts(queries), _list_texts(documents)
         if len(firsts) not in (1, len(seconds)):
             counts = f"{len(firsts)} queries and {len(seconds)} documents"
             raise RequestError(f"Give one query, or one for each document, not {counts}.")
@@ -104,8 +99,6 @@ class Pooler:
         prefix, length = tokenizer.prefix(None), tokenizer.truncation_length(truncate_prompt_tokens)
         for index, (query, document) in enumerate(zip(itertools.cycle(firsts), seconds)):
             with blame_prompt(index):
-                if not (isinstance(query, str) and isinstance(document, str)):
-                    raise RequestError("A query and its document must be texts.", "prompt")
                 inputs.append(tokenizer.encode(prefix + query, document, length))
         return [
             PoolingRequestOutput(next(self._request_ids), tokens, ScoringOutput(row.item()))
@@ -122,3 +115,22 @@ class Pooler:
                 rows.append(row)
                 report(len(rows))
         return rows
+
+
+def _unwrap(prompt: object) -> str | Iterable[int]:
+    """Return the text or the token ids of a prompt, which may be a TextPrompt or a TokensPrompt."""
+    if isinstance(prompt, Mapping):
+        if others := prompt.keys() - {"prompt", "prompt_token_ids"}:
+            raise RequestError(f"{others.pop()!r:.100} does not apply to an encoder.", "prompt")
+        prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
+    if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | bytearray | Mapping):
+        raise RequestError("A prompt must be a text or a list of token ids.", "prompt")
+    return prompt
+
+
+def _list_texts(texts: object) -> list[str]:
+    is_many = isinstance(texts, Iterable) and not isinstance(texts, str | Mapping)
+    items = list(cast(Iterable[object], texts)) if is_many else [texts]
+    if not all(isinstance(item, str) for item in items):
+        raise RequestError("Queries and documents must be texts.", "prompt")
+    return cast(list[str], items)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable
+from typing import Literal
 
 from tokenizers import normalizers
 
@@ -20,13 +21,20 @@ class EncoderTokenizer:
     def __init__(self, checkpoint: EncoderCheckpoint) -> None:
         folder, settings = checkpoint.repository.folder, checkpoint.settings
         self._max_length, self._vocab_size = checkpoint.max_length, checkpoint.model.vocab_size
-        self._has_types = checkpoint.config.get_non_negative_int("type_vocab_size", 2) > 1
-        self._prompts: dict[str, str] = settings.get("prompts", dict[str, str], {})
+        config = TokenizerConfig.load(folder)
+        has_table = checkpoint.config.get_non_negative_int("type_vocab_size", 2) > 1
+        input_names = config.get("model_input_names", list[str], ["token_type_ids"])
+        self._has_types = has_table and "token_type_ids" in input_names
+        self._truncation_side = config.get("truncation_side", Literal["left", "right"], "right")
+        prompts = settings.get("prompts", dict[str, str | None], {})
+        self._prompts: dict[str, str] = {name: text or "" for name, text in prompts.items()}
         self._default_prompt_name: str = settings.get("default_prompt_name", str, "")
         if self._default_prompt_name and self._default_prompt_name not in self._prompts:
             raise settings.error("default_prompt_name is not among its prompts")
         self._backend = backend = load_backend(folder / "tokenizer.json", TokenizerConfig({}))
         backend.no_padding()
+        if isinstance(normalizer := backend.normalizer, normalizers.BertNormalizer):
+            normalizer.lowercase = config.get_bool("do_lower_case", normalizer.lowercase)
         if settings.get_bool("do_lower_case"):
             steps = filter(None, [normalizers.Lowercase(), backend.normalizer])
             backend.normalizer = normalizers.Sequence(list(steps))
@@ -34,7 +42,7 @@ class EncoderTokenizer:
 
     def prefix(self, prompt_name: str | None) -> str:
         """Return the text that the model puts before its inputs under this name, or by default."""
-        if prompt_name is not None and prompt_name not in self._prompts:
+        if prompt_name is not None and prompt_name not in list(self._prompts):
             problem = f"This model's prompts are {list(self._prompts)}, not {prompt_name!r:.100}."
             raise RequestError(problem, "prompt_name")
         return self._prompts.get(prompt_name or self._default_prompt_name, "")
@@ -58,7 +66,7 @@ class EncoderTokenizer:
             raise RequestError("input holds half of a surrogate pair.", "input") from None
         with self._lock:
             if max_length:
-                self._backend.enable_truncation(max_length)
+                self._backend.enable_truncation(max_length, direction=self._truncation_side)
             else:
                 self._backend.no_truncation()
             [encoding] = self._backend.encode_batch_fast(

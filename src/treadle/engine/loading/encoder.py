@@ -11,11 +11,10 @@ from treadle.backends.weights import Precision, TensorSource, Weight
 from treadle.checkpoint.config import Config
 from treadle.checkpoint.hub import Repository
 from treadle.checkpoint.pooling import (
-    INPUT_FILE,
-    SETTINGS_FILE,
     PoolingSpec,
     read_embedding_spec,
     read_score_activation,
+    read_settings,
 )
 from treadle.checkpoint.quantization import Quantization
 from treadle.checkpoint.sliced import SlicedTensors
@@ -70,14 +69,13 @@ class EncoderCheckpoint(NamedTuple):
         folder = repository.folder
         config = Config.read(folder / "config.json").with_overrides(options.hf_overrides)
         model = ENCODER_FAMILIES[config.get("model_type", str)](config)
-        pooling = PoolingSpec((model.classifier_pooling,))
-        if not model.is_classifier:
-            pooling = read_embedding_spec(repository)
-        settings = Config.read(folder / SETTINGS_FILE, optional=True).merged(
-            Config.read(folder / INPUT_FILE, optional=True)
-        )
+        settings = read_settings(repository)
         if model.is_classifier:
-            pooling = pooling._replace(activation=read_score_activation(config, settings))
+            activation = read_score_activation(config, settings)
+            pooling = PoolingSpec((model.classifier_pooling,), activation=activation)
+        else:
+            num_dimensions = settings.get_non_negative_int("truncate_dim")
+            pooling = read_embedding_spec(repository)._replace(num_dimensions=num_dimensions)
         if (options.max_model_len or 0) > model.context_length:
             limit = f"the model's context is {model.context_length:,}"
             raise LoadError(f"--max-model-len is {options.max_model_len:,}, but {limit}.")
@@ -110,6 +108,8 @@ class _Head:
             x = self._model.classify(ops, x)
         if self._spec.normalizes:  # to a length of 1
             x = ops.scale(ops.rms_norm(x, self._width, 1e-24), self._width**-0.5)
+        if 0 < (num_kept := self._spec.num_dimensions) < self._width:
+            x, _ = ops.split(x, [num_kept, self._width - num_kept])
         return ops.activate(x, self._spec.activation) if self._spec.activation else x
 
 
