@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+import signal
 import threading
 
 import hypothesis
@@ -24,6 +25,8 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 # Otherwise a launched server's processes would depend on the machine's number of cores.
 os.environ.setdefault("TREADLE_ENGINE_PROCESS", "0")
+# A shell starts a background job with Ctrl-C ignored, which the commands under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=_kernels.instruction_sets())
